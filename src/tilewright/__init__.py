@@ -1,0 +1,53 @@
+"""Generated matrix-multiply kernels with fused epilogues. The names in `__all__` are the public interface."""
+
+from tilewright.api.functions import gated_matmul, matmul, to_device
+from tilewright.api.plans import Plan, plan
+from tilewright.arrays.array import Array
+from tilewright.epilogue.functions import (
+    cast,
+    clip,
+    exp,
+    gelu,
+    leaky_relu,
+    log,
+    maximum,
+    minimum,
+    relu,
+    round,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+    where,
+)
+from tilewright.errors import KernelError, UnavailableError
+from tilewright.runtimes.registry import devices
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "KernelError",
+    "Plan",
+    "UnavailableError",
+    "cast",
+    "clip",
+    "devices",
+    "exp",
+    "gated_matmul",
+    "gelu",
+    "leaky_relu",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "plan",
+    "relu",
+    "round",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "tanh",
+    "to_device",
+    "where",
+]

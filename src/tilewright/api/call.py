@@ -1,0 +1,145 @@
+"""A product of known layouts on one device. All that is left to supply is addresses and scalars."""
+
+import math
+import os
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright.api.lowering import full_strides, lower
+from tilewright.api.request import Options
+from tilewright.api.rules import Meaning
+from tilewright.arrays.kinds import Allocator, Kind
+from tilewright.arrays.strided import Strided, dense_strides
+from tilewright.epilogue.trace import Scalar
+from tilewright.ir.types import F32, F64, U8, DType
+from tilewright.planner.choose import Choice, choose
+from tilewright.problem import VECTOR_BYTES
+from tilewright.runtimes.base import Binder, Device, Launcher
+
+_LAUNCHERS_KEPT = 64
+_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+
+
+def remember(cache: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> _Value:
+    """Starts afresh when full: unlike eviction, that costs a hit nothing and needs no lock."""
+    if len(cache) >= most:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def default_device() -> str:
+    return os.environ.get("TILEWRIGHT_DEVICE") or "cpu"
+
+
+class OverlapError(Exception):
+    """A result would overwrite an input that is still needed. Nothing has run."""
+
+
+class Variant(NamedTuple):
+    """The kernels for one alignment of the arrays."""
+
+    choice: Choice
+    bind: Binder
+    workspace: Allocator | None
+
+
+def _bits(value: Scalar, dtype: DType) -> int:
+    if dtype.is_integer:
+        if not -(2**63) <= value < 2**64:
+            raise ValueError(f"epilogue: the integer {value} does not fit in 64 bits")
+        return int(value) % 2**64
+    try:
+        return int.from_bytes(struct.pack({F32: "<f", F64: "<d"}[dtype], value), "little")
+    except OverflowError:
+        return _bits(math.inf if value > 0 else -math.inf, dtype)
+
+
+class Call:
+    def __init__(
+        self,
+        options: Options,
+        meaning: Meaning,
+        inputs: Sequence[Strided],
+        outs: Sequence[Strided] | None,
+        device: Device,
+        kind: Kind,
+    ) -> None:
+        """`kind` supplies the stream, the workspace, and the results if there are no `outs`."""
+        self.options, self.meaning, self.device, self.kind = options, meaning, device, kind
+        self.place = place = None if device.is_host else device
+        self.default_device = default_device() if options.device is None and place is None else None
+        """The setting that chose the device, if one did. The call is good for as long as that stands."""
+        self.returns_tuple = meaning.epilogue.formula.returns_tuple
+        self.stream: Callable[[], int] = kind.stream_reader(place)
+        self.allocators = (
+            [] if outs else [kind.allocator(meaning.shape, dtype, place) for dtype in meaning.dtypes]
+        )
+        fresh = [
+            Strided(place, 0, meaning.shape, dense_strides(meaning.shape), dtype, None)
+            for dtype in meaning.dtypes
+        ]
+        self._arrays = [replace(array, owner=None) for array in (*inputs, *(outs or fresh))]
+        self._scalars = tuple(meaning.epilogue.scalars.items())
+        self._hazards = self._find_hazards(len(inputs)) if outs else []
+        self._variants: dict[tuple[int, ...], Variant] = {}
+        self._ready: dict[tuple[Any, ...], Launcher] = {}
+
+    def _find_hazards(self, inputs: int) -> list[tuple[int, int, int, int, bool]]:
+        """For each result and input: the range of address differences at which they meet, and whether
+        a difference of zero is harmless, because each element is read by the thread that then writes it."""
+        products, arrays = self.options.products, self._arrays
+        strides = full_strides(self.meaning, arrays, products)
+        read = [1 + products + number for number in self.meaning.epilogue.formula.leaves("array").values()]
+        return [
+            (
+                out,
+                source,
+                arrays[source].span[0] - arrays[out].span[1],
+                arrays[source].span[1] - arrays[out].span[0],
+                source > products
+                and (strides[source], arrays[source].dtype.size) == (strides[out], arrays[out].dtype.size),
+            )
+            for out in range(inputs, len(arrays))
+            for source in [*range(1 + products if self.meaning.k else 0), *read]
+        ]
+
+    def variant(self, addresses: Sequence[int]) -> Variant:
+        alignments = tuple(
+            [math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses]
+        )
+        if (variant := self._variants.get(alignments)) is None:
+            problem = lower(self.meaning, self._arrays, self.options.products, alignments)
+            choice = choose(problem, self.device.target, self.options.schedule)
+            size = choice.program.workspace_bytes
+            workspace = self.kind.allocator((size,), U8, self.place) if size else None
+            variant = self._variants[alignments] = Variant(
+                choice, self.device.load(choice.program), workspace
+            )
+        return variant
+
+    def run(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:
+        """`addresses` are those of the inputs and then of the results."""
+        words = addresses
+        if self._scalars:
+            words += tuple([_bits(scalars[number], dtype) for number, dtype in self._scalars])
+        stream = self.stream()
+        launch = self._ready.get((words, stream))
+        if launch is None:
+            if 0 in self.meaning.shape:
+                return
+            for out, source, low, high, same_layout in self._hazards:
+                gap = addresses[out] - addresses[source]
+                if low < gap < high and (gap or not same_layout):
+                    raise OverlapError
+            _, bind, workspace = self.variant(addresses)
+            if workspace is not None:
+                # Taken for each call, on the call's stream, so that no two streams ever share it.
+                _memory, address = workspace()
+                words += (address,)
+            launch = self._ready.get((words, stream)) or remember(
+                self._ready, (words, stream), bind(words, stream), _LAUNCHERS_KEPT
+            )
+        launch()

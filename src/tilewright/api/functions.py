@@ -1,0 +1,101 @@
+"""tw.matmul, tw.gated_matmul and tw.to_device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.api.dispatch import calls_for, run, run_known
+from tilewright.api.request import Options, make_request
+from tilewright.arrays.array import Array
+from tilewright.arrays.lookup import view_of
+from tilewright.epilogue.functions import silu
+from tilewright.runtimes.base import DEFAULT_STREAM
+from tilewright.runtimes.registry import get_device
+
+_ONE, _FULL, _NO_OPERANDS = 1, "full", ()
+_bare_calls = calls_for(Options())
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    c: Any = None,
+    alpha: float = _ONE,
+    beta: float = _ONE,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = _NO_OPERANDS,
+    out: Any = None,
+    out_dtype: Any = None,
+    acc_dtype: Any = None,
+    precision: str = _FULL,
+    device: Any = None,
+    schedule: Any = None,
+) -> Any:
+    """Computes `epilogue(alpha * a @ b + beta * c, *operands)` in one kernel.
+
+    Shapes follow `numpy.matmul`, and any strides will do. The result is of `a`'s kind, where `a` lives;
+    on a GPU the work is queued on the caller's current stream.
+
+    Args:
+        a, b: NumPy arrays or array-likes, PyTorch tensors, DLPack producers or `tw.Array`s.
+        c: An array or a number that broadcasts to the result. It is never read if `beta` is 0.
+        alpha, beta: Real numbers. With `alpha=0`, neither `a` nor `b` is read.
+        epilogue: An elementwise function, made of arithmetic and functions such as `tw.gelu`.
+            If it returns a tuple, so does this.
+        operands: Arrays or numbers for the epilogue, which broadcast to the result.
+        out: Where to store the result. It may be `c`, or overlap any input.
+        out_dtype: The result's type. By default it is the promoted type of `a` and `b`.
+        acc_dtype: The type of the sums: by default f32, f64 for f64, and i32 for 8-bit integers.
+        precision: "full", or "split" or "tf32" to permit less for f32 inputs.
+        device: Such as "cpu" or "cuda:0". By default where the arrays are.
+        schedule: The name of a family of kernels, to overrule the planner.
+
+    Raises:
+        ValueError: The shapes do not fit.
+        TypeError: A type is not supported, or the epilogue cannot be fused.
+        UnavailableError: The device, or its driver, is missing.
+    """
+    bare = c is epilogue is out_dtype is acc_dtype is device is schedule is None
+    if bare and alpha is beta is _ONE and operands is _NO_OPERANDS and precision is _FULL:
+        result = run_known(_bare_calls, (a, b), (), out)
+        if result is not None:
+            return result
+    request = make_request(
+        a,
+        b,
+        c=c,
+        alpha=alpha,
+        beta=beta,
+        epilogue=epilogue,
+        operands=operands,
+        out_dtype=out_dtype,
+        acc_dtype=acc_dtype,
+        precision=precision,
+        device=device,
+        schedule=schedule,
+    )
+    return run(_bare_calls if request.options == Options() else calls_for(request.options), request, out)
+
+
+def gated_matmul(
+    a: Any, gate: Any, up: Any, activation: Callable[[Any], Any] = silu, *, out: Any = None, **same: Any
+) -> Any:
+    """Computes `activation(a @ gate) * (a @ up)` in one kernel, with no intermediate in memory.
+
+    The other arguments are those of `matmul`, with this value in the place of `a @ b`.
+    """
+    request = make_request(a, gate, up=up, activation=activation, **same)
+    return run(calls_for(request.options), request, out)
+
+
+def to_device(x: Any, device: Any) -> Array:
+    """`x` as a `tw.Array` on `device`. Host data is copied; an array already on that GPU is shared."""
+    view, target = view_of(x, "x"), get_device(device)
+    if view.place is target:
+        target.order(view.stream, DEFAULT_STREAM)
+        return Array(replace(view, stream=DEFAULT_STREAM))
+    return Array(view_of(view.to_host(), "x").copy_to(target, DEFAULT_STREAM))
+
+
+Array._matmul = matmul

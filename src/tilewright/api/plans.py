@@ -1,0 +1,110 @@
+"""tw.plan: a product decided and compiled ahead of its calls."""
+
+from typing import Any
+
+from tilewright.api.dispatch import Calls, learn, run_known, run_unknown
+from tilewright.api.request import Options, Request, make_request
+from tilewright.api.staging import Staging
+from tilewright.arrays.lookup import view_of
+from tilewright.planner.choose import Choice
+
+_ARRAY_ARGUMENTS = ("c", "operands", "up")
+
+
+class Plan:
+    """A compiled product for arrays of fixed shapes and types. `tw.plan` makes one."""
+
+    def __init__(self, a: Any, b: Any, out: Any, same: dict[str, Any]) -> None:
+        staging = Staging(make_request(a, b, **same), out)
+        self._same = {name: value for name, value in same.items() if name not in _ARRAY_ARGUMENTS}
+        self._same |= {"device": staging.device, "out_dtype": staging.meaning.dtypes}
+        self._gated, self._takes_c = same.get("up") is not None, same.get("c") is not None
+        self._operand_count = len(same.get("operands", ()))
+        self._factors = [(view.shape, view.dtype) for view in staging.inputs[: 2 + self._gated]]
+        self._device, self._meaning = staging.device, staging.meaning
+
+        request = make_request(a, b, **same | self._same)
+        self._calls: dict[Options, Calls] = {request.options: {}}
+        # With nothing to trace again, a call can go straight to its launch.
+        untraced = same.get("epilogue") is None and not self._gated and not self._takes_c
+        self._untraced_calls = self._calls[request.options] if untraced else None
+        self._scalars = request.scalars
+        staging = Staging(request, out)
+        learn(self._calls[request.options], staging)
+        call, addresses = staging.prepared()
+        self._choice: Choice | None = None if 0 in self._meaning.shape else call.variant(addresses).choice
+
+    def __call__(self, a: Any, b: Any, *operands: Any, c: Any = None, out: Any = None) -> Any:
+        """Runs the product. A gated one takes `up` before the operands.
+
+        Strides may differ from those planned for, at the cost of planning again once.
+        """
+        if self._untraced_calls is not None and c is None and not operands:
+            result = run_known(self._untraced_calls, (a, b), self._scalars, out)
+            if result is not None:
+                return result
+        request = self._request(a, b, operands, c)
+        calls = self._calls.setdefault(request.options, {})
+        result = run_known(calls, request.inputs, request.scalars, out)
+        if result is not None:
+            return result
+        for (shape, dtype), array, name in zip(self._factors, request.inputs, request.names, strict=False):
+            view = view_of(array, name)
+            if view.shape != shape:
+                raise ValueError(f"{name} has shape {view.shape}, but this plan is for {shape}")
+            if view.dtype is not dtype:
+                raise TypeError(f"{name} is {view.dtype}, but this plan is for {dtype}")
+        return run_unknown(calls, request, out)
+
+    def _request(self, a: Any, b: Any, operands: tuple[Any, ...], c: Any) -> Request:
+        if len(operands) != self._gated + self._operand_count:
+            wanted = self._gated + self._operand_count
+            raise TypeError(f"operands: this plan takes {wanted} after a and b, but got {len(operands)}")
+        if c is None and self._takes_c:
+            raise TypeError("c: this plan was made with c, so each call must pass one")
+        up, operands = (operands[0], operands[1:]) if self._gated else (None, operands)
+        return make_request(a, b, c=c, operands=operands, up=up, **self._same)
+
+    @property
+    def name(self) -> str:
+        """The main kernel's name: its family, types, transposes and tile sizes."""
+        return self._choice.program.launches[-1].kernel.name if self._choice else "empty"
+
+    @property
+    def source(self) -> str:
+        """The generated source of each kernel that it launches."""
+        kernels = (
+            dict.fromkeys(launch.kernel for launch in self._choice.program.launches) if self._choice else {}
+        )
+        return "\n".join(self._device.source(kernel) for kernel in kernels)
+
+    def explain(self) -> str:
+        """What was chosen, and what else was considered. The text is for people, and may change."""
+        meaning = self._meaning
+        batch = f", batch {meaning.batch}" if meaning.batch else ""
+        lines = [
+            f"{meaning.m}×{meaning.n}×{meaning.k}{batch} on {self._device.name} ({self._device.description})"
+        ]
+        if self._choice is None:
+            return f"{lines[0]}\nThe result is empty, so nothing is launched."
+        program, ranking, refusals = self._choice
+        for launch in program.launches:
+            kernel = launch.kernel
+            shape = f"on {launch.workers} threads" if self._device.is_host else f"of {kernel.threads} threads"
+            lines.append(
+                f"Launch {kernel.name}: {launch.blocks} blocks {shape}, {kernel.shared_bytes:,} bytes each"
+            )
+        lines += [f"Workspace: {program.workspace_bytes:,} bytes", "Candidates, by estimated time:"]
+        lines += [f"  {cost * 1e6:10.1f} µs  {schedule}" for cost, schedule in ranking]
+        return "\n".join(lines + [f"Not {family}, because {fault}." for family, fault in refusals.items()])
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.name} on {self._device.name}>"
+
+
+def plan(a: Any, b: Any, *, out: Any = None, **same: Any) -> Plan:
+    """Decides and compiles the product that `tw.matmul(a, b, **same)` would run, without running it.
+
+    With `up=` and `activation=`, it plans `tw.gated_matmul(a, b, up, activation)`.
+    """
+    return Plan(a, b, out, same)

@@ -1,0 +1,146 @@
+"""The rules for shapes and types: what a call means, whatever the device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.api.request import Request
+from tilewright.arrays.strided import Strided
+from tilewright.epilogue.formula import Epilogue
+from tilewright.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, as_dtype
+
+PRECISIONS = ("full", "split", "tf32")
+
+
+class Meaning(NamedTuple):
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    """0 when alpha is, so that A and B go unread."""
+    shape: tuple[int, ...]
+    """Of each result: without M if A is a vector, and without N if B is."""
+    acc: DType
+    dtypes: tuple[DType, ...]
+    epilogue: Epilogue
+
+
+def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided] | None) -> Meaning:
+    """Checks every argument, and raises an error that names the one at fault."""
+    options, formula, count = request.options, request.formula, 1 + request.options.products
+    if options.precision not in PRECISIONS:
+        raise ValueError(
+            f"precision must be one of {', '.join(map(repr, PRECISIONS))}, but is {options.precision!r}"
+        )
+    batch, m, n, k, shape = _product_shape(inputs[:count], request.names)
+    for name, operand in zip(request.names[count:], inputs[count:], strict=True):
+        pairs = zip(operand.shape[::-1], shape[::-1], strict=False)
+        if len(operand.shape) > len(shape) or any(extent not in (1, wanted) for extent, wanted in pairs):
+            raise ValueError(
+                f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}"
+            )
+    if outs is not None:
+        _check_outs(outs, shape, len(formula.results))
+
+    promoted = _promote([each.dtype for each in inputs[:count]], request.names)
+    acc = _accumulator([each.dtype for each in inputs[:count]], promoted, options.acc_dtype)
+    arrays = [each.dtype for each in inputs[count:]]
+    dtypes = _result_types(request, promoted, acc, arrays, outs)
+    epilogue = Epilogue.typed(formula, acc, arrays, dtypes)
+    return Meaning(batch, m, n, k if options.reads_factors else 0, shape, acc, dtypes, epilogue)
+
+
+def _product_shape(
+    factors: Sequence[Strided], names: Sequence[str]
+) -> tuple[tuple[int, ...], int, int, int, tuple[int, ...]]:
+    for name, factor in zip(names, factors, strict=False):
+        if not factor.shape:
+            raise ValueError(f"{name} is a scalar, with shape (); it needs at least one axis")
+    a, b = factors[0].shape, factors[1].shape
+    if factors[-1].shape != b:
+        raise ValueError(f"gate has shape {b} and up has {factors[-1].shape}; they must be the same")
+    shapes = f"a has shape {a} and {names[1]} has {b}"
+    rows, columns = a[-2:-1], b[1:][-1:]
+    if a[-1] != b[-2:][0]:
+        raise ValueError(f"{shapes}: K is {a[-1]} in one and {b[-2:][0]} in the other")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast") from None
+    return batch, (*rows, 1)[0], (*columns, 1)[0], a[-1], batch + rows + columns
+
+
+def _check_outs(outs: Sequence[Strided], shape: tuple[int, ...], results: int) -> None:
+    if len(outs) != results:
+        raise ValueError(f"out: there are {results} results, but {len(outs)} arrays to hold them")
+    for out in outs:
+        if out.shape != shape:
+            raise ValueError(f"out has shape {out.shape}, but the result's is {shape}")
+        if not out.writable:
+            raise ValueError("out is read-only")
+        reach = 0
+        for stride, extent in sorted(
+            (abs(stride), extent) for stride, extent in zip(out.strides, shape, strict=True)
+        ):
+            if extent > 1 and stride <= reach and 0 not in shape:
+                raise ValueError(
+                    f"out has strides {out.strides} for shape {shape}, so its elements may overlap"
+                )
+            reach += stride * (extent - 1)
+
+
+def _promote(dtypes: Sequence[DType], names: Sequence[str]) -> DType:
+    """NumPy's promoted type; but 8-bit integers give i32, fp8 counts as f32, and bf16 with f16 gives f32."""
+    if BOOL in dtypes:
+        raise TypeError(
+            f"{names[dtypes.index(BOOL)]}: bool cannot be multiplied; convert it to int8 or a float"
+        )
+    if all(dtype.is_integer and dtype.size == 1 for dtype in dtypes):
+        return I32
+    stand_ins = [
+        F16 if dtype is BF16 else F32 if dtype.is_float and dtype.size == 1 else dtype for dtype in dtypes
+    ]
+    promoted = as_dtype(np.result_type(*(dtype.numpy for dtype in stand_ins)), "a and b")
+    return promoted if promoted is not F16 or BF16 not in dtypes else F32 if F16 in dtypes else BF16
+
+
+def _accumulator(dtypes: Sequence[DType], promoted: DType, wanted: Any) -> DType:
+    widest = max(dtype.size for dtype in dtypes)
+    if promoted.is_float:
+        allowed = [F64] if promoted is F64 else [F32, F64, F16]
+    else:
+        integers = [U64] if promoted is U64 else [I32, I64] if widest == 1 else [I64] + [I32] * (widest <= 4)
+        allowed = [*integers, F32, F64]
+    if wanted is None:
+        return allowed[0]
+    if (acc := as_dtype(wanted, "acc_dtype")) not in allowed:
+        factors, choices = " and ".join(map(str, dtypes)), ", ".join(map(str, allowed))
+        raise TypeError(f"acc_dtype: products of {factors} cannot be summed in {acc}; use one of {choices}")
+    return acc
+
+
+def _result_types(
+    request: Request, promoted: DType, acc: DType, arrays: Sequence[DType], outs: Sequence[Strided] | None
+) -> tuple[DType, ...]:
+    formula, wanted = request.formula, request.options.out_dtype
+    if isinstance(wanted, tuple) and len(wanted) != len(formula.results):
+        raise ValueError(f"out_dtype: there are {len(formula.results)} results, but {len(wanted)} types")
+    kinds, dtypes = formula.kinds(acc, arrays), []
+    for place, result in enumerate(formula.results):
+        own = wanted[place] if isinstance(wanted, tuple) else wanted
+        claims = {
+            "the epilogue's cast": formula.final_cast(result),
+            "out": outs[place].dtype if outs else None,
+        }
+        # One out_dtype for several results is for those that have no cast of their own.
+        if own is not None and not (formula.final_cast(result) and formula.returns_tuple and own is wanted):
+            claims["out_dtype"] = as_dtype(own, "out_dtype")
+        stated = {source: dtype for source, dtype in claims.items() if dtype is not None}
+        if len(set(stated.values())) > 1:
+            raise TypeError(" but ".join(f"{source} is {dtype}" for source, dtype in stated.items()))
+        default = BOOL if kinds[result] == "bool" else promoted
+        if kinds[result] == "float" and promoted.is_integer and formula.has_epilogue:
+            default = F64 if acc.size == 8 else F32
+        dtypes.append(next(iter(stated.values()), default))
+    return tuple(dtypes)

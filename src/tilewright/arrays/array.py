@@ -1,0 +1,77 @@
+"""tw.Array: data that stays on its device between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.arrays.dlpack import dlpack_device, to_dlpack
+from tilewright.arrays.strided import Strided
+
+
+class Array:
+    """An array on a device. `tw.to_device` makes one, and a product of them gives another."""
+
+    __array_ufunc__ = None  # So that `ndarray @ Array` comes here, and never goes to NumPy's BLAS.
+    _matmul: ClassVar[Callable[[Any, Any], Any]]
+    """Set by the layer above, which defines it."""
+
+    def __init__(self, memory: Strided) -> None:
+        self._memory = memory
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._memory.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._memory.dtype.numpy
+
+    @property
+    def device(self) -> str:
+        """Its device's name, as `device=` takes it."""
+        return self._memory.device.name
+
+    @property
+    def T(self) -> Array:  # noqa: N802
+        """A view with the axes reversed."""
+        return Array(self._memory.like(self._memory.alias().T))
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        host = self._memory.to_host()
+        return host.copy() if self._memory.place is None else host
+
+    def __matmul__(self, other: Any) -> Any:
+        return Array._matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return Array._matmul(other, self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if self._memory.place is not None:
+            raise TypeError(f"this array is on {self.device}; call .numpy() to copy it to the host")
+        return np.array(self._memory.to_host(), dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack_device(self._memory)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(
+                f"this array can only be shared where it is, on {self.device}; .numpy() copies it"
+            )
+        return to_dlpack(self._memory, stream, max_version)
+
+    def __repr__(self) -> str:
+        return f"tilewright.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -1,0 +1,124 @@
+"""A description of strided memory on any device. Every kind of array is seen through one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.ir.types import DType, as_dtype
+from tilewright.runtimes.base import DEFAULT_STREAM, Device
+from tilewright.runtimes.registry import get_device
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """Memory and how to read it. Strides are in elements."""
+
+    place: Device | None
+    """None is host memory, which can be described without starting the CPU's runtime."""
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    owner: object
+    writable: bool = True
+    stream: int = DEFAULT_STREAM
+    """Where work on it is queued."""
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Strided:
+        address, owner = device.allocate(prod(shape) * dtype.size, stream)
+        return Strided(
+            None if device.is_host else device,
+            address,
+            shape,
+            dense_strides(shape),
+            dtype,
+            owner,
+            True,
+            stream,
+        )
+
+    @staticmethod
+    def from_numpy(array: NDArray[Any], argument: str) -> Strided:
+        """Copies only if the bytes are swapped, or a stride is no whole number of elements."""
+        dtype = as_dtype(array.dtype, argument)
+        if not array.dtype.isnative or any(stride % dtype.size for stride in array.strides):
+            array = array.astype(dtype.numpy)
+        strides = tuple(stride // dtype.size for stride in array.strides)
+        return Strided(None, array.ctypes.data, array.shape, strides, dtype, array, array.flags.writeable)
+
+    @property
+    def device(self) -> Device:
+        return self.place or get_device("cpu")
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it reaches, as offsets from its address."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [
+            (extent - 1) * stride * self.dtype.size
+            for extent, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return sum(min(reach, 0) for reach in reaches), sum(
+            max(reach, 0) for reach in reaches
+        ) + self.dtype.size
+
+    def alias(self) -> NDArray[Any]:
+        """A NumPy array of unsigned integers at the same address. For a GPU's memory it must never be read."""
+        interface = {
+            "version": 3,
+            "data": (
+                self.address or 1,
+                not self.writable,
+            ),  # NumPy refuses the null address of an empty array.
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.size for stride in self.strides),
+            "typestr": np.dtype(f"u{self.dtype.size}").str,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
+
+    def like(self, alias: NDArray[Any]) -> Strided:
+        """The view that `alias` is, after NumPy has sliced, broadcast or transposed `self.alias()`."""
+        strides = tuple(stride // self.dtype.size for stride in alias.strides)
+        return replace(self, address=alias.ctypes.data, shape=alias.shape, strides=strides)
+
+    def to_host(self) -> NDArray[Any]:
+        """A view of host memory, or a copy of a GPU's."""
+        if self.place is None:
+            return self.alias().view(self.dtype.numpy)
+        first, end = self.span
+        copy = np.empty(end - first, np.uint8)
+        self.place.download(copy, self.address + first, self.stream)
+        return replace(
+            self, place=None, address=copy.ctypes.data - first, owner=copy, writable=True
+        ).to_host()
+
+    def _axis_order(self) -> list[int]:
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    def compacted(self) -> Strided:
+        """The layout of a copy, with no memory: dense, with the axes in the same order, and still broadcast."""
+        order = self._axis_order()
+        dense = dense_strides([self.shape[axis] if self.strides[axis] else 1 for axis in order])
+        strides = tuple(dense[order.index(axis)] if stride else 0 for axis, stride in enumerate(self.strides))
+        return replace(self, address=0, strides=strides, owner=None, writable=True)
+
+    def copy_to(self, device: Device, stream: int) -> Strided:
+        """A compacted copy of host memory."""
+        distinct = self.alias()[(..., *(slice(None) if stride else slice(1) for stride in self.strides))]
+        dense = np.asarray(distinct.transpose(self._axis_order()), order="C")
+        copy = Strided.empty(dense.shape, self.dtype, device, stream)
+        device.upload(copy.address, dense, stream)
+        return replace(copy, shape=self.shape, strides=self.compacted().strides)

@@ -1,0 +1,80 @@
+"""PyTorch's tensors, read directly: going through DLPack would cost more than a launch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.arrays.kinds import Allocator, Kind, Probe
+from tilewright.arrays.strided import Strided
+from tilewright.errors import UnavailableError
+from tilewright.ir.types import DType, as_dtype
+from tilewright.runtimes.base import Device
+from tilewright.runtimes.registry import get_device
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class TorchKind(Kind):
+    def view(self, array: Any, argument: str) -> Strided:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                f"{argument}: this tensor requires gradients, which tw.matmul does not record; "
+                "pass tensor.detach(), or call it under torch.no_grad()"
+            )
+        if array.device.type not in ("cpu", "cuda") or (array.is_cuda and torch.version.hip):
+            raise UnavailableError(
+                f"{argument}: there is no runtime for tensors on {array.device}; move it to the CPU"
+            )
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"{argument}: sparse and nested tensors are not supported; pass a dense one")
+        dtype, array = as_dtype(array.dtype, argument), array.resolve_neg()
+        if array.numel() and not array.data_ptr():
+            raise TypeError(
+                f"{argument}: this {type(array).__name__} has no memory of its own; pass a plain tensor"
+            )
+        place = get_device(array.device) if array.is_cuda else None
+        stream = self.stream_reader(place)()
+        return Strided(
+            place, array.data_ptr(), tuple(array.shape), array.stride(), dtype, array, True, stream
+        )
+
+    def view_to_write(self, array: Any) -> Strided:
+        if array.is_neg():
+            raise TypeError("out: this tensor is a lazily negated view; pass a plain one")
+        return self.view(array, "out")
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
+        # Copying a template's properties is cheaper than parsing them from arguments on each call.
+        template = torch.empty(
+            (), dtype=getattr(torch, dtype.numpy.name), device=place.name if place else "cpu"
+        )
+        template, empty_like = template.expand(shape), torch.empty_like
+
+        def allocate() -> tuple[Any, int]:
+            tensor = empty_like(template)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def probe(self, arrays: Sequence[Any]) -> Probe | None:
+        layouts: tuple[Any, ...] = ()
+        addresses: tuple[int, ...] = ()
+        try:
+            for x in arrays:
+                if type(x) not in _PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                    return None
+                layouts += (x.shape, x.stride(), x.dtype, x.device)
+                addresses += (x.data_ptr(),)
+        except RuntimeError:  # It has no strides or no storage, and `view` will say so.
+            return None
+        return layouts, addresses
+
+    def stream_reader(self, place: Device | None) -> Callable[[], int]:
+        if place is None:
+            return super().stream_reader(place)
+        return partial(torch._C._cuda_getCurrentRawStream, place.index)
+
+    # Autograd then refuses to use an old value that it had saved.
+    written = staticmethod(torch._C._increment_version)

@@ -1,0 +1,158 @@
+"""The graph that an epilogue is traced into, and the types in which it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from tilewright.ir.ops import COMPARISONS
+from tilewright.ir.types import BOOL, F32, F64, I64, U64, DType
+
+Kind: TypeAlias = Literal["bool", "int", "float"]
+
+LOGICAL = ("and", "or", "xor", "invert")
+# These keep integers exact. Every other operation on numbers gives a float.
+_EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "maximum", "minimum", "relu", "round")
+
+
+class Node(NamedTuple):
+    """An operation on earlier nodes. The leaves are "product", "array" and "scalar"."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    detail: Any = None
+    """A product's or an array's number, a scalar's (number, kind), or a cast's type."""
+
+
+class Formula(NamedTuple):
+    """Holds no array and no scalar's value, so functions that trace alike give equal formulas."""
+
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+    returns_tuple: bool = False
+    has_epilogue: bool = False
+    """False if there is only `alpha`, `beta` and `c`, which never change the result's type."""
+
+    def live(self) -> list[int]:
+        """The nodes that the results depend on, in order."""
+        needed = set(self.results)
+        for number in reversed(range(len(self.nodes))):
+            if number in needed:
+                needed.update(self.nodes[number].args)
+        return sorted(needed)
+
+    def leaves(self, op: str) -> dict[int, Any]:
+        """The detail of each live leaf of one sort, by node."""
+        return {number: self.nodes[number].detail for number in self.live() if self.nodes[number].op == op}
+
+    def final_cast(self, result: int) -> DType | None:
+        node = self.nodes[result]
+        return node.detail if node.op == "cast" else None
+
+    def kinds(self, acc: DType, arrays: Sequence[DType]) -> tuple[Kind, ...]:
+        kinds: list[Kind] = []
+        for node in self.nodes:
+            args = [kinds[arg] for arg in node.args]
+            if node.op in ("product", "array", "cast"):
+                dtype = (
+                    acc
+                    if node.op == "product"
+                    else arrays[node.detail]
+                    if node.op == "array"
+                    else node.detail
+                )
+                kinds.append("bool" if dtype is BOOL else "float" if dtype.is_float else "int")
+            else:
+                kinds.append(node.detail[1] if node.op == "scalar" else _result_kind(node.op, args))
+        return tuple(kinds)
+
+
+def _result_kind(op: str, args: list[Kind]) -> Kind:
+    if op in COMPARISONS:
+        return "bool"
+    if op in LOGICAL:
+        if "float" in args:
+            raise TypeError(
+                "epilogue: &, |, ^ and ~ do not take floats; compare first, as in (x > 0) & (y > 0)"
+            )
+        return "int" if "int" in args else "bool"
+    if op == "where":
+        return "float" if "float" in args[1:] else "int" if "int" in args[1:] else "bool"
+    return "int" if op in _EXACT and "float" not in args else "float"
+
+
+PLAIN = Formula((Node("product", (), 0),), (0,))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A formula with the type of each of its nodes: bool, one integer type or one float type."""
+
+    formula: Formula
+    dtypes: tuple[DType, ...]
+    real: DType
+    integer: DType
+
+    @staticmethod
+    def typed(formula: Formula, acc: DType, arrays: Sequence[DType], outputs: Sequence[DType]) -> "Epilogue":
+        involved = [acc, *outputs, *(arrays[number] for number in formula.leaves("array").values())]
+        involved += formula.leaves("cast").values()
+        # f32 would lose digits of a wide integer on its way to a wide integer output.
+        wide_integers = acc.is_integer and any(each.is_integer and each.size >= 4 for each in outputs)
+        real = F64 if F64 in involved or acc.size == 8 or wide_integers else F32
+        integer = U64 if acc is U64 else I64
+        dtypes = [{"bool": BOOL, "int": integer, "float": real}[kind] for kind in formula.kinds(acc, arrays)]
+        for number in formula.leaves("scalar"):
+            # An integer that only meets floats is passed as one, which saves the kernel a conversion.
+            users = [node for node in formula.nodes if number in node.args]
+            if users and all(any(dtypes[arg] is real for arg in node.args[-2:]) for node in users):
+                dtypes[number] = real if dtypes[number] is integer else dtypes[number]
+        return Epilogue(formula, tuple(dtypes), real, integer)
+
+    @property
+    def scalars(self) -> dict[int, DType]:
+        """The type in which the kernel takes each scalar that it uses, by the scalar's number."""
+        leaves = self.formula.leaves("scalar").items()
+        return {
+            detail[0]: self.integer if detail[1] == "bool" else self.dtypes[node] for node, detail in leaves
+        }
+
+    @property
+    def work(self) -> int:
+        """Roughly how many instructions it spends on each element."""
+        cheap = (*_EXACT, *COMPARISONS, *LOGICAL, "where", "cast", "array")
+        operations = [self.formula.nodes[number].op for number in self.formula.live()]
+        return sum(1 if op in cheap else 10 for op in operations if op not in ("product", "scalar"))
+
+    def describe(self, product: Sequence[str], arrays: Sequence[str]) -> list[str]:
+        """Each result as a readable expression. One too long to read is cut short."""
+        texts: list[str] = []
+        for op, args, detail in self.formula.nodes:
+            parts = [texts[arg] for arg in args]
+            if op in ("product", "array", "scalar"):
+                text = (
+                    f"scalar{detail[0]}" if op == "scalar" else (arrays if op == "array" else product)[detail]
+                )
+            elif op in _SYMBOLS:
+                grouped = (self.formula.nodes[arg].op in _SYMBOLS for arg in args)
+                parts = [f"({part})" if group else part for part, group in zip(parts, grouped, strict=True)]
+                text = f" {_SYMBOLS[op]} ".join(parts)
+            else:
+                text = f"{op}({', '.join(parts + ([detail.name] if op == 'cast' else []))})"
+            texts.append(text if len(text) <= 200 else text[:197] + "...")
+        return [texts[result] for result in self.formula.results]
+
+
+_SYMBOLS = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"},
+    **{
+        "lt": "<",
+        "le": "<=",
+        "gt": ">",
+        "ge": ">=",
+        "eq": "==",
+        "ne": "!=",
+        "and": "&",
+        "or": "|",
+        "xor": "^",
+    },
+}

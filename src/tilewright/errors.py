@@ -1,0 +1,9 @@
+"""The exceptions that Tilewright adds to Python's own."""
+
+
+class UnavailableError(RuntimeError):
+    """A device, driver or feature is missing. The message says what to install."""
+
+
+class KernelError(RuntimeError):
+    """A kernel is malformed, or failed to compile or to run."""

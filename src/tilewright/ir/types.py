@@ -1,0 +1,94 @@
+"""Element types, and the (element type, lanes) pair that types every value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. Each exists once, so they compare by identity."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float"]
+    numpy: np.dtype[Any]
+    fraction_bits: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.size
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def is_narrow_float(self) -> bool:
+        """Narrow floats are for storage: kernels widen them to f32 before any arithmetic."""
+        return self.is_float and self.size < 4
+
+    @property
+    def exponent_bias(self) -> int:
+        return (1 << (self.bits - self.fraction_bits - 2)) - 1
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        least = -(1 << (self.bits - 1)) if self.kind == "int" else 0
+        return least, least + (1 << self.bits) - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+BOOL = DType("bool", "bool", np.dtype(np.bool_))
+I8, I16, I32, I64 = (DType(f"i{bits}", "int", np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (DType(f"u{bits}", "uint", np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
+E4M3 = DType("e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn), 3)
+E5M2 = DType("e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), 2)
+BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16), 7)
+F16 = DType("f16", "float", np.dtype(np.float16), 10)
+F32 = DType("f32", "float", np.dtype(np.float32), 23)
+F64 = DType("f64", "float", np.dtype(np.float64), 52)
+
+DTYPES = (F64, F32, F16, BF16, E4M3, E5M2, I8, U8, I16, U16, I32, U32, I64, U64, BOOL)
+UNSIGNED = {dtype.bits: dtype for dtype in (U8, U16, U32, U64)}
+SIGNED = {dtype.bits: dtype for dtype in (I8, I16, I32, I64)}
+
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.numpy.name)}
+
+
+def as_dtype(spec: Any, argument: str) -> DType:
+    """The type that `spec` names: a short name such as "bf16", or a NumPy or PyTorch dtype."""
+    if isinstance(spec, DType):
+        return spec
+    name = str(spec).removeprefix("torch.")
+    if name not in _BY_NAME and spec is not None:
+        try:
+            name = np.dtype(spec).name
+        except (TypeError, ValueError):
+            name = repr(spec)
+    if name not in _BY_NAME:
+        supported = ", ".join(dtype.name for dtype in DTYPES if dtype is not BOOL)
+        raise TypeError(f"{argument}: the type {name} is not supported; use one of {supported}")
+    return _BY_NAME[name]
+
+
+class Type(NamedTuple):
+    dtype: DType
+    lanes: int = 1
+
+    def __repr__(self) -> str:
+        return self.dtype.name if self.lanes == 1 else f"{self.dtype}x{self.lanes}"

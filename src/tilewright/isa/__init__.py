@@ -1,0 +1,1 @@
+"""Machine instructions that the plain IR cannot express, one record each."""

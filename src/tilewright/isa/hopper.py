@@ -1,0 +1,266 @@
+"""Hopper's asynchronous machinery: mbarriers, clusters, the copy engine (TMA) and wgmma."""
+
+from functools import cache
+from typing import Literal
+
+from tilewright.ir.nodes import Instruction, Operand
+from tilewright.ir.types import F32, I32, U16, U32, DType, Type
+from tilewright.layout import COLUMNS, ROWS, Digit, Layout
+
+SWIZZLE_BYTES = 128
+"""The width of a swizzled row. Its 16-byte pieces are permuted by XOR with the row number mod 8."""
+SWIZZLE_ATOM_BYTES = 8 * SWIZZLE_BYTES
+WGMMA_M, WGMMA_K = 64, 16
+
+
+def _ptx(
+    name: str,
+    summary: str,
+    text: str,
+    *operands: Operand,
+    scope: Literal["thread", "warp", "warpgroup", "cluster"] = "thread",
+) -> Instruction:
+    return Instruction(name, summary, operands, {"ptx": text}, scope)
+
+
+def _int(name: str) -> Operand:
+    return Operand(name, Type(I32))
+
+
+_BARRIER = Operand("barrier", "shared", "update")
+_MAP = Operand("map", "tensor_map")
+
+# ---- Warps, clusters and grids
+
+ELECT = _ptx(
+    "elect",
+    "1 in one lane of the warp, always the same one, and 0 in the rest.",
+    "{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.s32 $chosen, 1, 0, p;\n}",
+    Operand("chosen", Type(I32), "write"),
+    scope="warp",
+)
+FROM_FIRST_LANE = _ptx(
+    "from_first_lane",
+    "Lane 0's value, which the compiler then knows to be uniform.",
+    "shfl.sync.idx.b32 $uniform, $value, 0, 31, 0xffffffff;",
+    Operand("uniform", Type(I32), "write"),
+    _int("value"),
+    scope="warp",
+)
+WARP_SYNC = _ptx("warp_sync", "The lanes of a warp meet.", "bar.warp.sync 0xffffffff;", scope="warp")
+NAMED_SYNC = _ptx(
+    "named_sync",
+    "Waits until `threads` threads have reached a numbered barrier.",
+    "bar.sync $number, $threads;",
+    _int("number"),
+    _int("threads"),
+    scope="warp",
+)
+NAMED_ARRIVE = _ptx(
+    "named_arrive",
+    "Counts at a numbered barrier, without waiting.",
+    "bar.arrive $number, $threads;",
+    _int("number"),
+    _int("threads"),
+    scope="warp",
+)
+CLUSTER_SYNC = _ptx(
+    "cluster_sync",
+    "All threads of the cluster meet.",
+    "barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;",
+    scope="cluster",
+)
+AWAIT_PREVIOUS_GRID = _ptx(
+    "await_previous_grid", "Waits for the stream's previous kernel, and its writes.", "griddepcontrol.wait;"
+)
+ADMIT_NEXT_GRID = _ptx(
+    "admit_next_grid",
+    "Lets the stream's next kernel set itself up wherever there is room.",
+    "griddepcontrol.launch_dependents;",
+)
+
+# ---- mbarriers
+
+MBARRIER_INIT = _ptx(
+    "mbarrier_init",
+    "Sets how many arrivals complete each phase.",
+    "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;",
+    _BARRIER,
+    _int("arrivals"),
+)
+MBARRIER_PUBLISH = _ptx(
+    "mbarrier_publish",
+    "Makes new mbarriers visible to the cluster and the copy engine.",
+    "fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;",
+)
+MBARRIER_WAIT = _ptx(
+    "mbarrier_wait",
+    "Waits until the phase of this parity is complete.",
+    "{\n.reg .pred done;\nretry:\nmbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity;\n"
+    "@!done bra retry;\n}",
+    _BARRIER,
+    Operand("parity", Type(U32)),
+)
+MBARRIER_EXPECT = _ptx(
+    "mbarrier_expect",
+    "Arrives, and holds the phase open until this many bytes have been copied.",
+    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;",
+    _BARRIER,
+    _int("bytes"),
+)
+MBARRIER_ARRIVE = _ptx(
+    "mbarrier_arrive", "Arrives.", "mbarrier.arrive.shared::cta.b64 _, [$barrier];", _BARRIER
+)
+MBARRIER_ARRIVE_AT = _ptx(
+    "mbarrier_arrive_at",
+    "Arrives at this barrier's twin in another block of the cluster.",
+    "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, $barrier, $rank;\n"
+    "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}",
+    _BARRIER,
+    _int("rank"),
+)
+
+# ---- The copy engine
+
+PREFETCH_TENSOR_MAP = _ptx(
+    "prefetch_tensor_map", "Fetches a tensor map ahead of its use.", "prefetch.tensormap [$map];", _MAP
+)
+ASYNC_FENCE = _ptx(
+    "async_fence",
+    "Makes this thread's shared-memory stores visible to the copy engine.",
+    "fence.proxy.async.shared::cta;",
+)
+TMA_STORE_COMMIT = _ptx("tma_store_commit", "Closes a group of stores.", "cp.async.bulk.commit_group;")
+
+
+def _coordinates(rank: int) -> tuple[str, list[Operand]]:
+    operands = [_int(f"x{axis}") for axis in range(rank)]
+    return "[$map, {" + ", ".join(f"${each.name}" for each in operands) + "}]", operands
+
+
+@cache
+def tma_load(rank: int, multicast: bool) -> Instruction:
+    box, coordinates = _coordinates(rank)
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = (Operand("target", "shared", "write"), _BARRIER, _MAP, *coordinates)
+    if multicast:
+        return _ptx(
+            f"tma_multicast_{rank}d",
+            "Copies a box, zero past the edges, to each block of the cluster whose bit is set.",
+            f"{opcode}.multicast::cluster\n[$target], {box}, [$barrier], $blocks;",
+            *operands,
+            Operand("blocks", Type(U16)),
+        )
+    summary = "Copies a box, zero past the edges, into shared memory."
+    return _ptx(f"tma_load_{rank}d", summary, f"{opcode}\n[$target], {box}, [$barrier];", *operands)
+
+
+@cache
+def tma_store(rank: int) -> Instruction:
+    box, coordinates = _coordinates(rank)
+    return _ptx(
+        f"tma_store_{rank}d",
+        "Copies a box out of shared memory, clipped at the edges.",
+        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [$source];",
+        Operand("source", "shared"),
+        _MAP,
+        *coordinates,
+    )
+
+
+@cache
+def tma_store_wait(pending: int) -> Instruction:
+    summary = f"Waits until at most {pending} of this thread's store groups still read shared memory."
+    return _ptx(f"tma_store_wait_{pending}", summary, f"cp.async.bulk.wait_group.read {pending};")
+
+
+STORE_MATRICES = _ptx(
+    "store_matrices",
+    "Stores a warp's 16x16 piece of 16-bit results. Lane i names row i % 16, from column i / 16 * 8.",
+    "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$pairs};",
+    Operand("row", "shared", "write"),
+    Operand("pairs", Type(U32, 4)),
+    scope="warp",
+)
+
+
+@cache
+def round_pairs(dtype: DType) -> Instruction:
+    return _ptx(
+        f"round_pairs_{dtype}",
+        f"Rounds eight values to {dtype}, two to a register.",
+        "\n".join(
+            f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(4)
+        ),
+        Operand("pairs", Type(U32, 4), "write"),
+        Operand("values", Type(F32, 8)),
+    )
+
+
+# ---- Matrix cores
+
+SHARED_ADDRESS = _ptx(
+    "address_of",
+    "The byte address of a place in shared memory.",
+    "mov.u32 $address, $place;",
+    Operand("address", Type(U32), "write"),
+    Operand("place", "shared"),
+)
+WGMMA_FENCE = _ptx(
+    "wgmma_fence",
+    "Hands the accumulators to the matrix cores.",
+    "wgmma.fence.sync.aligned;",
+    scope="warpgroup",
+)
+WGMMA_COMMIT = _ptx(
+    "wgmma_commit", "Closes a group of products.", "wgmma.commit_group.sync.aligned;", scope="warpgroup"
+)
+
+
+def descriptor_fields(leading_bytes: int) -> int:
+    """The low word of a matrix descriptor, less the address, which goes in its low bits in units of 16.
+
+    `leading_bytes` separates the 64-wide slabs of an operand whose rows run along M or N.
+    """
+    return leading_bytes >> 4 << 16
+
+
+# The high word never changes: the 128-byte swizzle, and the distance between groups of eight rows.
+_DESCRIPTOR_HIGH = 1 << 30 | SWIZZLE_ATOM_BYTES >> 4
+
+
+def warp_accumulator_layout(n: int) -> Layout:
+    """The 16 rows of a wgmma's result that one warp holds; warp i of the four has rows 16i onward."""
+    return Layout(
+        threads=(Digit(COLUMNS, 4, 2), Digit(ROWS, 8, 1)),
+        registers=(Digit(ROWS, 2, 8), Digit(COLUMNS, n // 8, 8)),
+        run=2,
+    )
+
+
+@cache
+def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bool) -> Instruction:
+    shape = f"m{WGMMA_M}n{n}k{WGMMA_K}"
+    return _ptx(
+        f"wgmma_{shape}" + ("" if accumulate else "_first"),
+        f"Starts d {'+=' if accumulate else '='} a @ b, with both operands in shared memory.",
+        f"{{\n.reg .b64 a, b;\nmov.b64 a, {{$a, {_DESCRIPTOR_HIGH:#x}}};\nmov.b64 b, {{$b, {_DESCRIPTOR_HIGH:#x}}};\n"
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{dtype}.{dtype}\n{{$d}},\n"
+        f"a, b, {int(accumulate)}, 1, 1, {int(not a_along_k)}, {int(not b_along_k)};\n}}",
+        Operand("d", Type(F32, n // 2), "update" if accumulate else "write"),
+        Operand("a", Type(U32)),
+        Operand("b", Type(U32)),
+        scope="warpgroup",
+    )
+
+
+@cache
+def wgmma_wait(pending: int, *accumulators: Type) -> Instruction:
+    """Naming the accumulators as operands keeps the compiler from reading them before the wait."""
+    return _ptx(
+        f"wgmma_wait_{pending}",
+        f"Waits until at most {pending} groups of products are unfinished.",
+        f"wgmma.wait_group.sync.aligned {pending};",
+        *(Operand(f"d{i}", each, "update") for i, each in enumerate(accumulators)),
+        scope="warpgroup",
+    )

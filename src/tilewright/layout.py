@@ -1,0 +1,83 @@
+"""Which thread, and which of its slots, holds each element of a tile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+ROWS, COLUMNS = 0, 1
+
+
+class Digit(NamedTuple):
+    """One digit of a mixed-radix number: each of its `size` values moves `step` along `axis`."""
+
+    axis: int
+    size: int
+    step: int
+
+
+def _position(digits: tuple[Digit, ...], number: Any) -> tuple[Any, Any]:
+    position: list[Any] = [0, 0]
+    weight, total = 1, prod(digit.size for digit in digits)
+    for axis, size, step in digits:
+        if size > 1:
+            value = number // weight
+            weight *= size
+            position[axis] += (value % size if weight < total else value) * step
+    return position[ROWS], position[COLUMNS]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An element's position is the sum of a thread's part and a register's part.
+
+    Both numbers are read as digits, least significant first. Each register is a vector of `run`
+    neighbours in a row.
+    """
+
+    threads: tuple[Digit, ...]
+    registers: tuple[Digit, ...]
+    run: int = 1
+
+    def __post_init__(self) -> None:
+        for axis in (ROWS, COLUMNS):
+            covered = self.run if axis == COLUMNS else 1
+            digits = [each for each in self.threads + self.registers if each.axis == axis and each.size > 1]
+            for digit in sorted(digits, key=lambda each: each.step):
+                if digit.step != covered:
+                    raise ValueError(f"{self} leaves a gap, or holds an element twice, at {digit}")
+                covered *= digit.size
+
+    @staticmethod
+    def spread(shape: tuple[int, int], threads: tuple[int, int], run: int, row_run: int = 1) -> Layout:
+        """A grid of threads, each holding `row_run`×`run` patches, repeated until it covers `shape`."""
+        height, width = threads[ROWS] * row_run, threads[COLUMNS] * run
+        if shape[ROWS] % height or shape[COLUMNS] % width:
+            raise ValueError(f"a {shape[ROWS]}×{shape[COLUMNS]} tile is no multiple of {height}×{width}")
+        return Layout(
+            (Digit(COLUMNS, threads[COLUMNS], run), Digit(ROWS, threads[ROWS], row_run)),
+            (
+                Digit(COLUMNS, shape[COLUMNS] // width, width),
+                Digit(ROWS, row_run, 1),
+                Digit(ROWS, shape[ROWS] // height, height),
+            ),
+            run,
+        )
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        digits = self.threads + self.registers
+        rows, columns = (prod(each.size for each in digits if each.axis == axis) for axis in (ROWS, COLUMNS))
+        return rows, columns * self.run
+
+    @cached_property
+    def offsets(self) -> tuple[tuple[int, int], ...]:
+        """Where each register starts, from its thread's origin."""
+        count = prod(digit.size for digit in self.registers)
+        return tuple(_position(self.registers, register) for register in range(count))
+
+    def origin(self, thread: Any) -> tuple[Any, Any]:
+        """A thread's first row and column. `thread` may be an int, an array or a kernel's value."""
+        return _position(self.threads, thread)

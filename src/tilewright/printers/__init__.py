@@ -1,0 +1,1 @@
+"""Turns kernels into source text, one module for each language."""

@@ -1,0 +1,171 @@
+"""A product described without its data. Its `Signature` is the part that kernels are compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from tilewright.epilogue.formula import Epilogue
+from tilewright.ir.types import DType
+from tilewright.layout import COLUMNS, ROWS
+from tilewright.program import LaunchArgument, Slot
+
+VECTOR_BYTES = 16
+"""The widest access that needs alignment, so the most alignment worth knowing of."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel knows of a matrix when it is written."""
+
+    name: str
+    dtype: DType
+    steps: tuple[int | None, int | None]
+    """The strides that are 0 or 1. The others are run-time arguments."""
+    vector: int
+    """Runs of this many elements along the contiguous axis are aligned, and wholly inside or outside."""
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        return COLUMNS if self.steps[COLUMNS] == 1 else ROWS if self.steps[ROWS] == 1 else None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A batch of strided matrices. Strides are in elements, and are 0 along a broadcast axis."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    batch_strides: tuple[int, ...]
+    base: Slot
+    alignment: int = VECTOR_BYTES
+    """A number of bytes that divides the base address."""
+
+    @property
+    def transposed(self) -> Matrix:
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def without_idle_strides(self) -> Matrix:
+        """An axis of length 1 may have any stride. Chooses the one that gives the most regular form."""
+        (rows, columns), (row_stride, column_stride) = self.shape, self.strides
+        if columns <= 1:
+            column_stride = padded(rows) if rows > 1 and row_stride == 1 else 1
+        if rows <= 1:
+            row_stride = padded(columns) if column_stride == 1 else 1
+        return replace(self, strides=(row_stride, column_stride))
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        return COLUMNS if self.strides[COLUMNS] == 1 else ROWS if self.strides[ROWS] == 1 else None
+
+    @property
+    def has_aligned_lines(self) -> bool:
+        """Whether it has contiguous rows or columns, in rising order, each starting on a vector boundary."""
+        if (axis := self.contiguous_axis) is None or min(self.strides + self.batch_strides) < 0:
+            return False
+        pitch = gcd(self.strides[1 - axis], *self.batch_strides) * self.dtype.size
+        return gcd(self.alignment, pitch) % VECTOR_BYTES == 0
+
+    def form(self, alignment_matters: bool) -> Form:
+        row_step, column_step = (stride if stride in (0, 1) else None for stride in self.strides)
+        vector, axis = VECTOR_BYTES // self.dtype.size, self.contiguous_axis
+        if (
+            not (alignment_matters and axis is not None and self.has_aligned_lines)
+            or self.shape[axis] % vector
+        ):
+            vector = 1
+        return Form(self.name, self.dtype, (row_step, column_step), vector)
+
+    def arguments(self) -> dict[str, LaunchArgument]:
+        strides = {"row": self.strides[ROWS], "column": self.strides[COLUMNS]}
+        strides |= {f"batch{axis}": stride for axis, stride in enumerate(self.batch_strides)}
+        return {self.name: self.base} | {f"{self.name}_{axis}_stride": each for axis, each in strides.items()}
+
+
+def padded(extent: int) -> int:
+    """A pitch for lines of `extent` elements that is aligned for every type."""
+    return max(1, -(-extent // VECTOR_BYTES)) * VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a kernel is specialised on, besides its schedule. Sizes are not part of it."""
+
+    a: Form
+    bs: tuple[Form, ...]
+    operands: tuple[Form, ...]
+    outputs: tuple[Form, ...]
+    batch_rank: int
+    acc: DType
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`outputs = epilogue(a @ b for b in bs, *operands)`, for each index of `batch`."""
+
+    a: Matrix
+    bs: tuple[Matrix, ...]
+    operands: tuple[Matrix, ...]
+    outputs: tuple[Matrix, ...]
+    batch: tuple[int, ...]
+    acc: DType
+    epilogue: Epilogue
+    slots: tuple[str, ...]
+    """The names of the addresses and scalars that each call supplies, in order."""
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[ROWS]
+
+    @property
+    def n(self) -> int:
+        return self.bs[0].shape[COLUMNS]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[COLUMNS]
+
+    @property
+    def batches(self) -> int:
+        return prod(self.batch)
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.a, *self.bs, *self.operands, *self.outputs)
+
+    def with_matrices(self, matrices: list[Matrix]) -> Problem:
+        """A copy with each of `self.matrices` replaced."""
+        rest = iter(matrices[1:])
+        bs, operands, outputs = (
+            tuple(next(rest) for _ in old) for old in (self.bs, self.operands, self.outputs)
+        )
+        return replace(self, a=matrices[0], bs=bs, operands=operands, outputs=outputs)
+
+    @property
+    def transposed(self) -> Problem:
+        """The same work, seen as (b.T @ a.T).T. Only a single product has this view."""
+        (b,) = self.bs
+        return self.with_matrices([each.transposed for each in (b, self.a, *self.operands, *self.outputs)])
+
+    def signature(self, alignment_matters: bool) -> Signature:
+        groups = ((self.a,), self.bs, self.operands, self.outputs)
+        (a,), bs, operands, outputs = (
+            tuple(each.form(alignment_matters) for each in group) for group in groups
+        )
+        return Signature(a, bs, operands, outputs, len(self.batch), self.acc, self.epilogue)
+
+    def arguments(self) -> dict[str, LaunchArgument]:
+        """The values of the parameters that every schedule's kernels share."""
+        arguments: dict[str, LaunchArgument] = {"m": self.m, "n": self.n, "k": self.k}
+        arguments |= batch_arguments(self.batch)
+        arguments |= {f"scalar{number}": Slot(f"scalar{number}") for number in self.epilogue.scalars}
+        for matrix in self.matrices:
+            arguments |= matrix.arguments()
+        return arguments
+
+
+def batch_arguments(batch: tuple[int, ...]) -> dict[str, LaunchArgument]:
+    return {f"batch{axis}_size": size for axis, size in enumerate(batch)}

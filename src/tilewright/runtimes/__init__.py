@@ -1,0 +1,1 @@
+"""Devices: memory, compiling, and launching. They run programs, and know nothing of matrices."""

@@ -1,0 +1,75 @@
+"""What every device offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from tilewright.ir.nodes import Kernel
+from tilewright.program import Program
+from tilewright.target import Target
+
+Launcher: TypeAlias = Callable[[], None]
+Binder: TypeAlias = Callable[[tuple[int, ...], int], Launcher]
+"""Takes a program's words and a stream. The launcher that it gives may be kept, and called from any thread."""
+
+DEFAULT_STREAM = 0
+KERNELS_LOADED = 512
+"""How many compiled kernels a device keeps for plans to come."""
+
+
+class Allocation(NamedTuple):
+    address: int
+    owner: object
+    """The memory lives as long as this does."""
+
+
+class Device(ABC):
+    """`name` is what `device=` takes, and `description` is for people."""
+
+    name: str
+    description: str
+    target: Target
+    index = 0
+    is_host = False
+
+    def __repr__(self) -> str:
+        return f"<device {self.name}: {self.description}>"
+
+    @abstractmethod
+    def source(self, kernel: Kernel) -> str: ...
+
+    @abstractmethod
+    def load(self, program: Program) -> Binder: ...
+
+    @abstractmethod
+    def allocate(self, size: int, stream: int) -> Allocation: ...
+
+    @abstractmethod
+    def upload(self, address: int, source: NDArray[Any], stream: int) -> None:
+        """Copies a contiguous array, and returns when it has arrived."""
+
+    @abstractmethod
+    def download(self, target: NDArray[Any], address: int, stream: int) -> None:
+        """Fills a contiguous array, after the stream's earlier work."""
+
+    @abstractmethod
+    def order(self, earlier: int, later: int) -> None:
+        """Makes what follows on the stream `later` wait for what is now on `earlier`."""
+
+
+def in_sequence(binders: list[Binder]) -> Binder:
+    if len(binders) == 1:
+        return binders[0]
+
+    def bind(words: tuple[int, ...], stream: int) -> Launcher:
+        launchers = [binder(words, stream) for binder in binders]
+
+        def launch() -> None:
+            for launcher in launchers:
+                launcher()
+
+        return launch
+
+    return bind

@@ -1,0 +1,1 @@
+"""The CPU runtime: LLVM in process, and a pool of native threads."""

@@ -1,0 +1,80 @@
+"""The host's processor as a device."""
+
+import ctypes
+import struct
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.ir.nodes import Kernel
+from tilewright.printers.llvm import print_llvm
+from tilewright.program import Launch, Program, Slot
+from tilewright.runtimes.base import KERNELS_LOADED, Allocation, Binder, Device, Launcher, in_sequence
+from tilewright.runtimes.cpu.host import host_target
+from tilewright.runtimes.cpu.jit import Library
+from tilewright.runtimes.cpu.pool import pool
+from tilewright.target import CpuTarget
+
+_VECTOR_NAMES = {(64, 32): "AVX-512", (32, 16): "AVX", (16, 32): "NEON"}
+
+
+class CpuDevice(Device):
+    is_host = True
+
+    def __init__(self, target: CpuTarget | None = None) -> None:
+        """Any target's kernels run on any host: LLVM splits or joins the vectors."""
+        self.target = target = target or host_target()
+        self.name = "cpu"
+        vectors = _VECTOR_NAMES.get((target.vector_bytes, target.vector_registers), "128-bit vectors")
+        self.description = f"{target.name}, {vectors}, {target.threads} thread{'s' * (target.threads > 1)}"
+
+    def source(self, kernel: Kernel) -> str:
+        return print_llvm(kernel)
+
+    def load(self, program: Program) -> Binder:
+        return in_sequence([_CpuLaunch(launch, program).bind for launch in program.launches])
+
+    def allocate(self, size: int, stream: int) -> Allocation:
+        memory = np.empty(size + 64, np.uint8)
+        return Allocation(-(-memory.ctypes.data // 64) * 64, memory)
+
+    def upload(self, address: int, source: NDArray[Any], stream: int) -> None:
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+    def download(self, target: NDArray[Any], address: int, stream: int) -> None:
+        ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Every call has finished when it returns."""
+
+
+@lru_cache(KERNELS_LOADED)
+def _library(kernel: Kernel) -> Library:
+    return Library(print_llvm(kernel))
+
+
+class _CpuLaunch:
+    def __init__(self, launch: Launch, program: Program) -> None:
+        kernel = launch.kernel
+        self._library = _library(kernel)
+        self._scratch_bytes, self._threads = kernel.shared_bytes, launch.workers
+        self._run = pool().run
+        self._job = [self._library.address(kernel.name), launch.blocks]
+        self._slots = []
+        for parameter in kernel.parameters:
+            argument = launch.arguments[parameter.name]
+            if isinstance(argument, Slot):
+                self._slots.append((len(self._job), program.position(argument), argument.offset))
+            self._job.append(argument % 2**64 if isinstance(argument, int) else 0)
+        self._pack = struct.Struct(f"{len(self._job)}Q").pack
+
+    def bind(self, words: tuple[int, ...], stream: int) -> Launcher:
+        job = self._job.copy()
+        for place, position, offset in self._slots:
+            job[place] = words[position] + offset
+        return partial(self._launch, self._pack(*job))
+
+    def _launch(self, job: bytes) -> None:
+        self._run(job, self._scratch_bytes, self._threads)

@@ -1,0 +1,53 @@
+"""Describes the processor that this process runs on."""
+
+import contextlib
+import math
+import os
+import platform
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright.ir.types import F16
+from tilewright.target import CpuTarget
+
+_USUAL_L2_BYTES = 512 << 10
+
+
+def host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them.
+        return {}
+
+
+def host_target() -> CpuTarget:
+    features, name, l2_bytes, threads = host_features(), llvm.get_host_cpu_name(), _l2_bytes(), _threads()
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return CpuTarget(name, 16, 32, l2_bytes, threads)
+    width, registers = (64, 32) if features.get("avx512bw") else (32, 16) if features.get("avx") else (16, 16)
+    native = (F16,) if features.get("f16c") else ()
+    return CpuTarget(name, width, registers, l2_bytes, threads, bool(features.get("fma")), native)
+
+
+def _threads() -> int:
+    if text := os.environ.get("TILEWRIGHT_THREADS", "").strip():
+        if not text.isdecimal() or not 1 <= int(text) <= 1024:
+            raise ValueError(f"TILEWRIGHT_THREADS must be a whole number from 1 to 1024, but is {text!r}")
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # A container's quota, if it has one.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _l2_bytes() -> int:
+    """One thread's share of the level-2 cache."""
+    cache = Path("/sys/devices/system/cpu/cpu0/cache/index2")
+    try:
+        size = int((cache / "size").read_text().strip().removesuffix("K")) << 10
+        sharers = int((cache / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+    except (OSError, ValueError):
+        return _USUAL_L2_BYTES
+    return min(max(size // max(sharers, 1), 256 << 10), 2 << 20)

@@ -1,0 +1,65 @@
+"""LLVM IR to machine code in this process."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import KernelError
+from tilewright.runtimes.cache import compiled
+from tilewright.runtimes.cpu.host import host_features
+
+_lock = threading.Lock()
+
+
+@cache
+def _host() -> tuple[str, str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ",".join(
+        f"{'+' if present else '-'}{name}" for name, present in sorted(host_features().items())
+    )
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def target_machine(triple: str, processor: str, features: str) -> Any:
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, opt=2, codemodel="jitdefault", jit=True)
+
+
+def optimise(source: str, machine: Any) -> Any:
+    """The module for `source`, ready for `machine` to emit."""
+    try:
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise KernelError(f"LLVM refused a generated kernel: {error}") from error
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # Kernels arrive vectorised, and say themselves which loops to unroll.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+class Library:
+    """The functions of one module. Their code stays in memory as long as this object does."""
+
+    def __init__(self, source: str) -> None:
+        with _lock:
+            machine = target_machine(*_host())
+            toolchain = f"llvm {llvm.llvm_version_info} {_host()}"
+            code = compiled(source, toolchain, lambda: machine.emit_object(optimise(source, machine)))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+    def keep_forever(self) -> None:
+        """For code that threads may still be running while the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))

@@ -1,0 +1,144 @@
+; The native half of the thread pool; pool.py has the other.
+;
+; A caller publishes a job, invites some workers, and starts on the blocks itself. Everyone claims
+; blocks from one counter, so a worker that wakes late only does less. Idle workers spin briefly,
+; then sleep on a CPython lock, which every platform has and which needs no GIL.
+
+; the kernel, the number of blocks, and then the kernel's arguments
+%Job = type { ptr, i64 }
+; the job, acquire(lock, microseconds, interruptible), release(lock), a lock that is always held,
+; and on a line of its own the next block
+%Pool = type { ptr, ptr, ptr, ptr, [12 x i64], i64 }
+; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool
+%Worker = type { i64, ptr, ptr, ptr, [12 x i64] }
+
+define private void @relax() alwaysinline {
+  $relax
+  ret void
+}
+
+define private void @work(ptr %job, ptr %counter, ptr %scratch) {
+entry:
+  %fields = load %Job, ptr %job
+  %kernel = extractvalue %Job %fields, 0
+  %blocks = extractvalue %Job %fields, 1
+  %arguments = getelementptr %Job, ptr %job, i32 1
+  %blocks.32 = trunc i64 %blocks to i32
+  br label %claim
+claim:
+  %block = atomicrmw add ptr %counter, i64 1 monotonic
+  %remains = icmp ult i64 %block, %blocks
+  br i1 %remains, label %run, label %done
+run:
+  %block.32 = trunc i64 %block to i32
+  call void %kernel(ptr %arguments, ptr %scratch, i32 %block.32, i32 %blocks.32)
+  br label %claim
+done:
+  ret void
+}
+
+; Runs every block on the calling thread.
+define void @run_alone(ptr %job, ptr %scratch) {
+  %counter = alloca i64
+  store i64 0, ptr %counter
+  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  ret void
+}
+
+; Runs every block, with the help of the first `helpers` workers. One caller at a time.
+define void @run_together(ptr %job, ptr %scratch, ptr %pool, ptr %workers, i64 %helpers) {
+entry:
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %fields = load { ptr, ptr, ptr, ptr }, ptr %pool
+  %acquire = extractvalue { ptr, ptr, ptr, ptr } %fields, 1
+  %release = extractvalue { ptr, ptr, ptr, ptr } %fields, 2
+  %held = extractvalue { ptr, ptr, ptr, ptr } %fields, 3
+  store ptr %job, ptr %pool
+  store i64 0, ptr %counter
+  br label %invite
+invite:
+  %guest = phi i64 [0, %entry], [%next.guest, %invited]
+  %guest.state = getelementptr %Worker, ptr %workers, i64 %guest
+  %was = atomicrmw xchg ptr %guest.state, i64 2 seq_cst
+  %asleep = icmp eq i64 %was, 1
+  br i1 %asleep, label %wake, label %invited
+wake:
+  %lock.field = getelementptr %Worker, ptr %guest.state, i32 0, i32 1
+  %lock = load ptr, ptr %lock.field
+  call void %release(ptr %lock)
+  br label %invited
+invited:
+  %next.guest = add i64 %guest, 1
+  %more.guests = icmp ult i64 %next.guest, %helpers
+  br i1 %more.guests, label %invite, label %own.share
+own.share:
+  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  br label %dismiss
+dismiss:  ; Withdraw an invitation that was not taken up; otherwise wait for the work to end.
+  %helper = phi i64 [0, %own.share], [%next.helper, %dismissed]
+  %state = getelementptr %Worker, ptr %workers, i64 %helper
+  cmpxchg ptr %state, i64 2, i64 0 seq_cst seq_cst
+  br label %watch
+watch:
+  %spins = phi i64 [0, %dismiss], [%next.spins, %wait], [%next.spins, %doze]
+  %now = load atomic i64, ptr %state acquire, align 8
+  %working = icmp eq i64 %now, 3
+  br i1 %working, label %wait, label %dismissed
+wait:
+  call void @relax()
+  %next.spins = add i64 %spins, 1
+  %patient = icmp ult i64 %spins, $spins
+  br i1 %patient, label %watch, label %doze
+doze:  ; The worker may be waiting for this very core.
+  call i32 %acquire(ptr %held, i64 20, i32 0)
+  br label %watch
+dismissed:
+  %next.helper = add i64 %helper, 1
+  %more.helpers = icmp ult i64 %next.helper, %helpers
+  br i1 %more.helpers, label %dismiss, label %done
+done:
+  ret void
+}
+
+; A worker thread's whole life.
+define void @serve(ptr %state) {
+entry:
+  %lock.field = getelementptr %Worker, ptr %state, i32 0, i32 1
+  %scratch.field = getelementptr %Worker, ptr %state, i32 0, i32 2
+  %pool.field = getelementptr %Worker, ptr %state, i32 0, i32 3
+  %lock = load ptr, ptr %lock.field
+  %pool = load ptr, ptr %pool.field
+  %acquire.field = getelementptr %Pool, ptr %pool, i32 0, i32 1
+  %acquire = load ptr, ptr %acquire.field
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  br label %idle
+idle:
+  br label %watch
+watch:
+  %spins = phi i64 [0, %idle], [%next.spins, %wait]
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %invited = icmp eq i64 %now, 2
+  br i1 %invited, label %accept, label %wait
+wait:
+  call void @relax()
+  %next.spins = add i64 %spins, 1
+  %patient = icmp ult i64 %spins, $spins
+  br i1 %patient, label %watch, label %retire
+retire:
+  %retiring = cmpxchg ptr %state, i64 0, i64 1 seq_cst seq_cst
+  %retired = extractvalue { i64, i1 } %retiring, 1
+  br i1 %retired, label %sleep, label %idle
+sleep:
+  call i32 %acquire(ptr %lock, i64 -1, i32 0)
+  br label %idle
+accept:
+  %accepting = cmpxchg ptr %state, i64 2, i64 3 seq_cst seq_cst
+  %accepted = extractvalue { i64, i1 } %accepting, 1
+  br i1 %accepted, label %help, label %idle
+help:
+  %job = load ptr, ptr %pool
+  %scratch = load ptr, ptr %scratch.field
+  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  store atomic i64 0, ptr %state release, align 8
+  br label %idle
+}

@@ -1,0 +1,124 @@
+"""Runs a kernel's blocks on native threads. A hand-off between Python threads would cost as much as a small product."""
+
+import ctypes
+import os
+import platform
+import threading
+from ctypes import c_char_p, c_int, c_int64, c_ulong, c_void_p
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from tilewright.runtimes.cpu.jit import Library
+
+_RECORD_WORDS = 16
+_LOCK, _SCRATCH, _POOL = 1, 2, 3
+_MOST_WORKERS = 1024
+_THREAD_FAILED = c_ulong(-1).value
+
+
+@cache
+def _library() -> Library:
+    machine = platform.machine().lower()
+    x86, arm = machine in ("x86_64", "amd64"), machine in ("aarch64", "arm64")
+    relax = (
+        "call void @llvm.x86.sse2.pause()" if x86 else "call void @llvm.aarch64.isb(i32 15)" if arm else ""
+    )
+    # About half a millisecond: long enough to bridge the Python between two products.
+    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(relax=relax, spins=16_000)
+    library = Library(source)
+    library.keep_forever()
+    return library
+
+
+def _python_api(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value or 0
+
+
+def _held_lock() -> int:
+    lock: int = ctypes.PYFUNCTYPE(c_void_p)(_python_api("PyThread_allocate_lock"))()
+    ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(_python_api("PyThread_acquire_lock"))(lock, 0)
+    return lock
+
+
+class _Scratch:
+    """Memory aligned to a page. Only the pages that a kernel touches become resident."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+        self._memory = np.empty(size + 4096, np.uint8)
+        self.address = -(-self._memory.ctypes.data // 4096) * 4096
+
+
+class _Pool:
+    def __init__(self) -> None:
+        library = _library()
+        self._alone = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
+        prototype = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_void_p, c_int64)
+        self._together = prototype(library.address("run_together"))
+        self._serve = library.address("serve")
+        self._spare: list[_Scratch] = []
+        self._start_afresh()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """Also after a fork, which leaves the child none of the threads."""
+        self._turn = threading.Lock()
+        self._scratches: list[_Scratch] = []
+        self._ready_size = 0
+        # Never freed: workers read it while the interpreter shuts down.
+        calloc = ctypes.PYFUNCTYPE(c_void_p, ctypes.c_size_t, ctypes.c_size_t)(_python_api("PyMem_RawCalloc"))
+        self._header = -(-calloc(_MOST_WORKERS + 3, 8 * _RECORD_WORDS) // 128) * 128
+        self._workers = self._header + 2 * 8 * _RECORD_WORDS
+        self._records: Any = (c_void_p * _RECORD_WORDS * _MOST_WORKERS).from_address(self._workers)
+        calls = _python_api("PyThread_acquire_lock_timed"), _python_api("PyThread_release_lock")
+        (c_void_p * 4).from_address(self._header)[1:] = [*calls, _held_lock()]
+
+    def run(self, job: bytes, scratch_bytes: int, threads: int) -> None:
+        try:
+            own = self._spare.pop()
+        except IndexError:
+            own = _Scratch(scratch_bytes)
+        if own.size < scratch_bytes:
+            own = _Scratch(scratch_bytes)
+        helpers = threads - 1
+        if helpers:
+            with self._turn:
+                if helpers > len(self._scratches) or scratch_bytes > self._ready_size:
+                    helpers = self._prepare(helpers, scratch_bytes)
+                if helpers:
+                    self._together(job, own.address, self._header, self._workers, helpers)
+        if not helpers:
+            self._alone(job, own.address)
+        self._spare.append(own)
+
+    def _prepare(self, helpers: int, scratch_bytes: int) -> int:
+        """Gives every worker enough scratch, and starts more. Returns how many of `helpers` there are."""
+        if scratch_bytes > self._ready_size:
+            for number in range(len(self._scratches)):
+                self._scratches[number] = self._equip(number, scratch_bytes)
+            self._ready_size = scratch_bytes
+        start = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(_python_api("PyThread_start_new_thread"))
+        for number in range(len(self._scratches), helpers):
+            record, scratch = self._records[number], self._equip(number, self._ready_size)
+            if record[_LOCK] is None:  # Otherwise an interrupted call has started this one.
+                record[_LOCK], record[_POOL] = _held_lock(), self._header
+                if start(self._serve, ctypes.addressof(record)) == _THREAD_FAILED:
+                    record[_LOCK] = None
+                    return number
+            self._scratches.append(scratch)
+        return helpers
+
+    def _equip(self, number: int, scratch_bytes: int) -> _Scratch:
+        scratch = _Scratch(scratch_bytes)
+        self._records[number][_SCRATCH] = scratch.address
+        return scratch
+
+
+@cache
+def pool() -> _Pool:
+    return _Pool()

@@ -1,0 +1,1 @@
+"""The CUDA runtime: NVRTC and the driver API."""

@@ -1,0 +1,37 @@
+"""What every family of schedules can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Generic, Self, TypeVar
+
+from tilewright.problem import Problem
+from tilewright.program import Program
+from tilewright.target import CpuTarget, CudaTarget
+
+MOST_BLOCKS = 2**31 - 1
+KERNELS_KEPT = 256
+"""How many written kernels each family remembers."""
+
+_Target = TypeVar("_Target", CpuTarget, CudaTarget)
+
+
+class Schedule(ABC, Generic[_Target]):
+    """One way to run a product. Subclasses are frozen dataclasses whose fields are the tunable choices."""
+
+    family: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def candidates(cls, problem: Problem, target: _Target) -> Iterator[Self]:
+        """The members worth considering. Some may turn out to have a fault."""
+
+    @abstractmethod
+    def fault(self, problem: Problem, target: _Target) -> str | None:
+        """Why it cannot run this problem on this target, or None if it can."""
+
+    @abstractmethod
+    def cost(self, problem: Problem, target: _Target) -> float:
+        """The time that it is expected to take, in seconds. Only the order among candidates matters."""
+
+    @abstractmethod
+    def program(self, problem: Problem, target: _Target) -> Program: ...

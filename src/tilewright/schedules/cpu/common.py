@@ -1,0 +1,38 @@
+"""What the CPU schedules share: the cost of threads, and the loop from sums in scratch to the output."""
+
+from collections.abc import Sequence
+
+from tilewright.layout import COLUMNS, ROWS, Layout
+from tilewright.schedules.output import Output
+from tilewright.target import CpuTarget
+from tilewright.writer.tiles import View
+from tilewright.writer.values import Value
+
+LINE_BYTES = 64
+CYCLES_PER_SECOND = 3e9
+TASK_CYCLES = 400
+"""What it costs to claim and set up a task."""
+_CYCLES_WORTH_A_THREAD = 15_000
+
+
+def useful_threads(cycles: float, target: CpuTarget) -> int:
+    return max(1, min(target.threads, int(cycles / _CYCLES_WORTH_A_THREAD)))
+
+
+def finish_rows(
+    output: Output, sums: Sequence[View], rows: Value, columns: Value, lanes: int, vectors: int
+) -> None:
+    """Finishes `rows`×`columns` results from a view of each product's sums.
+
+    The sums were just written, so they come from the nearest cache. A rolled loop over them leaves the
+    epilogue every register, and keeps its code, and so its compile time, small.
+    """
+    w = output.gemm.w
+    width = lanes * vectors
+    whole = w.let("whole_columns", columns // width * width)
+    with w.loop("out_row", 0, rows) as row:
+        for edge, first, last, step in ((False, 0, whole, width), (True, whole, columns, lanes)):
+            layout = Layout.spread((1, step), (1, 1), lanes)
+            with w.loop("out_column", first, last, step) as column:
+                checked = output.inside(ROWS) if edge else output.inside(ROWS, COLUMNS)
+                checked.at(row, column).finish([view.at(row, column).load(layout) for view in sums])

@@ -1,0 +1,61 @@
+"""The GPU's reference kernel. It is kept plain enough to check by eye, and uses no tile or view."""
+
+from functools import lru_cache
+
+from tilewright.ir.nodes import Kernel
+from tilewright.ir.types import F64, I64, DType
+from tilewright.problem import Matrix
+from tilewright.program import Launch, Program, Slot
+from tilewright.schedules.base import KERNELS_KEPT
+from tilewright.target import Target
+from tilewright.writer.convert import convert
+from tilewright.writer.kernel import KernelWriter
+from tilewright.writer.values import ceil_div, constant, minimum
+
+_PATCH = 4
+_SIDE = 16
+_TILE = _PATCH * _SIDE
+
+
+def exact_program(a: Matrix, b: Matrix, acc: DType, target: Target) -> Program:
+    """Fills two dense matrices, `sums` with a @ b in `acc` and `magnitudes` with |a| @ |b| in f64."""
+    (m, k), n = a.shape, b.shape[1]
+    arguments = {"m": m, "n": n, "k": k, "sums": Slot("sums"), "magnitudes": Slot("magnitudes")}
+    kernel, blocks = _kernel(a.dtype, b.dtype, acc, target), ceil_div(m, _TILE) * ceil_div(n, _TILE)
+    return Program(
+        ("a", "b", "sums", "magnitudes"), (Launch(kernel, blocks, a.arguments() | b.arguments() | arguments),)
+    )
+
+
+@lru_cache(KERNELS_KEPT)
+def _kernel(a_type: DType, b_type: DType, acc: DType, target: Target) -> Kernel:
+    w = KernelWriter(target, threads=_SIDE**2)
+    a, b = w.buffer("a", a_type), w.buffer("b", b_type)
+    m, n, k = (w.scalar(name, I64) for name in "mnk")
+    a_row, a_column, b_row, b_column = (
+        w.scalar(f"{x}_{axis}_stride", I64) for x in "ab" for axis in ("row", "column")
+    )
+    across = w.let("across", ceil_div(n, _TILE))
+    top = w.let("top", w.block_id // across * _TILE + w.thread_id // _SIDE * _PATCH)
+    left = w.let("left", w.block_id % across * _TILE + w.thread_id % _SIDE * _PATCH)
+    patch = [(i, j) for i in range(_PATCH) for j in range(_PATCH)]
+    sums = {place: w.variable("total", constant(0, acc)) for place in patch}
+    magnitudes = {place: w.variable("magnitude", constant(0, F64)) for place in patch}
+
+    with w.loop("p", 0, k) as p:
+        w.comment("Past the edge, read the last row or column again: those results are not stored.")
+        xs = [w.load(a, minimum(top + i, m - 1) * a_row + p * a_column) for i in range(_PATCH)]
+        ys = [w.load(b, p * b_row + minimum(left + j, n - 1) * b_column) for j in range(_PATCH)]
+        xs, ys = ([w.let("wide", convert(w, each, acc)) for each in loaded] for loaded in (xs, ys))
+        for i, j in patch:
+            w.assign(sums[i, j], w.multiply_add(xs[i], ys[j], sums[i, j]))
+            w.assign(
+                magnitudes[i, j], w.multiply_add(abs(xs[i].cast(F64)), abs(ys[j].cast(F64)), magnitudes[i, j])
+            )
+
+    for i, j in patch:
+        with w.when((top + i < m) & (left + j < n)):
+            w.store(w.buffer("sums", acc, writable=True), (top + i) * n + left + j, sums[i, j])
+            w.store(w.buffer("magnitudes", F64, writable=True), (top + i) * n + left + j, magnitudes[i, j])
+    summary = f"Computes sums = a @ b in {acc}, and magnitudes = |a| @ |b|. Each thread makes {_PATCH}x{_PATCH} results."
+    return w.finish(f"reference_{a_type}_{b_type}", summary)

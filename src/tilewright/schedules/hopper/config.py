@@ -1,0 +1,52 @@
+"""The choices that shape a Hopper kernel, and what follows from them."""
+
+from dataclasses import dataclass
+
+TILE_K = 64
+"""One swizzled row of 16-bit elements."""
+CHUNK = 64
+"""The columns that are finished and stored at a time: again one swizzled row."""
+WARP_ROWS = 16
+WARP = 32
+WARPS = 4
+"""In a warpgroup."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile_m: int
+    tile_n: int
+    """The width of the wgmma. A gated product splits it between its two matrices."""
+    consumers: int = 2
+    pingpong: bool = False
+    """Consumers take whole tiles in turn, so one's epilogue hides behind the other's main loop.
+    Otherwise they share each tile by rows."""
+    cluster_m: int = 1
+    cluster_n: int = 1
+    """Blocks in a cluster lie side by side. Each loads a share of the operand that they have in common."""
+    deferred: bool = False
+    """Rounded results wait in registers, and leave during the next tile's first steps."""
+    store_slots: int = 2
+    """How many chunks each warp can have on their way out."""
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def sharers(self) -> int:
+        """How many consumers work on one tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.tile_m // self.sharers
+
+    @property
+    def sum_registers(self) -> int:
+        return self.consumer_rows * self.tile_n // (WARPS * WARP)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """The budgets of a producer thread and a consumer thread."""
+        return (24, 240) if self.sum_registers > 128 else (40, 232)

@@ -1,0 +1,87 @@
+"""A warp's epilogue, chunk by chunk, with its operands fetched ahead of their use."""
+
+from collections.abc import Sequence
+
+from tilewright.isa import hopper as isa
+from tilewright.layout import COLUMNS, ROWS
+from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.hopper.config import CHUNK, WARP, WARP_ROWS, Tiling
+from tilewright.schedules.hopper.stores import Stores
+from tilewright.schedules.output import Operands, Output
+from tilewright.writer.tiles import Tile, View
+from tilewright.writer.values import Value
+
+_LAYOUT = isa.warp_accumulator_layout(CHUNK)
+_CHUNK_REGISTERS = CHUNK // 2
+_LINE_BYTES = 128
+_WORKING_REGISTERS = 56
+"""What addresses and the epilogue's own arithmetic are left, when operands are fetched ahead."""
+
+
+def _registers_for(view: View) -> int:
+    """How many a chunk of this operand takes, before it is widened."""
+    size = view.buffer.dtype.size
+    in_pairs = view.is_contiguous(COLUMNS) and view.vector > 1 and size <= 2
+    per_row = 1 if view.is_broadcast(COLUMNS) else CHUNK // 8 * (1 if in_pairs else 2)
+    return per_row * (1 if view.is_broadcast(ROWS) else 2) * max(1, size // 4)
+
+
+class Drain:
+    def __init__(self, gemm: Gemm, tiling: Tiling) -> None:
+        self.gemm, self.tiling = gemm, tiling
+        self.width = tiling.tile_n // len(gemm.signature.bs)
+        self.strips = range(0, tiling.consumer_rows, isa.WGMMA_M)
+        self.chunks = [(row, column) for row in self.strips for column in range(0, self.width, CHUNK)]
+        self.stores = Stores(gemm, tiling, self.chunks)
+
+    def enter(self, warp: Value, lane: Value) -> None:
+        self.lane = lane
+        self.stores.enter(warp, lane)
+
+    def aim(self, batch: Sequence[Value], row: Value, column: Value) -> None:
+        """Early in the main loop, with the warp's first row and column: calls operands into the level-2 cache."""
+        self.corner = (column, row, *batch)
+        output = Output.open(self.gemm, batch, list(self.stores.maps))
+        for view in output.operands.values():
+            line = _LINE_BYTES // view.buffer.dtype.size
+            if view.is_contiguous(COLUMNS) and view.is_broadcast(ROWS):
+                sector = line // 4
+                for across in range(0, self.width, sector * WARP):
+                    view.prefetch(0, column + across + self.lane * sector % self.width, into_l1=True)
+            elif view.is_contiguous(COLUMNS):
+                lines = view.at(row + self.lane % WARP_ROWS, column + self.lane // WARP_ROWS * line)
+                for down in self.strips:
+                    for across in range(0, self.width, line * WARP // WARP_ROWS):
+                        lines.prefetch(down, across)
+        self.output = output
+
+    def fetch_ahead(self) -> None:
+        """While the last products run: loads the operands of as many chunks as the spare registers hold."""
+        own_row, own_column = _LAYOUT.origin(self.lane)
+        self.output = self.output.at(self.corner[1] + own_row, self.corner[0] + own_column)
+        self.fetched: list[Operands] = []
+        self._fetch(finished=0, at_least=0)
+
+    def _fetch(self, finished: int, at_least: int) -> None:
+        # A finished chunk frees the registers of its sums, or half of them if its results are held.
+        freed = finished * _CHUNK_REGISTERS // (2 if self.stores.deferred else 1)
+        spare = self.tiling.registers[1] - self.tiling.sum_registers - _WORKING_REGISTERS + freed
+        room = spare // max(1, sum(map(_registers_for, self.output.operands.values())))
+        for row, column in self.chunks[len(self.fetched) : finished + max(room, at_least)]:
+            self.fetched.append(self.output.at(row, column).fetch(_LAYOUT))
+
+    def finish(self, sums: Sequence[Value]) -> None:
+        """`sums` has one wgmma result for each 64 rows."""
+        for chunk, (row, column) in enumerate(self.chunks):
+            self.gemm.w.comment(f"Finish the chunk at row {row}, column {column}.")
+            self._fetch(finished=chunk, at_least=1)
+            starts = range(column // 2, self.tiling.tile_n // 2, self.width // 2)
+            products = [
+                Tile.split(_LAYOUT, sums[row // isa.WGMMA_M][at : at + _CHUNK_REGISTERS]) for at in starts
+            ]
+            here = self.output.at(row, column)
+            for number, result in enumerate(here.evaluate(products, self.fetched[chunk])):
+                if number in self.stores.maps:
+                    self.stores.store(number, chunk, result, self.corner)
+                else:
+                    here.store(number, result)

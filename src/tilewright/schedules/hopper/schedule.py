@@ -1,0 +1,110 @@
+"""Which problems the Hopper kernel takes, what each tiling should cost, and the launches that it needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from tilewright.ir.types import BF16, F16, F32
+from tilewright.isa.hopper import WGMMA_M
+from tilewright.layout import COLUMNS, ROWS
+from tilewright.problem import Matrix, Problem
+from tilewright.program import Launch, Program
+from tilewright.schedules.base import Schedule
+from tilewright.schedules.gemm import sum_type
+from tilewright.schedules.hopper.config import CHUNK, TILE_K, Tiling
+from tilewright.schedules.hopper.stores import staged_outputs
+from tilewright.schedules.hopper.feed import tensor_shape
+from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.schedules.repack import repack
+from tilewright.target import CudaTarget
+from tilewright.writer.values import ceil_div
+
+_LARGEST_INDEX = 2**30
+_MOST_BATCH_AXES = 3
+_CYCLES_PER_SECOND = 1.6e9
+
+
+@dataclass(frozen=True)
+class Hopper(Tiling, Schedule[CudaTarget]):
+    family: ClassVar[str] = "hopper"
+
+    band_rows: int = 2048
+    """Tiles are visited in bands of this many rows of the result."""
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: CudaTarget) -> Iterator[Self]:
+        yield cls(128, 256, cluster_m=2)
+        yield cls(128, 128, pingpong=True, cluster_m=2)
+        yield cls(128, 128)
+        yield cls(64, 128, consumers=1)
+        yield cls(64, 64, consumers=1)
+
+    def fault(self, problem: Problem, target: CudaTarget) -> str | None:
+        dtypes = {matrix.dtype for matrix in (problem.a, *problem.bs)}
+        if target.capability != 90:
+            return f"it needs compute capability 9.0, and this device is {target.name}"
+        if dtypes not in ({F16}, {BF16}) or sum_type(problem.acc) is not F32:
+            return "its inputs must be all f16 or all bf16, with f32 sums"
+        if problem.k == 0 or max(problem.m, problem.n, problem.k, self._tiles(problem)) > _LARGEST_INDEX:
+            return "K must not be empty, and M, N, K and the number of tiles must be at most 2^30"
+        if len(problem.batch) > _MOST_BATCH_AXES:
+            return f"a tensor map has room for {_MOST_BATCH_AXES} batch axes that cannot be merged"
+        if self.consumer_rows % WGMMA_M or self.tile_n % (CHUNK * len(problem.bs)) or self.tile_n > 256:
+            return "each consumer's rows and each product's columns must be multiples of 64, with tile_n at most 256"
+        if self.sum_registers > self.registers[1] - 32 or (self.pingpong and self.consumers != 2):
+            return "its sums do not fit the registers, or it has no second consumer to take turns with"
+        return None
+
+    def _tiles(self, problem: Problem) -> int:
+        """How many tiles there are for clusters to take."""
+        width = self.tile_n // len(problem.bs) * self.cluster_n
+        return (
+            problem.batches * ceil_div(problem.m, self.tile_m * self.cluster_m) * ceil_div(problem.n, width)
+        )
+
+    def cost(self, problem: Problem, target: CudaTarget) -> float:
+        rounds = ceil_div(self._tiles(problem), target.multiprocessors // self.cluster)
+        # A step is bound by the matrix cores, or by the level-2 cache's 40 bytes a cycle.
+        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * TILE_K * 2
+        step = max(self.tile_m * self.tile_n * TILE_K / 2048, loaded / 40) + 30
+        main_loop = ceil_div(problem.k, TILE_K) * step
+        finish = 400 + self.tile_m * self.tile_n / len(problem.bs) * (2 + problem.epilogue.work) / 128
+        if self.pingpong:
+            return (rounds * max(main_loop, finish) + finish) / _CYCLES_PER_SECOND
+        return rounds * (main_loop + finish) / _CYCLES_PER_SECOND
+
+    def program(self, problem: Problem, target: CudaTarget) -> Program:
+        # The matrices of a gated product share one wgmma, so they must be contiguous along the same axis.
+        axes = [_preferred_axis(problem.a)] + [_preferred_axis(problem.bs[0])] * len(problem.bs)
+        matrices, launches, workspace = list(problem.matrices), [], 0
+        for place, axis in enumerate(axes):
+            if not _suits_tma(matrices[place], axis):
+                matrices[place], launch, workspace = repack(
+                    matrices[place], problem.batch, axis, workspace, target
+                )
+                launches.append(launch)
+        problem = problem.with_matrices(matrices)
+
+        signature, tiles = problem.signature(alignment_matters=True), self._tiles(problem)
+        mapped = [problem.a, *problem.bs, *(problem.outputs[number] for number in staged_outputs(signature))]
+        arguments = problem.arguments() | {
+            f"{each.name}_map": tensor_shape(each, problem.batch) for each in mapped
+        }
+        arguments |= {"tiles": tiles, "band_tiles": max(1, self.band_rows // (self.tile_m * self.cluster_m))}
+        blocks = min(tiles, target.multiprocessors // self.cluster) * self.cluster
+        launches.append(Launch(hopper_kernel(self, signature, target), blocks, arguments))
+        return Program(problem.slots, tuple(launches), workspace)
+
+
+def _preferred_axis(matrix: Matrix) -> int:
+    if matrix.contiguous_axis is not None:
+        return matrix.contiguous_axis
+    return ROWS if abs(matrix.strides[ROWS]) < abs(matrix.strides[COLUMNS]) else COLUMNS
+
+
+def _suits_tma(matrix: Matrix, axis: int) -> bool:
+    return (
+        matrix.contiguous_axis == axis
+        and matrix.has_aligned_lines
+        and matrix.strides[1 - axis] >= matrix.shape[axis]
+    )

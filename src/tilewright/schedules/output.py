@@ -1,0 +1,144 @@
+"""From finished sums to memory: the one routine by which every schedule applies the epilogue."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilewright.epilogue.formula import LOGICAL, Node
+from tilewright.ir.ops import COMPARISONS
+from tilewright.ir.types import BOOL, U8, DType
+from tilewright.layout import COLUMNS, ROWS, Layout
+from tilewright.schedules.gemm import Gemm, matrix_view
+from tilewright.writer import elementary
+from tilewright.writer.convert import convert
+from tilewright.writer.kernel import KernelWriter
+from tilewright.writer.tiles import Tile, View
+from tilewright.writer.values import Index, Value, apply, select
+
+Operands: TypeAlias = dict[int, Tile]
+
+
+def _extreme(wins: Callable[[Value, Value], Value]) -> Callable[[KernelWriter, Value, Value], Value]:
+    return lambda _, x, y: select(wins(x, y) | x.differs(x) if x.dtype.is_float else wins(x, y), x, y)
+
+
+_LOWERINGS: dict[str, Callable[..., Value]] = {
+    **{
+        name: getattr(elementary, name)
+        for name in ("exp", "log", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
+    },
+    "pow": elementary.power,
+    "floordiv": lambda w, x, y: elementary.floor_divmod(w, x, y)[0],
+    "mod": lambda w, x, y: elementary.floor_divmod(w, x, y)[1],
+    "maximum": _extreme(operator.gt),
+    "minimum": _extreme(operator.lt),
+    "relu": lambda _, x: select(x < 0, 0, x),
+    "round": lambda _, x: apply("round", x) if x.dtype.is_float else x,
+    "where": lambda _, condition, x, y: select(condition, x, y),
+    "float": lambda _, x: x,
+    "neg": lambda _, x: -x,
+    "abs": lambda _, x: abs(x),
+    "invert": lambda _, x: ~x,
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    """The epilogue's operands and the results, as views that move together."""
+
+    gemm: Gemm
+    operands: dict[int, View]
+    results: tuple[View | None, ...]
+    """None for a result that the schedule stores by other means."""
+
+    @staticmethod
+    def open(gemm: Gemm, batch: Sequence[Value], stored_elsewhere: Sequence[int] = ()) -> Output:
+        w, signature = gemm.w, gemm.signature
+        operands = {}
+        for number in signature.epilogue.formula.leaves("array").values():
+            form = signature.operands[number]
+            extents = (
+                gemm.m if form.steps[ROWS] != 0 else None,
+                gemm.n if form.steps[COLUMNS] != 0 else None,
+            )
+            operands[number] = matrix_view(w, form, batch, extents, writable=False)
+        results = tuple(
+            None
+            if number in stored_elsewhere
+            else matrix_view(w, form, batch, (gemm.m, gemm.n), writable=True)
+            for number, form in enumerate(signature.outputs)
+        )
+        return Output(gemm, operands, results)
+
+    def _moved(self, move: Callable[[View], View]) -> Output:
+        operands = {number: move(view) for number, view in self.operands.items()}
+        return replace(self, operands=operands, results=tuple(view and move(view) for view in self.results))
+
+    def at(self, row: Index, column: Index) -> Output:
+        return self._moved(lambda view: view.at(row, column))
+
+    def inside(self, *axes: int) -> Output:
+        return self._moved(lambda view: view.inside(*axes))
+
+    def finish(self, sums: Sequence[Tile]) -> None:
+        """Applies the epilogue to a tile of each product, and stores the results."""
+        for number, result in enumerate(self.evaluate(sums, self.fetch(sums[0].layout))):
+            self.store(number, result)
+
+    # `finish` in three steps, for a schedule that fetches ahead or stores in its own way.
+
+    def fetch(self, layout: Layout) -> Operands:
+        return {number: view.load(layout) for number, view in self.operands.items()}
+
+    def evaluate(self, sums: Sequence[Tile], operands: Operands) -> list[Tile]:
+        """The results, not yet rounded to their types."""
+        w, epilogue = self.gemm.w, self.gemm.signature.epilogue
+        formula, layout, lanes = epilogue.formula, sums[0].layout, sums[0].joined().lanes
+        values: dict[int, Value] = {}
+        for number in formula.live():
+            node = formula.nodes[number]
+            if node.op == "product":
+                values[number] = w.let("product", sums[node.detail].joined())
+            elif node.op == "array":
+                loaded = w.let("loaded", operands[node.detail].joined())
+                values[number] = w.let("operand", convert(w, loaded, epilogue.dtypes[number]))
+            elif node.op == "scalar":
+                scalar = w.scalar(f"scalar{node.detail[0]}", epilogue.scalars[node.detail[0]])
+                values[number] = convert(w, scalar, epilogue.dtypes[number]).splat(lanes)
+            else:
+                values[number] = w.let(f"{node.op}_result", self._lower(number, node, values))
+        # The store rounds to a final cast's type anyway.
+        uncast = [
+            formula.nodes[each].args[0] if formula.final_cast(each) else each for each in formula.results
+        ]
+        return [Tile.split(layout, values[number]) for number in uncast]
+
+    def store(self, number: int, result: Tile) -> None:
+        w, view, dtype = self.gemm.w, self.results[number], self.gemm.signature.outputs[number].dtype
+        assert view is not None
+        rounded = convert(w, w.let("result", result.joined()), dtype)
+        view.store(
+            Tile.split(result.layout, w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded))
+        )
+
+    def _lower(self, number: int, node: Node, values: dict[int, Value]) -> Value:
+        w, epilogue = self.gemm.w, self.gemm.signature.epilogue
+        dtype, args = epilogue.dtypes[number], [values[arg] for arg in node.args]
+        if node.op == "cast":
+            rounded = w.let("rounded", convert(w, args[0], node.detail))
+            return rounded.cast(dtype) if dtype.is_integer else convert(w, rounded, dtype)
+        if node.op in COMPARISONS:
+            dtype = epilogue.real if any(arg.dtype.is_float for arg in args) else epilogue.integer
+        types: list[DType] = [BOOL, dtype, dtype] if node.op == "where" else [dtype] * len(args)
+        args = [self._as(arg, wanted, node.op in LOGICAL) for arg, wanted in zip(args, types, strict=True)]
+        return _LOWERINGS[node.op](w, *args) if node.op in _LOWERINGS else apply(node.op, *args)
+
+    def _as(self, value: Value, dtype: DType, wraps: bool) -> Value:
+        if value.dtype is dtype:
+            return value
+        return self.gemm.w.let(
+            "converted", value.cast(dtype) if wraps else convert(self.gemm.w, value, dtype)
+        )
