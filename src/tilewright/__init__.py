@@ -3,6 +3,8 @@
 from tilewright.api.functions import gated_matmul, matmul, to_device
 from tilewright.api.plans import Plan, plan
 from tilewright.arrays.array import Array
+from tilewright.checking.answer import reference
+from tilewright.checking.verdict import Report, check
 from tilewright.epilogue.functions import (
     cast,
     clip,
@@ -29,8 +31,10 @@ __all__ = [
     "Array",
     "KernelError",
     "Plan",
+    "Report",
     "UnavailableError",
     "cast",
+    "check",
     "clip",
     "devices",
     "exp",
@@ -42,6 +46,7 @@ __all__ = [
     "maximum",
     "minimum",
     "plan",
+    "reference",
     "relu",
     "round",
     "sigmoid",

@@ -71,10 +71,7 @@ class Matrix:
     def form(self, alignment_matters: bool) -> Form:
         row_step, column_step = (stride if stride in (0, 1) else None for stride in self.strides)
         vector, axis = VECTOR_BYTES // self.dtype.size, self.contiguous_axis
-        if (
-            not (alignment_matters and axis is not None and self.has_aligned_lines)
-            or self.shape[axis] % vector
-        ):
+        if not (alignment_matters and axis is not None and self.has_aligned_lines) or self.shape[axis] % vector:
             vector = 1
         return Form(self.name, self.dtype, (row_step, column_step), vector)
 
@@ -139,9 +136,7 @@ class Problem:
     def with_matrices(self, matrices: list[Matrix]) -> Problem:
         """A copy with each of `self.matrices` replaced."""
         rest = iter(matrices[1:])
-        bs, operands, outputs = (
-            tuple(next(rest) for _ in old) for old in (self.bs, self.operands, self.outputs)
-        )
+        bs, operands, outputs = (tuple(next(rest) for _ in old) for old in (self.bs, self.operands, self.outputs))
         return replace(self, a=matrices[0], bs=bs, operands=operands, outputs=outputs)
 
     @property
@@ -152,9 +147,7 @@ class Problem:
 
     def signature(self, alignment_matters: bool) -> Signature:
         groups = ((self.a,), self.bs, self.operands, self.outputs)
-        (a,), bs, operands, outputs = (
-            tuple(each.form(alignment_matters) for each in group) for group in groups
-        )
+        (a,), bs, operands, outputs = (tuple(each.form(alignment_matters) for each in group) for group in groups)
         return Signature(a, bs, operands, outputs, len(self.batch), self.acc, self.epilogue)
 
     def arguments(self) -> dict[str, LaunchArgument]:

@@ -18,8 +18,9 @@ from tilewright.planner.choose import Choice, choose
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtimes.base import Binder, Device, Launcher
 
-_LAUNCHERS_KEPT = 64
-_Key, _Value = TypeVar("_Key"), TypeVar("_Value")
+_LAUNCHERS_KEPT = 256
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def remember(cache: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> _Value:
@@ -74,12 +75,9 @@ class Call:
         """The setting that chose the device, if one did. The call is good for as long as that stands."""
         self.returns_tuple = meaning.epilogue.formula.returns_tuple
         self.stream: Callable[[], int] = kind.stream_reader(place)
-        self.allocators = (
-            [] if outs else [kind.allocator(meaning.shape, dtype, place) for dtype in meaning.dtypes]
-        )
+        self.allocators = [] if outs else [kind.allocator(meaning.shape, dtype, place) for dtype in meaning.dtypes]
         fresh = [
-            Strided(place, 0, meaning.shape, dense_strides(meaning.shape), dtype, None)
-            for dtype in meaning.dtypes
+            Strided(place, 0, meaning.shape, dense_strides(meaning.shape), dtype, None) for dtype in meaning.dtypes
         ]
         self._arrays = [replace(array, owner=None) for array in (*inputs, *(outs or fresh))]
         self._scalars = tuple(meaning.epilogue.scalars.items())
@@ -88,36 +86,27 @@ class Call:
         self._ready: dict[tuple[Any, ...], Launcher] = {}
 
     def _find_hazards(self, inputs: int) -> list[tuple[int, int, int, int, bool]]:
-        """For each result and input: the range of address differences at which they meet, and whether
-        a difference of zero is harmless, because each element is read by the thread that then writes it."""
-        products, arrays = self.options.products, self._arrays
-        strides = full_strides(self.meaning, arrays, products)
-        read = [1 + products + number for number in self.meaning.epilogue.formula.leaves("array").values()]
-        return [
-            (
-                out,
-                source,
-                arrays[source].span[0] - arrays[out].span[1],
-                arrays[source].span[1] - arrays[out].span[0],
-                source > products
-                and (strides[source], arrays[source].dtype.size) == (strides[out], arrays[out].dtype.size),
-            )
-            for out in range(inputs, len(arrays))
-            for source in [*range(1 + products if self.meaning.k else 0), *read]
-        ]
+        """For each result and each other array in use: the range of address differences at which they meet,
+        and whether zero is harmless, because each element is read by the thread that then writes it."""
+        first_operand, arrays = 1 + self.options.products, self._arrays
+        strides = full_strides(self.meaning, arrays, self.options.products)
+        operands = [first_operand + each for each in self.meaning.epilogue.formula.leaves("array").values()]
+        hazards = []
+        for out in range(inputs, len(arrays)):
+            for other in (*range(first_operand if self.meaning.k else 0), *operands, *range(inputs, out)):
+                (first, end), (other_first, other_end) = arrays[out].span, arrays[other].span
+                alike = (strides[other], arrays[other].dtype.size) == (strides[out], arrays[out].dtype.size)
+                hazards.append((out, other, other_first - end, other_end - first, alike and other in operands))
+        return hazards
 
     def variant(self, addresses: Sequence[int]) -> Variant:
-        alignments = tuple(
-            [math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses]
-        )
+        alignments = tuple([math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses])
         if (variant := self._variants.get(alignments)) is None:
             problem = lower(self.meaning, self._arrays, self.options.products, alignments)
             choice = choose(problem, self.device.target, self.options.schedule)
             size = choice.program.workspace_bytes
             workspace = self.kind.allocator((size,), U8, self.place) if size else None
-            variant = self._variants[alignments] = Variant(
-                choice, self.device.load(choice.program), workspace
-            )
+            variant = self._variants[alignments] = Variant(choice, self.device.load(choice.program), workspace)
         return variant
 
     def run(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.api.dispatch import calls_for, run, run_known
-from tilewright.api.request import Options, make_request
+from tilewright.api.dispatch import BARE_CALLS, calls_for
+from tilewright.api.request import make_request
 from tilewright.arrays.array import Array
 from tilewright.arrays.lookup import view_of
 from tilewright.epilogue.functions import silu
@@ -13,7 +13,6 @@ from tilewright.runtimes.base import DEFAULT_STREAM
 from tilewright.runtimes.registry import get_device
 
 _ONE, _FULL, _NO_OPERANDS = 1, "full", ()
-_bare_calls = calls_for(Options())
 
 
 def matmul(
@@ -58,7 +57,7 @@ def matmul(
     """
     bare = c is epilogue is out_dtype is acc_dtype is device is schedule is None
     if bare and alpha is beta is _ONE and operands is _NO_OPERANDS and precision is _FULL:
-        result = run_known(_bare_calls, (a, b), (), out)
+        result = BARE_CALLS.run_known((a, b), (), out)
         if result is not None:
             return result
     request = make_request(
@@ -75,7 +74,7 @@ def matmul(
         device=device,
         schedule=schedule,
     )
-    return run(_bare_calls if request.options == Options() else calls_for(request.options), request, out)
+    return calls_for(request.options).run(request, out)
 
 
 def gated_matmul(
@@ -86,7 +85,7 @@ def gated_matmul(
     The other arguments are those of `matmul`, with this value in the place of `a @ b`.
     """
     request = make_request(a, gate, up=up, activation=activation, **same)
-    return run(calls_for(request.options), request, out)
+    return calls_for(request.options).run(request, out)
 
 
 def to_device(x: Any, device: Any) -> Array:

@@ -21,9 +21,7 @@ def full_strides(meaning: Meaning, arrays: Sequence[Strided], products: int) -> 
     rank, a, b = len(meaning.batch), arrays[0], arrays[1]
     strides = [_broadcast(a, rank + 2)]
     for factor in arrays[1 : 1 + products]:
-        strides.append(
-            _broadcast(factor, rank + 2) if len(b.shape) > 1 else [*_broadcast(factor, rank + 1), 0]
-        )
+        strides.append(_broadcast(factor, rank + 2) if len(b.shape) > 1 else [*_broadcast(factor, rank + 1), 0])
     for array in arrays[1 + products :]:
         own = _broadcast(array, len(meaning.shape))
         strides.append(own[:rank] + [0] * (len(a.shape) == 1) + own[rank:] + [0] * (len(b.shape) == 1))
@@ -38,9 +36,7 @@ def lower(meaning: Meaning, arrays: Sequence[Strided], products: int, alignments
     names += ["d"] if results == 1 else [f"d{i}" for i in range(results)]
     shapes = [(m, k)] + [(k, n)] * products + [(m, n)] * (operands + results)
     matrices = [
-        Matrix(
-            name, array.dtype, shape, (strides[-2], strides[-1]), tuple(strides[:-2]), Slot(name), alignment
-        )
+        Matrix(name, array.dtype, shape, (strides[-2], strides[-1]), tuple(strides[:-2]), Slot(name), alignment)
         for name, array, shape, strides, alignment in zip(
             names, arrays, shapes, full_strides(meaning, arrays, products), alignments, strict=True
         )

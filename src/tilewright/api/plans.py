@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.api.dispatch import Calls, learn, run_known, run_unknown
+from tilewright.api.dispatch import Calls
 from tilewright.api.request import Options, Request, make_request
 from tilewright.api.staging import Staging
 from tilewright.arrays.lookup import view_of
@@ -24,13 +24,13 @@ class Plan:
         self._device, self._meaning = staging.device, staging.meaning
 
         request = make_request(a, b, **same | self._same)
-        self._calls: dict[Options, Calls] = {request.options: {}}
+        self._calls: dict[Options, Calls] = {request.options: Calls()}
         # With nothing to trace again, a call can go straight to its launch.
         untraced = same.get("epilogue") is None and not self._gated and not self._takes_c
         self._untraced_calls = self._calls[request.options] if untraced else None
         self._scalars = request.scalars
         staging = Staging(request, out)
-        learn(self._calls[request.options], staging)
+        self._calls[request.options].learn(staging)
         call, addresses = staging.prepared()
         self._choice: Choice | None = None if 0 in self._meaning.shape else call.variant(addresses).choice
 
@@ -40,12 +40,12 @@ class Plan:
         Strides may differ from those planned for, at the cost of planning again once.
         """
         if self._untraced_calls is not None and c is None and not operands:
-            result = run_known(self._untraced_calls, (a, b), self._scalars, out)
+            result = self._untraced_calls.run_known((a, b), self._scalars, out)
             if result is not None:
                 return result
         request = self._request(a, b, operands, c)
-        calls = self._calls.setdefault(request.options, {})
-        result = run_known(calls, request.inputs, request.scalars, out)
+        calls = self._calls.get(request.options) or self._calls.setdefault(request.options, Calls())
+        result = calls.run_known(request.inputs, request.scalars, out)
         if result is not None:
             return result
         for (shape, dtype), array, name in zip(self._factors, request.inputs, request.names, strict=False):
@@ -54,7 +54,7 @@ class Plan:
                 raise ValueError(f"{name} has shape {view.shape}, but this plan is for {shape}")
             if view.dtype is not dtype:
                 raise TypeError(f"{name} is {view.dtype}, but this plan is for {dtype}")
-        return run_unknown(calls, request, out)
+        return calls.run(request, out)
 
     def _request(self, a: Any, b: Any, operands: tuple[Any, ...], c: Any) -> Request:
         if len(operands) != self._gated + self._operand_count:
@@ -73,27 +73,21 @@ class Plan:
     @property
     def source(self) -> str:
         """The generated source of each kernel that it launches."""
-        kernels = (
-            dict.fromkeys(launch.kernel for launch in self._choice.program.launches) if self._choice else {}
-        )
+        kernels = dict.fromkeys(launch.kernel for launch in self._choice.program.launches) if self._choice else {}
         return "\n".join(self._device.source(kernel) for kernel in kernels)
 
     def explain(self) -> str:
         """What was chosen, and what else was considered. The text is for people, and may change."""
         meaning = self._meaning
         batch = f", batch {meaning.batch}" if meaning.batch else ""
-        lines = [
-            f"{meaning.m}×{meaning.n}×{meaning.k}{batch} on {self._device.name} ({self._device.description})"
-        ]
+        lines = [f"{meaning.m}×{meaning.n}×{meaning.k}{batch} on {self._device.name} ({self._device.description})"]
         if self._choice is None:
             return f"{lines[0]}\nThe result is empty, so nothing is launched."
         program, ranking, refusals = self._choice
         for launch in program.launches:
             kernel = launch.kernel
             shape = f"on {launch.workers} threads" if self._device.is_host else f"of {kernel.threads} threads"
-            lines.append(
-                f"Launch {kernel.name}: {launch.blocks} blocks {shape}, {kernel.shared_bytes:,} bytes each"
-            )
+            lines.append(f"Launch {kernel.name}: {launch.blocks} blocks {shape}, {kernel.shared_bytes:,} bytes each")
         lines += [f"Workspace: {program.workspace_bytes:,} bytes", "Candidates, by estimated time:"]
         lines += [f"  {cost * 1e6:10.1f} µs  {schedule}" for cost, schedule in ranking]
         return "\n".join(lines + [f"Not {family}, because {fault}." for family, fault in refusals.items()])

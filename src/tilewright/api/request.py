@@ -53,9 +53,7 @@ def make_request(
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
     if (up is None) != (activation is None) or not (activation is None or callable(activation)):
-        raise TypeError(
-            f"a gated product needs both `up` and a function as `activation`, which is {activation!r}"
-        )
+        raise TypeError(f"a gated product needs both `up` and a function as `activation`, which is {activation!r}")
     formula, arrays, names, scalars = trace(alpha, beta, c, epilogue, operands, activation)
     factors, factor_names = ((a, b), ("a", "b")) if up is None else ((a, b, up), ("a", "gate", "up"))
     options = Options(

@@ -30,16 +30,12 @@ def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Stride
     """Checks every argument, and raises an error that names the one at fault."""
     options, formula, count = request.options, request.formula, 1 + request.options.products
     if options.precision not in PRECISIONS:
-        raise ValueError(
-            f"precision must be one of {', '.join(map(repr, PRECISIONS))}, but is {options.precision!r}"
-        )
+        raise ValueError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, but is {options.precision!r}")
     batch, m, n, k, shape = _product_shape(inputs[:count], request.names)
     for name, operand in zip(request.names[count:], inputs[count:], strict=True):
         pairs = zip(operand.shape[::-1], shape[::-1], strict=False)
         if len(operand.shape) > len(shape) or any(extent not in (1, wanted) for extent, wanted in pairs):
-            raise ValueError(
-                f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}"
-            )
+            raise ValueError(f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}")
     if outs is not None:
         _check_outs(outs, shape, len(formula.results))
 
@@ -80,27 +76,19 @@ def _check_outs(outs: Sequence[Strided], shape: tuple[int, ...], results: int) -
         if not out.writable:
             raise ValueError("out is read-only")
         reach = 0
-        for stride, extent in sorted(
-            (abs(stride), extent) for stride, extent in zip(out.strides, shape, strict=True)
-        ):
+        for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(out.strides, shape, strict=True)):
             if extent > 1 and stride <= reach and 0 not in shape:
-                raise ValueError(
-                    f"out has strides {out.strides} for shape {shape}, so its elements may overlap"
-                )
+                raise ValueError(f"out has strides {out.strides} for shape {shape}, so its elements may overlap")
             reach += stride * (extent - 1)
 
 
 def _promote(dtypes: Sequence[DType], names: Sequence[str]) -> DType:
     """NumPy's promoted type; but 8-bit integers give i32, fp8 counts as f32, and bf16 with f16 gives f32."""
     if BOOL in dtypes:
-        raise TypeError(
-            f"{names[dtypes.index(BOOL)]}: bool cannot be multiplied; convert it to int8 or a float"
-        )
+        raise TypeError(f"{names[dtypes.index(BOOL)]}: bool cannot be multiplied; convert it to int8 or a float")
     if all(dtype.is_integer and dtype.size == 1 for dtype in dtypes):
         return I32
-    stand_ins = [
-        F16 if dtype is BF16 else F32 if dtype.is_float and dtype.size == 1 else dtype for dtype in dtypes
-    ]
+    stand_ins = [F16 if dtype is BF16 else F32 if dtype.is_float and dtype.size == 1 else dtype for dtype in dtypes]
     promoted = as_dtype(np.result_type(*(dtype.numpy for dtype in stand_ins)), "a and b")
     return promoted if promoted is not F16 or BF16 not in dtypes else F32 if F16 in dtypes else BF16
 
@@ -129,10 +117,7 @@ def _result_types(
     kinds, dtypes = formula.kinds(acc, arrays), []
     for place, result in enumerate(formula.results):
         own = wanted[place] if isinstance(wanted, tuple) else wanted
-        claims = {
-            "the epilogue's cast": formula.final_cast(result),
-            "out": outs[place].dtype if outs else None,
-        }
+        claims = {"the epilogue's cast": formula.final_cast(result), "out": outs[place].dtype if outs else None}
         # One out_dtype for several results is for those that have no cast of their own.
         if own is not None and not (formula.final_cast(result) and formula.returns_tuple and own is wanted):
             claims["out_dtype"] = as_dtype(own, "out_dtype")

@@ -31,9 +31,7 @@ def choose_device(wanted: Any, views: Sequence[Strided], names: Sequence[str]) -
         return get_device(default_device(), "TILEWRIGHT_DEVICE") if wanted is None else get_device(wanted)
     ((place, name),) = places.items()
     if wanted is not None and str(wanted) != place.name.partition(":")[0] and get_device(wanted) is not place:
-        raise ValueError(
-            f"device is {wanted!r}, but {name} is on {place.name}, and GPU arrays are never moved"
-        )
+        raise ValueError(f"device is {wanted!r}, but {name} is on {place.name}, and GPU arrays are never moved")
     return place
 
 
@@ -42,9 +40,7 @@ class Staging:
 
     def __init__(self, request: Request, out: Any) -> None:
         self.request = request
-        self.inputs = [
-            view_of(array, name) for array, name in zip(request.inputs, request.names, strict=True)
-        ]
+        self.inputs = [view_of(array, name) for array, name in zip(request.inputs, request.names, strict=True)]
         self.out_arrays = () if out is None else tuple(out) if isinstance(out, tuple) else (out,)
         self.outs = [KINDS[type(array)].view_to_write(array) for array in self.out_arrays]
         self.meaning = interpret(request, self.inputs, None if out is None else self.outs)
@@ -52,21 +48,16 @@ class Staging:
             if first.place is second.place and np.shares_memory(first.alias(), second.alias()):
                 raise ValueError("out: two of its arrays share memory")
         self.arrays, self.views = request.inputs + self.out_arrays, self.inputs + self.outs
-        self.device = choose_device(
-            request.options.device, self.views, request.names + ("out",) * len(self.outs)
-        )
+        self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))
         self.place = None if self.device.is_host else self.device
-        residents = (
-            array for array, view in zip(self.arrays, self.views, strict=True) if view.place is self.place
-        )
+        residents = (array for array, view in zip(self.arrays, self.views, strict=True) if view.place is self.place)
         self.kind: Kind = next((KINDS[type(array)] for array in residents), ARRAY)
         self.stream = self.kind.stream_reader(self.place)()
 
     def direct_call(self, addresses: tuple[int, ...]) -> Call | None:
         """A call that takes the arrays' own `addresses`, if they are all in place and none was copied."""
         if any(
-            view.place is not self.place or view.address != at
-            for view, at in zip(self.views, addresses, strict=True)
+            view.place is not self.place or view.address != at for view, at in zip(self.views, addresses, strict=True)
         ):
             return None
         return self._call(self.inputs, self.outs)
@@ -102,11 +93,7 @@ class Staging:
         if view.place is self.place:
             return view
         factors = 1 + self.request.options.products
-        read = (
-            self.meaning.k
-            if number < factors
-            else number - factors in self.request.formula.leaves("array").values()
-        )
+        read = self.meaning.k if number < factors else number - factors in self.request.formula.leaves("array").values()
         return view.copy_to(self.device, self.stream) if read else view.compacted()
 
     def _temporary(self, target: Strided) -> Strided:

@@ -68,9 +68,7 @@ class Array:
         copy: bool | None = None,
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError(
-                f"this array can only be shared where it is, on {self.device}; .numpy() copies it"
-            )
+            raise BufferError(f"this array can only be shared where it is, on {self.device}; .numpy() copies it")
         return to_dlpack(self._memory, stream, max_version)
 
     def __repr__(self) -> str:

@@ -65,9 +65,7 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 def from_dlpack(producer: Any, argument: str) -> Strided:
     device_type, index = producer.__dlpack_device__()
     if device_type not in (_CPU, _CUDA_PINNED, _CUDA, _CUDA_MANAGED):
-        raise TypeError(
-            f"{argument}: it is on a device of DLPack type {int(device_type)}, not on the CPU or CUDA"
-        )
+        raise TypeError(f"{argument}: it is on a device of DLPack type {int(device_type)}, not on the CPU or CUDA")
     place = get_device(f"cuda:{index}") if device_type in (_CUDA, _CUDA_MANAGED) else None
     options = {"stream": _LEGACY_STREAM} if place else {}
     try:
@@ -75,16 +73,12 @@ def from_dlpack(producer: Any, argument: str) -> Strided:
     except TypeError:  # A producer from before version 1.
         capsule = producer.__dlpack__(**options)
     tensor, flags = _open(capsule)
-    found = [
-        each for each in DTYPES if (_code(each), each.bits, 1) == (tensor.code, tensor.bits, tensor.lanes)
-    ]
+    found = [each for each in DTYPES if (_code(each), each.bits, 1) == (tensor.code, tensor.bits, tensor.lanes)]
     if not found:
         raise TypeError(f"{argument}: the type {getattr(producer, 'dtype', tensor.code)} is not supported")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
-    return Strided(
-        place, tensor.data + tensor.byte_offset, shape, strides, found[0], capsule, not flags & _READ_ONLY
-    )
+    return Strided(place, tensor.data + tensor.byte_offset, shape, strides, found[0], capsule, not flags & _READ_ONLY)
 
 
 def dlpack_device(memory: Strided) -> tuple[int, int]:

@@ -18,6 +18,8 @@ from tilewright.runtimes.registry import get_device
 
 Probe: TypeAlias = tuple[tuple[Any, ...], tuple[int, ...]]
 """A hashable description of some arrays' layouts, and their addresses."""
+Recogniser: TypeAlias = Callable[[tuple[Any, ...]], tuple[int, ...] | None]
+"""Gives the arrays' addresses if they have the layouts that it was made for."""
 Allocator: TypeAlias = Callable[[], tuple[Any, int]]
 """Makes a dense array, and gives it with its address."""
 
@@ -34,6 +36,10 @@ class Kind(ABC):
 
     def probe(self, arrays: Sequence[Any]) -> Probe | None:
         """Runs on every call, so it does the least that tells layouts apart. None if an array needs more."""
+        return None
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """For a library that can tell, faster than `probe`, that as many arrays have these same layouts."""
         return None
 
     def stream_reader(self, place: Device | None) -> Callable[[], int]:
@@ -64,9 +70,7 @@ class NumpyKind(Kind):
 
     def view(self, array: Any, argument: str) -> Strided:
         if "numpy.ma" in sys.modules and np.ma.is_masked(array):
-            raise TypeError(
-                f"{argument}: its mask would be ignored; pass array.filled(0), or the value that you mean"
-            )
+            raise TypeError(f"{argument}: its mask would be ignored; pass array.filled(0), or the value that you mean")
         try:
             array = np.asarray(array)
         except ValueError as error:
@@ -143,9 +147,7 @@ class CupyKind(Kind):
         if any(step % dtype.size for step in (array.data.ptr, *array.strides)):
             raise ValueError(f"{argument}: a GPU cannot reach elements that are not aligned; pass a copy")
         strides = tuple(stride // dtype.size for stride in array.strides)
-        return Strided(
-            place, array.data.ptr, array.shape, strides, dtype, array, True, self.stream_reader(place)()
-        )
+        return Strided(place, array.data.ptr, array.shape, strides, dtype, array, True, self.stream_reader(place)())
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
         cupy = sys.modules["cupy"]

@@ -39,14 +39,7 @@ class Strided:
     def empty(shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Strided:
         address, owner = device.allocate(prod(shape) * dtype.size, stream)
         return Strided(
-            None if device.is_host else device,
-            address,
-            shape,
-            dense_strides(shape),
-            dtype,
-            owner,
-            True,
-            stream,
+            None if device.is_host else device, address, shape, dense_strides(shape), dtype, owner, True, stream
         )
 
     @staticmethod
@@ -68,21 +61,15 @@ class Strided:
         if 0 in self.shape:
             return 0, 0
         reaches = [
-            (extent - 1) * stride * self.dtype.size
-            for extent, stride in zip(self.shape, self.strides, strict=True)
+            (extent - 1) * stride * self.dtype.size for extent, stride in zip(self.shape, self.strides, strict=True)
         ]
-        return sum(min(reach, 0) for reach in reaches), sum(
-            max(reach, 0) for reach in reaches
-        ) + self.dtype.size
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.size
 
     def alias(self) -> NDArray[Any]:
         """A NumPy array of unsigned integers at the same address. For a GPU's memory it must never be read."""
         interface = {
             "version": 3,
-            "data": (
-                self.address or 1,
-                not self.writable,
-            ),  # NumPy refuses the null address of an empty array.
+            "data": (self.address or 1, not self.writable),  # NumPy refuses the null address of an empty array.
             "shape": self.shape,
             "strides": tuple(stride * self.dtype.size for stride in self.strides),
             "typestr": np.dtype(f"u{self.dtype.size}").str,
@@ -101,9 +88,7 @@ class Strided:
         first, end = self.span
         copy = np.empty(end - first, np.uint8)
         self.place.download(copy, self.address + first, self.stream)
-        return replace(
-            self, place=None, address=copy.ctypes.data - first, owner=copy, writable=True
-        ).to_host()
+        return replace(self, place=None, address=copy.ctypes.data - first, owner=copy, writable=True).to_host()
 
     def _axis_order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))

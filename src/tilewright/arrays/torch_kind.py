@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tilewright.arrays.kinds import Allocator, Kind, Probe
-from tilewright.arrays.strided import Strided
+from tilewright.arrays.kinds import Allocator, Kind, Probe, Recogniser
+from tilewright.arrays.strided import Strided, dense_strides
 from tilewright.errors import UnavailableError
 from tilewright.ir.types import DType, as_dtype
 from tilewright.runtimes.base import Device
@@ -24,21 +24,15 @@ class TorchKind(Kind):
                 "pass tensor.detach(), or call it under torch.no_grad()"
             )
         if array.device.type not in ("cpu", "cuda") or (array.is_cuda and torch.version.hip):
-            raise UnavailableError(
-                f"{argument}: there is no runtime for tensors on {array.device}; move it to the CPU"
-            )
+            raise UnavailableError(f"{argument}: there is no runtime for tensors on {array.device}; move it to the CPU")
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{argument}: sparse and nested tensors are not supported; pass a dense one")
         dtype, array = as_dtype(array.dtype, argument), array.resolve_neg()
         if array.numel() and not array.data_ptr():
-            raise TypeError(
-                f"{argument}: this {type(array).__name__} has no memory of its own; pass a plain tensor"
-            )
+            raise TypeError(f"{argument}: this {type(array).__name__} has no memory of its own; pass a plain tensor")
         place = get_device(array.device) if array.is_cuda else None
         stream = self.stream_reader(place)()
-        return Strided(
-            place, array.data_ptr(), tuple(array.shape), array.stride(), dtype, array, True, stream
-        )
+        return Strided(place, array.data_ptr(), tuple(array.shape), array.stride(), dtype, array, True, stream)
 
     def view_to_write(self, array: Any) -> Strided:
         if array.is_neg():
@@ -46,14 +40,13 @@ class TorchKind(Kind):
         return self.view(array, "out")
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
-        # Copying a template's properties is cheaper than parsing them from arguments on each call.
-        template = torch.empty(
-            (), dtype=getattr(torch, dtype.numpy.name), device=place.name if place else "cpu"
-        )
-        template, empty_like = template.expand(shape), torch.empty_like
+        # A template's type and device are cheaper to pass than arguments that must be parsed on each call.
+        device = place.name if place else "cpu"
+        template = torch.empty((), dtype=getattr(torch, dtype.numpy.name), device=device)
+        empty, strides = template.new_empty_strided, dense_strides(shape)
 
         def allocate() -> tuple[Any, int]:
-            tensor = empty_like(template)
+            tensor = empty(shape, strides)
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -70,6 +63,22 @@ class TorchKind(Kind):
         except RuntimeError:  # It has no strides or no storage, and `view` will say so.
             return None
         return layouts, addresses
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        # The guards of torch.compile check type, device, shape, strides and flags in one native call.
+        try:
+            guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        except (AttributeError, TypeError):  # They are private, so another version may lack them.
+            return None
+        matches, address_of = guards.check, torch.Tensor.data_ptr
+        tracked = any(array.requires_grad for array in arrays)
+
+        def recognise(arrays: tuple[Any, ...]) -> tuple[int, ...] | None:
+            if matches(*arrays) and not (tracked and torch.is_grad_enabled()):
+                return tuple(map(address_of, arrays))
+            return None
+
+        return recognise
 
     def stream_reader(self, place: Device | None) -> Callable[[], int]:
         if place is None:

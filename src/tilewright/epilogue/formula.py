@@ -53,13 +53,7 @@ class Formula(NamedTuple):
         for node in self.nodes:
             args = [kinds[arg] for arg in node.args]
             if node.op in ("product", "array", "cast"):
-                dtype = (
-                    acc
-                    if node.op == "product"
-                    else arrays[node.detail]
-                    if node.op == "array"
-                    else node.detail
-                )
+                dtype = acc if node.op == "product" else arrays[node.detail] if node.op == "array" else node.detail
                 kinds.append("bool" if dtype is BOOL else "float" if dtype.is_float else "int")
             else:
                 kinds.append(node.detail[1] if node.op == "scalar" else _result_kind(node.op, args))
@@ -71,9 +65,7 @@ def _result_kind(op: str, args: list[Kind]) -> Kind:
         return "bool"
     if op in LOGICAL:
         if "float" in args:
-            raise TypeError(
-                "epilogue: &, |, ^ and ~ do not take floats; compare first, as in (x > 0) & (y > 0)"
-            )
+            raise TypeError("epilogue: &, |, ^ and ~ do not take floats; compare first, as in (x > 0) & (y > 0)")
         return "int" if "int" in args else "bool"
     if op == "where":
         return "float" if "float" in args[1:] else "int" if "int" in args[1:] else "bool"
@@ -112,9 +104,7 @@ class Epilogue:
     def scalars(self) -> dict[int, DType]:
         """The type in which the kernel takes each scalar that it uses, by the scalar's number."""
         leaves = self.formula.leaves("scalar").items()
-        return {
-            detail[0]: self.integer if detail[1] == "bool" else self.dtypes[node] for node, detail in leaves
-        }
+        return {detail[0]: self.integer if detail[1] == "bool" else self.dtypes[node] for node, detail in leaves}
 
     @property
     def work(self) -> int:
@@ -129,9 +119,7 @@ class Epilogue:
         for op, args, detail in self.formula.nodes:
             parts = [texts[arg] for arg in args]
             if op in ("product", "array", "scalar"):
-                text = (
-                    f"scalar{detail[0]}" if op == "scalar" else (arrays if op == "array" else product)[detail]
-                )
+                text = f"scalar{detail[0]}" if op == "scalar" else (arrays if op == "array" else product)[detail]
             elif op in _SYMBOLS:
                 grouped = (self.formula.nodes[arg].op in _SYMBOLS for arg in args)
                 parts = [f"({part})" if group else part for part, group in zip(parts, grouped, strict=True)]
@@ -143,16 +131,20 @@ class Epilogue:
 
 
 _SYMBOLS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "pow": "**"},
-    **{
-        "lt": "<",
-        "le": "<=",
-        "gt": ">",
-        "ge": ">=",
-        "eq": "==",
-        "ne": "!=",
-        "and": "&",
-        "or": "|",
-        "xor": "^",
-    },
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
 }

@@ -56,10 +56,7 @@ def _round_to_odd(x: Any) -> Any:
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "xor")
-    },
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "invert")},
     **{name: getattr(np, name) for name in ("maximum", "minimum", "where", "exp", "log", "sqrt", "tanh")},
     "and": operator.and_,

@@ -24,17 +24,24 @@ _SUPPORTED = (
 )
 _UFUNCS = {
     **{name: name for name in ("add", "maximum", "minimum", "exp", "log", "sqrt", "tanh", "invert")},
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv", "remainder": "mod"},
-    **{"power": "pow", "negative": "neg", "absolute": "abs", "rint": "round"},
-    **{
-        "less": "lt",
-        "less_equal": "le",
-        "greater": "gt",
-        "greater_equal": "ge",
-        "equal": "eq",
-        "not_equal": "ne",
-    },
-    **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"},
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "power": "pow",
+    "negative": "neg",
+    "absolute": "abs",
+    "rint": "round",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "equal": "eq",
+    "not_equal": "ne",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
 }
 
 
@@ -69,9 +76,7 @@ class Tracer:
     def record(self, op: str, args: Sequence[Any] = (), detail: Any = None) -> Traced:
         node = Node(op, tuple([self.lift(arg).node for arg in args]), detail)
         if len(self.nodes) >= _MOST_NODES:
-            raise ValueError(
-                f"epilogue: it has more than {_MOST_NODES} operations, which is too many to fuse"
-            )
+            raise ValueError(f"epilogue: it has more than {_MOST_NODES} operations, which is too many to fuse")
         self.nodes.append(node)
         return Traced(self, len(self.nodes) - 1)
 
@@ -90,9 +95,7 @@ class Tracer:
             self.scalars.append(scalar)
             return self.record("scalar", (), (len(self.scalars) - 1, type(scalar).__name__))
         if not (isinstance(value, list) or hasattr(value, "shape")):
-            raise TypeError(
-                f"epilogue: expected a traced value, a real number or an array, but got {value!r}"
-            )
+            raise TypeError(f"epilogue: expected a traced value, a real number or an array, but got {value!r}")
         return self.array(value, "an array that the epilogue captures")
 
     def finish(self, returned: Any, has_epilogue: bool) -> Trace:
@@ -112,9 +115,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Traced, Any], Trace
 
 
 def _unsupported(what: str) -> TypeError:
-    return TypeError(
-        f"epilogue: {what} cannot be fused. An epilogue is elementwise, and may use {_SUPPORTED}"
-    )
+    return TypeError(f"epilogue: {what} cannot be fused. An epilogue is elementwise, and may use {_SUPPORTED}")
 
 
 class Traced:

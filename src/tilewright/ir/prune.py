@@ -10,10 +10,7 @@ def prune(kernel: ir.Kernel) -> ir.Kernel:
     body = _prune(kernel.body, used)
     parameters = tuple(each for each in kernel.parameters if each.name in used)
     return replace(
-        kernel,
-        body=body,
-        parameters=parameters,
-        shared=tuple(each for each in kernel.shared if each.name in used),
+        kernel, body=body, parameters=parameters, shared=tuple(each for each in kernel.shared if each.name in used)
     )
 
 

@@ -14,9 +14,7 @@ def verify(kernel: ir.Kernel) -> None:
 class _Verifier:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self.visible: dict[str, ir.Parameter] = {
-            each.name: each for each in kernel.parameters + kernel.shared
-        }
+        self.visible: dict[str, ir.Parameter] = {each.name: each for each in kernel.parameters + kernel.shared}
         self.line = ("", 0)
         self.inside_role = False
 
@@ -67,9 +65,7 @@ class _Verifier:
             case ir.Roles(warpgroup, roles):
                 self.type_of(warpgroup)
                 threads = ir.WARPGROUP_THREADS * sum(role.warpgroups for role in roles)
-                self.require(
-                    threads == self.kernel.threads, "the roles cover {} threads, not the block", threads
-                )
+                self.require(threads == self.kernel.threads, "the roles cover {} threads, not the block", threads)
                 self.inside_role = True
                 for role in roles:
                     self.block(role.body)
@@ -115,9 +111,7 @@ class _Verifier:
 
     def call(self, instruction: ir.Instruction, args: tuple[ir.Argument, ...]) -> None:
         name, operands = instruction.name, instruction.operands
-        self.require(
-            len(args) == len(operands), "{} takes {} operands, not {}", name, len(operands), len(args)
-        )
+        self.require(len(args) == len(operands), "{} takes {} operands, not {}", name, len(operands), len(args))
         for operand, arg in zip(operands, args, strict=True):
             if isinstance(arg, ir.Element):
                 self.element(arg)

@@ -108,9 +108,7 @@ MBARRIER_EXPECT = _ptx(
     _BARRIER,
     _int("bytes"),
 )
-MBARRIER_ARRIVE = _ptx(
-    "mbarrier_arrive", "Arrives.", "mbarrier.arrive.shared::cta.b64 _, [$barrier];", _BARRIER
-)
+MBARRIER_ARRIVE = _ptx("mbarrier_arrive", "Arrives.", "mbarrier.arrive.shared::cta.b64 _, [$barrier];", _BARRIER)
 MBARRIER_ARRIVE_AT = _ptx(
     "mbarrier_arrive_at",
     "Arrives at this barrier's twin in another block of the cluster.",
@@ -189,9 +187,7 @@ def round_pairs(dtype: DType) -> Instruction:
     return _ptx(
         f"round_pairs_{dtype}",
         f"Rounds eight values to {dtype}, two to a register.",
-        "\n".join(
-            f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(4)
-        ),
+        "\n".join(f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(4)),
         Operand("pairs", Type(U32, 4), "write"),
         Operand("values", Type(F32, 8)),
     )
@@ -207,10 +203,7 @@ SHARED_ADDRESS = _ptx(
     Operand("place", "shared"),
 )
 WGMMA_FENCE = _ptx(
-    "wgmma_fence",
-    "Hands the accumulators to the matrix cores.",
-    "wgmma.fence.sync.aligned;",
-    scope="warpgroup",
+    "wgmma_fence", "Hands the accumulators to the matrix cores.", "wgmma.fence.sync.aligned;", scope="warpgroup"
 )
 WGMMA_COMMIT = _ptx(
     "wgmma_commit", "Closes a group of products.", "wgmma.commit_group.sync.aligned;", scope="warpgroup"

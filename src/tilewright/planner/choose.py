@@ -12,10 +12,7 @@ from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.simt import Simt
 from tilewright.target import CpuTarget, CudaTarget, Target
 
-FAMILIES: dict[type, tuple[type[Schedule[Any]], ...]] = {
-    CpuTarget: (Packed, Skinny),
-    CudaTarget: (Hopper, Simt),
-}
+FAMILIES: dict[type, tuple[type[Schedule[Any]], ...]] = {CpuTarget: (Packed, Skinny), CudaTarget: (Hopper, Simt)}
 
 
 class Choice(NamedTuple):
@@ -30,7 +27,8 @@ def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
     """`wanted` is None, a family's name or one schedule."""
     if problem.outputs[0].contiguous_axis == ROWS and len(problem.bs) == 1:
         problem = problem.transposed  # Every family stores rows best.
-    ranking, refusals = [], {}
+    ranking = []
+    refusals: dict[str, str] = {}
     for schedule in _candidates(problem, target, wanted):
         if (fault := schedule.fault(problem, target)) is None:
             ranking.append((schedule.cost(problem, target), schedule))
@@ -38,9 +36,7 @@ def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
             refusals.setdefault(schedule.family, fault)
     if not ranking:
         reasons = "; ".join(f"{family}: {fault}" for family, fault in refusals.items())
-        raise ValueError(
-            f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})"
-        )
+        raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
     ranking.sort(key=lambda ranked: ranked[0])
     for _, schedule in ranking:
         refusals.pop(schedule.family, None)

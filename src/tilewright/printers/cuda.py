@@ -44,14 +44,16 @@ template <class V> INLINE void store(void* to, V value) {
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };  // a CUtensorMap"
 _SHARED_ADDRESS = "INLINE u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }"
 
-_LAUNCH_VALUES = {
-    "thread_id": "i32(threadIdx.x)",
-    "block_id": "i32(blockIdx.x)",
-    "block_count": "i32(gridDim.x)",
-}
+_LAUNCH_VALUES = {"thread_id": "i32(threadIdx.x)", "block_id": "i32(blockIdx.x)", "block_count": "i32(gridDim.x)"}
 _LIBRARY = {
-    **{"fma": "fma", "abs": "fabs", "sqrt": "sqrt", "round": "rint", "floor": "floor"},
-    **{"rem": "fmod", "min": "fmin", "max": "fmax"},
+    "fma": "fma",
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "round": "rint",
+    "floor": "floor",
+    "rem": "fmod",
+    "min": "fmin",
+    "max": "fmax",
 }
 _FAST = {"fast_exp2": "ex2.approx.ftz.f32", "fast_reciprocal": "rcp.approx.ftz.f32"}
 
@@ -72,9 +74,7 @@ class _CudaPrinter(CStylePrinter):
 
     def source(self, kernel: ir.Kernel) -> str:
         cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else ""
-        self.line(
-            f'extern "C" __global__ __launch_bounds__({kernel.threads}, {kernel.resident_blocks}){cluster}'
-        )
+        self.line(f'extern "C" __global__ __launch_bounds__({kernel.threads}, {kernel.resident_blocks}){cluster}')
         parameters = ",".join(f"\n    {self._parameter(each)}" for each in kernel.parameters)
         with self.braces(f"void {kernel.name}({parameters})"):
             if kernel.shared:
@@ -98,9 +98,7 @@ class _CudaPrinter(CStylePrinter):
             case ir.TensorMap(name, dtype, box):
                 self._need(_TENSOR_MAP)
                 shape = "x".join(map(str, box))
-                return (
-                    f"const __grid_constant__ TensorMap {name} /* {dtype}, box {shape}, 128-byte swizzle */"
-                )
+                return f"const __grid_constant__ TensorMap {name} /* {dtype}, box {shape}, 128-byte swizzle */"
             case ir.Buffer(name, dtype, _, writable):
                 return f"{'' if writable else 'const '}{dtype}* {name}"
             case ir.Var(type_, name):
@@ -191,7 +189,10 @@ class _CudaPrinter(CStylePrinter):
     def _wrapper(self, instruction: ir.Instruction) -> str:
         if "ptx" not in instruction.spellings:
             raise KernelError(f"the instruction {instruction.name} does not exist in CUDA")
-        parameters, outputs, inputs = [], [], []
+        parameters = []
+        # Each register of the assembly: its name in the spelling, its constraint and its C++ value.
+        outputs: list[tuple[str, str, str]] = []
+        inputs: list[tuple[str, str, str]] = []
         for operand in instruction.operands:
             name, kind, is_read = operand.name, operand.kind, operand.access == "read"
             if isinstance(kind, Type):
@@ -206,16 +207,12 @@ class _CudaPrinter(CStylePrinter):
             else:
                 parameters.append(f"const void* {name}")
                 self._need(*[_SHARED_ADDRESS] * (kind == "shared"))
-                inputs.append(
-                    (name, "r", f"shared_address({name})") if kind == "shared" else (name, "l", name)
-                )
+                inputs.append((name, "r", f"shared_address({name})") if kind == "shared" else (name, "l", name))
         numbers: dict[str, list[str]] = {}
         for number, (register, _, _) in enumerate(outputs + inputs):
             for key in {register, register.partition("[")[0]}:
                 numbers.setdefault(key, []).append(f"%{number}")
-        text = re.sub(
-            r"\$(\w+(?:\[\d+\])?)", lambda found: ", ".join(numbers[found[1]]), instruction.spellings["ptx"]
-        )
+        text = re.sub(r"\$(\w+(?:\[\d+\])?)", lambda found: ", ".join(numbers[found[1]]), instruction.spellings["ptx"])
         lines = [f'"{part}\\n"' for line in text.split("\n") for part in textwrap.wrap(line, 96)]
         for group in (outputs, inputs):
             bindings = ", ".join(f'"{constraint}"({value})' for _, constraint, value in group)

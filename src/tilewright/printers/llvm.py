@@ -111,9 +111,7 @@ class _LlvmPrinter:
     def _do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
-    def _intrinsic(
-        self, name: str, result: str, args: list[str], types: list[str], bind: str | None = None
-    ) -> str:
+    def _intrinsic(self, name: str, result: str, args: list[str], types: list[str], bind: str | None = None) -> str:
         self._declarations[f"declare {result} @llvm.{name}({', '.join(types)})"] = None
         call = f"call {result} @llvm.{name}({', '.join(map(' '.join, zip(types, args, strict=True)))})"
         if result == "void":
@@ -148,9 +146,7 @@ class _LlvmPrinter:
                 case ir.Barrier():
                     pass  # A block of one thread has nobody to wait for.
                 case _:
-                    raise KernelError(
-                        f"{statement.line[0]}:{statement.line[1]}: a CPU has no such instruction"
-                    )
+                    raise KernelError(f"{statement.line[0]}:{statement.line[1]}: a CPU has no such instruction")
 
     def _call(self, instruction: ir.Instruction, args: tuple[ir.Argument, ...]) -> None:
         texts = {
@@ -164,15 +160,11 @@ class _LlvmPrinter:
         name, kind = loop.var.name, _type(loop.var.type)
         start, stop, step = self._value(loop.start), self._value(loop.stop), self._value(loop.step)
         node = len(self._metadata)
-        self._metadata.append(
-            f'!{node} = distinct !{{!{node}, !{{!"llvm.loop.unroll.count", i32 {loop.unroll}}}}}'
-        )
+        self._metadata.append(f'!{node} = distinct !{{!{node}, !{{!"llvm.loop.unroll.count", i32 {loop.unroll}}}}}')
         self._do(f"br label %{name}.before\n{name}.before:\n  br label %{name}.test\n{name}.test:")
         counter = self._emit(f"phi {kind} [{start}, %{name}.before], [%{name}.next, %{name}.step]", name)
         self._values[name] = counter
-        more = self._emit(
-            f"icmp {'u' if loop.var.type.dtype.kind == 'uint' else 's'}lt {kind} {counter}, {stop}"
-        )
+        more = self._emit(f"icmp {'u' if loop.var.type.dtype.kind == 'uint' else 's'}lt {kind} {counter}, {stop}")
         self._do(f"br i1 {more}, label %{name}.body, label %{name}.done\n{name}.body:")
         self._block(loop.body)
         self._do(f"br label %{name}.step\n{name}.step:\n  %{name}.next = add nsw {kind} {counter}, {step}")
@@ -189,11 +181,7 @@ class _LlvmPrinter:
         self._do(f"br label %{label}.end\n{label}.end:")
 
     def _address(self, element: ir.Element) -> str:
-        index = (
-            element.index
-            if element.index.type.dtype.size == 8
-            else ir.Op(Type(I64), "cast", (element.index,))
-        )
+        index = element.index if element.index.type.dtype.size == 8 else ir.Op(Type(I64), "cast", (element.index,))
         buffer = element.buffer
         return self._emit(
             f"getelementptr {_element(buffer.dtype)}, ptr {self._values[buffer.name]}, {self._typed(index)}"
@@ -203,9 +191,7 @@ class _LlvmPrinter:
         """A masked access is always of vectors: the vector type, its suffix, the mask's type and the mask."""
         lanes, value = moved.lanes, self._value(mask)
         if mask.type.lanes == 1:
-            value = self._emit(
-                f"select i1 {value}, <{lanes} x i1> splat (i1 1), <{lanes} x i1> zeroinitializer"
-            )
+            value = self._emit(f"select i1 {value}, <{lanes} x i1> splat (i1 1), <{lanes} x i1> zeroinitializer")
         return (
             f"<{lanes} x {_element(moved.dtype)}>",
             f"v{lanes}{_suffix(Type(moved.dtype))}",

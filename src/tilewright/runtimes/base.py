@@ -55,6 +55,10 @@ class Device(ABC):
         """Fills a contiguous array, after the stream's earlier work."""
 
     @abstractmethod
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` queues on the default stream."""
+
+    @abstractmethod
     def order(self, earlier: int, later: int) -> None:
         """Makes what follows on the stream `later` wait for what is now on `earlier`."""
 

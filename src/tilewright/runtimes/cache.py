@@ -15,9 +15,7 @@ _DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
-    return Path(
-        os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright", False)
-    ).expanduser()
+    return Path(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright", False)).expanduser()
 
 
 def compiled(source: str, toolchain: str, compile_source: Callable[[], bytes]) -> bytes:

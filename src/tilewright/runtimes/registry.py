@@ -29,9 +29,7 @@ def get_device(name: object, argument: str = "device") -> Device:
 
 def _parse(text: str, argument: str) -> tuple[str, int]:
     if text.partition(":")[0] in _PLANNED:
-        raise UnavailableError(
-            f"{argument}: this version has no runtime for {text!r}; it runs on 'cpu' and 'cuda'"
-        )
+        raise UnavailableError(f"{argument}: this version has no runtime for {text!r}; it runs on 'cpu' and 'cuda'")
     if not (parts := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", text)):
         raise ValueError(f"{argument}: expected 'cpu', 'cuda' or 'cuda:INDEX', but got {text!r}")
     return parts[1], int(parts[2] or 0)
@@ -56,3 +54,12 @@ def devices() -> list[Device]:
         while True:
             found.append(get_device(f"cuda:{len(found) - 1}"))
     return found
+
+
+def unavailable_runtimes() -> dict[str, str]:
+    """For each runtime with no device here, the reason."""
+    try:
+        get_device("cuda")
+    except UnavailableError as error:
+        return {"cuda": str(error).removeprefix("device: ")}
+    return {}

@@ -17,14 +17,14 @@ _SIDE = 16
 _TILE = _PATCH * _SIDE
 
 
-def exact_program(a: Matrix, b: Matrix, acc: DType, target: Target) -> Program:
-    """Fills two dense matrices, `sums` with a @ b in `acc` and `magnitudes` with |a| @ |b| in f64."""
+def exact_program(a: Matrix, b: Matrix, batches: int, acc: DType, target: Target) -> Program:
+    """Fills two dense stacks of matrices: `sums` with a @ b in `acc`, and `magnitudes` with |a| @ |b|."""
     (m, k), n = a.shape, b.shape[1]
-    arguments = {"m": m, "n": n, "k": k, "sums": Slot("sums"), "magnitudes": Slot("magnitudes")}
-    kernel, blocks = _kernel(a.dtype, b.dtype, acc, target), ceil_div(m, _TILE) * ceil_div(n, _TILE)
-    return Program(
-        ("a", "b", "sums", "magnitudes"), (Launch(kernel, blocks, a.arguments() | b.arguments() | arguments),)
-    )
+    arguments = a.arguments() | b.arguments() | {"m": m, "n": n, "k": k}
+    arguments |= {"sums": Slot("sums"), "magnitudes": Slot("magnitudes")}
+    blocks = batches * ceil_div(m, _TILE) * ceil_div(n, _TILE)
+    launch = Launch(_kernel(a.dtype, b.dtype, acc, target), blocks, arguments)
+    return Program(("a", "b", "sums", "magnitudes"), (launch,))
 
 
 @lru_cache(KERNELS_KEPT)
@@ -32,11 +32,11 @@ def _kernel(a_type: DType, b_type: DType, acc: DType, target: Target) -> Kernel:
     w = KernelWriter(target, threads=_SIDE**2)
     a, b = w.buffer("a", a_type), w.buffer("b", b_type)
     m, n, k = (w.scalar(name, I64) for name in "mnk")
-    a_row, a_column, b_row, b_column = (
-        w.scalar(f"{x}_{axis}_stride", I64) for x in "ab" for axis in ("row", "column")
-    )
-    across = w.let("across", ceil_div(n, _TILE))
-    top = w.let("top", w.block_id // across * _TILE + w.thread_id // _SIDE * _PATCH)
+    a_row, a_column, b_row, b_column = (w.scalar(f"{x}_{axis}_stride", I64) for x in "ab" for axis in ("row", "column"))
+    down, across = w.let("down", ceil_div(m, _TILE)), w.let("across", ceil_div(n, _TILE))
+    batch = w.let("batch", w.block_id // (down * across))
+    a_first, b_first = (w.let(f"{x}_first", batch * w.scalar(f"{x}_batch0_stride", I64)) for x in "ab")
+    top = w.let("top", w.block_id // across % down * _TILE + w.thread_id // _SIDE * _PATCH)
     left = w.let("left", w.block_id % across * _TILE + w.thread_id % _SIDE * _PATCH)
     patch = [(i, j) for i in range(_PATCH) for j in range(_PATCH)]
     sums = {place: w.variable("total", constant(0, acc)) for place in patch}
@@ -44,18 +44,17 @@ def _kernel(a_type: DType, b_type: DType, acc: DType, target: Target) -> Kernel:
 
     with w.loop("p", 0, k) as p:
         w.comment("Past the edge, read the last row or column again: those results are not stored.")
-        xs = [w.load(a, minimum(top + i, m - 1) * a_row + p * a_column) for i in range(_PATCH)]
-        ys = [w.load(b, p * b_row + minimum(left + j, n - 1) * b_column) for j in range(_PATCH)]
+        xs = [w.load(a, a_first + minimum(top + i, m - 1) * a_row + p * a_column) for i in range(_PATCH)]
+        ys = [w.load(b, b_first + p * b_row + minimum(left + j, n - 1) * b_column) for j in range(_PATCH)]
         xs, ys = ([w.let("wide", convert(w, each, acc)) for each in loaded] for loaded in (xs, ys))
         for i, j in patch:
             w.assign(sums[i, j], w.multiply_add(xs[i], ys[j], sums[i, j]))
-            w.assign(
-                magnitudes[i, j], w.multiply_add(abs(xs[i].cast(F64)), abs(ys[j].cast(F64)), magnitudes[i, j])
-            )
+            w.assign(magnitudes[i, j], w.multiply_add(abs(xs[i].cast(F64)), abs(ys[j].cast(F64)), magnitudes[i, j]))
 
     for i, j in patch:
         with w.when((top + i < m) & (left + j < n)):
-            w.store(w.buffer("sums", acc, writable=True), (top + i) * n + left + j, sums[i, j])
-            w.store(w.buffer("magnitudes", F64, writable=True), (top + i) * n + left + j, magnitudes[i, j])
-    summary = f"Computes sums = a @ b in {acc}, and magnitudes = |a| @ |b|. Each thread makes {_PATCH}x{_PATCH} results."
+            place = (batch * m + top + i) * n + left + j
+            w.store(w.buffer("sums", acc, writable=True), place, sums[i, j])
+            w.store(w.buffer("magnitudes", F64, writable=True), place, magnitudes[i, j])
+    summary = f"Computes sums = a @ b in {acc}, and magnitudes = |a| @ |b|, {_PATCH}x{_PATCH} results a thread."
     return w.finish(f"reference_{a_type}_{b_type}", summary)

@@ -26,11 +26,7 @@ def split_batch(w: KernelWriter, flat: Value, rank: int) -> list[Value]:
 
 
 def matrix_view(
-    w: KernelWriter,
-    form: Form,
-    batch: Sequence[Value],
-    extents: tuple[Value | None, Value | None],
-    writable: bool,
+    w: KernelWriter, form: Form, batch: Sequence[Value], extents: tuple[Value | None, Value | None], writable: bool
 ) -> View:
     buffer = w.buffer(form.name, U8 if form.dtype is BOOL else form.dtype, writable)
     row_stride, column_stride = (
@@ -56,13 +52,9 @@ class Gemm:
         return matrix_view(self.w, self.signature.a, batch, (self.m, self.k), writable=False)
 
     def bs(self, batch: Sequence[Value]) -> list[View]:
-        return [
-            matrix_view(self.w, form, batch, (self.k, self.n), writable=False) for form in self.signature.bs
-        ]
+        return [matrix_view(self.w, form, batch, (self.k, self.n), writable=False) for form in self.signature.bs]
 
-    def locate(
-        self, number: Value, height: Index, width: Index, group: Index = 1
-    ) -> tuple[list[Value], Value, Value]:
+    def locate(self, number: Value, height: Index, width: Index, group: Index = 1) -> tuple[list[Value], Value, Value]:
         """The batch index, first row and first column of the `number`th tile.
 
         Tiles go down a band of `group` rows of tiles before moving across, and back along the next band,
@@ -96,9 +88,7 @@ class Gemm:
         signature = self.signature
         products = [f"({signature.a.name} @ {b.name})" for b in signature.bs]
         results = signature.epilogue.describe(products, [form.name for form in signature.operands])
-        formulas = "; ".join(
-            f"{form.name} = {text}" for form, text in zip(signature.outputs, results, strict=True)
-        )
+        formulas = "; ".join(f"{form.name} = {text}" for form, text in zip(signature.outputs, results, strict=True))
         forms = (signature.a, *signature.bs, *signature.operands, *signature.outputs)
         types = ", ".join(f"{form.name} is {form.dtype}" for form in forms)
         return f"Computes {formulas}, for an m by n result over k. Sums are {self.acc}; {types}.\n{method}"

@@ -26,10 +26,7 @@ def _extreme(wins: Callable[[Value, Value], Value]) -> Callable[[KernelWriter, V
 
 
 _LOWERINGS: dict[str, Callable[..., Value]] = {
-    **{
-        name: getattr(elementary, name)
-        for name in ("exp", "log", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
-    },
+    **{name: getattr(elementary, name) for name in ("exp", "log", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")},
     "pow": elementary.power,
     "floordiv": lambda w, x, y: elementary.floor_divmod(w, x, y)[0],
     "mod": lambda w, x, y: elementary.floor_divmod(w, x, y)[1],
@@ -60,15 +57,10 @@ class Output:
         operands = {}
         for number in signature.epilogue.formula.leaves("array").values():
             form = signature.operands[number]
-            extents = (
-                gemm.m if form.steps[ROWS] != 0 else None,
-                gemm.n if form.steps[COLUMNS] != 0 else None,
-            )
+            extents = (gemm.m if form.steps[ROWS] != 0 else None, gemm.n if form.steps[COLUMNS] != 0 else None)
             operands[number] = matrix_view(w, form, batch, extents, writable=False)
         results = tuple(
-            None
-            if number in stored_elsewhere
-            else matrix_view(w, form, batch, (gemm.m, gemm.n), writable=True)
+            None if number in stored_elsewhere else matrix_view(w, form, batch, (gemm.m, gemm.n), writable=True)
             for number, form in enumerate(signature.outputs)
         )
         return Output(gemm, operands, results)
@@ -111,18 +103,14 @@ class Output:
             else:
                 values[number] = w.let(f"{node.op}_result", self._lower(number, node, values))
         # The store rounds to a final cast's type anyway.
-        uncast = [
-            formula.nodes[each].args[0] if formula.final_cast(each) else each for each in formula.results
-        ]
+        uncast = [formula.nodes[each].args[0] if formula.final_cast(each) else each for each in formula.results]
         return [Tile.split(layout, values[number]) for number in uncast]
 
     def store(self, number: int, result: Tile) -> None:
         w, view, dtype = self.gemm.w, self.results[number], self.gemm.signature.outputs[number].dtype
         assert view is not None
         rounded = convert(w, w.let("result", result.joined()), dtype)
-        view.store(
-            Tile.split(result.layout, w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded))
-        )
+        view.store(Tile.split(result.layout, w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded)))
 
     def _lower(self, number: int, node: Node, values: dict[int, Value]) -> Value:
         w, epilogue = self.gemm.w, self.gemm.signature.epilogue
@@ -139,6 +127,4 @@ class Output:
     def _as(self, value: Value, dtype: DType, wraps: bool) -> Value:
         if value.dtype is dtype:
             return value
-        return self.gemm.w.let(
-            "converted", value.cast(dtype) if wraps else convert(self.gemm.w, value, dtype)
-        )
+        return self.gemm.w.let("converted", value.cast(dtype) if wraps else convert(self.gemm.w, value, dtype))

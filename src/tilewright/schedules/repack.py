@@ -28,21 +28,15 @@ def repack(
     (rows, columns), size = source.shape, matrix.dtype.size
     pitch = ceil_div(columns * size, _LINE_BYTES) * _LINE_BYTES // size
     # A broadcast batch axis is copied once, and stays broadcast.
-    distinct = tuple(
-        extent if stride else 1 for extent, stride in zip(batch, matrix.batch_strides, strict=True)
-    )
+    distinct = tuple(extent if stride else 1 for extent, stride in zip(batch, matrix.batch_strides, strict=True))
     batch_strides = tuple(
         prod(distinct[place + 1 :]) * rows * pitch * (extent > 1) for place, extent in enumerate(distinct)
     )
     copy = Matrix(matrix.name, matrix.dtype, source.shape, (pitch, 1), batch_strides, Slot(WORKSPACE, offset))
     old, new = replace(source, name="source"), replace(copy, name="copy")
     kernel = _kernel(old.form(alignment_matters=False), len(batch), target)
-    blocks = (
-        prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
-    )
-    arguments = (
-        {"rows": rows, "columns": columns} | batch_arguments(distinct) | old.arguments() | new.arguments()
-    )
+    blocks = prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
+    arguments = {"rows": rows, "columns": columns} | batch_arguments(distinct) | old.arguments() | new.arguments()
     end = offset + prod(distinct) * rows * pitch * size
     return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments), end
 
@@ -61,8 +55,8 @@ def _kernel(source: Form, batch_rank: int, target: CudaTarget) -> Kernel:
     column = w.let("column", w.block_id % across * width + own_column)
     tile = matrix_view(w, source, batch, extents, writable=False).at(row, column).load(layout)
     w.comment("A vector that the edge cuts is stored whole: its zeros land in the padding.")
-    matrix_view(w, Form("copy", source.dtype, (None, 1), run), batch, extents, writable=True).at(
-        row, column
-    ).store(tile)
+    matrix_view(w, Form("copy", source.dtype, (None, 1), run), batch, extents, writable=True).at(row, column).store(
+        tile
+    )
     summary = "Copies a strided matrix into rows that are aligned and padded."
     return w.finish(f"repack_{source.dtype}", summary)

@@ -52,9 +52,7 @@ def _nearest(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     dtype, integer = x.dtype, SIGNED[x.dtype.bits]
     shifter = constant(1.5 * 2**dtype.fraction_bits, dtype)
     shifted = w.let("shifted", x + shifter)
-    return w.let("whole", shifted - shifter), w.let(
-        "power", shifted.bitcast(integer) - shifter.bitcast(integer)
-    )
+    return w.let("whole", shifted - shifter), w.let("power", shifted.bitcast(integer) - shifter.bitcast(integer))
 
 
 def _two_to_the(power: Value) -> Value:
@@ -137,15 +135,11 @@ def log(w: KernelWriter, x: Value) -> Value:
     power = w.let("power", (bits - constant(math.sqrt(0.5), dtype).bitcast(integer)) >> shift)
     mantissa = w.let("mantissa", (bits - (power << shift)).bitcast(dtype))
     ratio = w.let("ratio", (mantissa - 1) / (mantissa + 1))
-    series = _polynomial(
-        w, w.let("square", ratio * ratio), [2 / (2 * n + 1) for n in range(_LOG_TERMS[dtype])]
-    )
+    series = _polynomial(w, w.let("square", ratio * ratio), [2 / (2 * n + 1) for n in range(_LOG_TERMS[dtype])])
     whole = w.let("whole", select(subnormal, power - shift, power).cast(dtype))
     high, low = _LN2_PARTS[dtype]
     regular = w.multiply_add(whole, high, w.multiply_add(ratio, series, whole * low))
-    return select(
-        (x > 0) & (x < math.inf), regular, select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
-    )
+    return select((x > 0) & (x < math.inf), regular, select(x.equals(0), -math.inf, select(x < 0, math.nan, x)))
 
 
 def power(w: KernelWriter, x: Value, y: Value) -> Value:

@@ -48,9 +48,7 @@ class KernelWriter:
         self._blocks: list[list[ir.Statement]] = [[]]
         self._uses: dict[str, int] = {}
 
-    def finish(
-        self, name: str, summary: str, resident_blocks: int = 1, starts_early: bool = False
-    ) -> ir.Kernel:
+    def finish(self, name: str, summary: str, resident_blocks: int = 1, starts_early: bool = False) -> ir.Kernel:
         order = (ir.TensorMap, ir.Buffer, ir.Var)
         parameters = tuple(sorted(self._parameters.values(), key=lambda each: order.index(type(each))))
         kernel = ir.Kernel(

@@ -101,12 +101,7 @@ class View:
             return self.w.load(self.buffer, self.index(row, 0), 1, self._mask(row, column, 1)).splat(lanes)
         piece = self._widest_access(lanes)
         starts = [column + lane for lane in range(0, lanes, piece)]
-        return join(
-            [
-                self.w.load(self.buffer, self.index(row, at), piece, self._mask(row, at, piece))
-                for at in starts
-            ]
-        )
+        return join([self.w.load(self.buffer, self.index(row, at), piece, self._mask(row, at, piece)) for at in starts])
 
     def write(self, row: Index, column: Index, value: Value) -> None:
         piece = self._widest_access(value.lanes)
@@ -114,9 +109,7 @@ class View:
             value = self.w.let(f"to_{self.buffer.name}", value)
         for lane in range(0, value.lanes, piece):
             at = column + lane
-            self.w.store(
-                self.buffer, self.index(row, at), value[lane : lane + piece], self._mask(row, at, piece)
-            )
+            self.w.store(self.buffer, self.index(row, at), value[lane : lane + piece], self._mask(row, at, piece))
 
     def load(self, layout: Layout) -> Tile:
         """This thread's registers of a tile. The view's origin is the thread's own."""

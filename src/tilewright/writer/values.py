@@ -106,10 +106,7 @@ def _unify(args: Sequence[Number], lanes: int = 1) -> list[Value]:
         widens = value.dtype.is_integer and dtype.is_integer and value.dtype.size < dtype.size
         if value.lanes not in (1, lanes) or not (value.dtype is dtype or widens):
             raise KernelError(f"cannot combine {[each.type for each in values]}")
-    return [
-        arg.cast(dtype).splat(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes)
-        for arg in args
-    ]
+    return [arg.cast(dtype).splat(lanes) if isinstance(arg, Value) else constant(arg, dtype, lanes) for arg in args]
 
 
 def _known(expr: ir.Expr) -> int | float | None:

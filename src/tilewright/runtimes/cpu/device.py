@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+import time
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -45,6 +47,11 @@ class CpuDevice(Device):
 
     def download(self, target: NDArray[Any], address: int, stream: int) -> None:
         ctypes.memmove(target.ctypes.data, address, target.nbytes)
+
+    def time(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
 
     def order(self, earlier: int, later: int) -> None:
         """Every call has finished when it returns."""

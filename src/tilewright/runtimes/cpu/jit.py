@@ -18,9 +18,7 @@ _lock = threading.Lock()
 def _host() -> tuple[str, str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features = ",".join(
-        f"{'+' if present else '-'}{name}" for name, present in sorted(host_features().items())
-    )
+    features = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(host_features().items()))
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 

@@ -24,9 +24,7 @@ _THREAD_FAILED = c_ulong(-1).value
 def _library() -> Library:
     machine = platform.machine().lower()
     x86, arm = machine in ("x86_64", "amd64"), machine in ("aarch64", "arm64")
-    relax = (
-        "call void @llvm.x86.sse2.pause()" if x86 else "call void @llvm.aarch64.isb(i32 15)" if arm else ""
-    )
+    relax = "call void @llvm.x86.sse2.pause()" if x86 else "call void @llvm.aarch64.isb(i32 15)" if arm else ""
     # About half a millisecond: long enough to bridge the Python between two products.
     source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(relax=relax, spins=16_000)
     library = Library(source)

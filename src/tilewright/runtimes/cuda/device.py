@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from tilewright.errors import UnavailableError
 from tilewright.ir.nodes import Kernel
 from tilewright.printers.cuda import print_cuda
 from tilewright.program import Program
-from tilewright.runtimes.base import KERNELS_LOADED, Allocation, Binder, Device, in_sequence
+from tilewright.runtimes.base import DEFAULT_STREAM, KERNELS_LOADED, Allocation, Binder, Device, in_sequence
 from tilewright.runtimes.cache import compiled
 from tilewright.runtimes.cuda.driver import Context, checked, cu
 from tilewright.runtimes.cuda.launch import CudaLaunch
@@ -33,8 +34,7 @@ class CudaDevice(Device):
         self.index = index
         self.name = f"cuda:{index}"
         self.target = CudaTarget(
-            10 * context.attribute("COMPUTE_CAPABILITY_MAJOR")
-            + context.attribute("COMPUTE_CAPABILITY_MINOR"),
+            10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR"),
             context.attribute("MULTIPROCESSOR_COUNT"),
             context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
@@ -102,6 +102,19 @@ class CudaDevice(Device):
         with self.context.current():
             checked(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.nbytes, stream))
             checked(cu.cuStreamSynchronize(stream))
+
+    def time(self, work: Callable[[], object]) -> float:
+        with self.context.current():
+            start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
+            try:
+                checked(cu.cuEventRecord(start, DEFAULT_STREAM))
+                work()
+                checked(cu.cuEventRecord(end, DEFAULT_STREAM))
+                checked(cu.cuEventSynchronize(end))
+                return float(checked(cu.cuEventElapsedTime(start, end))) / 1e3
+            finally:
+                cu.cuEventDestroy(start)
+                cu.cuEventDestroy(end)
 
     def order(self, earlier: int, later: int) -> None:
         if earlier == later:

@@ -33,9 +33,7 @@ def _count_devices() -> int:
     try:
         (status,) = cu.cuInit(0)
     except (RuntimeError, OSError) as error:
-        raise UnavailableError(
-            "device: there is no NVIDIA driver here; install version 580 or later"
-        ) from error
+        raise UnavailableError("device: there is no NVIDIA driver here; install version 580 or later") from error
     if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return 0
     if status:

@@ -70,9 +70,7 @@ class CudaLaunch:
         addresses = [words[position] + shape.base.offset for _, shape, position in self._maps]
         if self._encoded is None:
             with self._context.current():
-                self._encoded = b"".join(
-                    _encode(*each[:2], at) for each, at in zip(self._maps, addresses, strict=True)
-                )
+                self._encoded = b"".join(_encode(*each[:2], at) for each, at in zip(self._maps, addresses, strict=True))
         ctypes.memmove(start, self._encoded, len(self._encoded))
         for number, address in enumerate(addresses):
             tensor_map = cu.CUtensorMap(_ptr=start + number * _MAP_BYTES)

@@ -19,9 +19,7 @@ def useful_threads(cycles: float, target: CpuTarget) -> int:
     return max(1, min(target.threads, int(cycles / _CYCLES_WORTH_A_THREAD)))
 
 
-def finish_rows(
-    output: Output, sums: Sequence[View], rows: Value, columns: Value, lanes: int, vectors: int
-) -> None:
+def finish_rows(output: Output, sums: Sequence[View], rows: Value, columns: Value, lanes: int, vectors: int) -> None:
     """Finishes `rows`×`columns` results from a view of each product's sums.
 
     The sums were just written, so they come from the nearest cache. A rolled loop over them leaves the

@@ -35,24 +35,15 @@ def pack(
     )
 
     if transposing:
-        with (
-            w.loop("pack_column", 0, inner_columns, lanes) as column,
-            w.loop("pack_row", 0, inner_rows, lanes) as row,
-        ):
+        with w.loop("pack_column", 0, inner_columns, lanes) as column, w.loop("pack_row", 0, inner_rows, lanes) as row:
             here, there = inner.at(row, column).transposed, target(row, column)
-            square = [
-                w.let("line", convert(w, here.read(line, 0, lanes), there.buffer.dtype))
-                for line in range(lanes)
-            ]
+            square = [w.let("line", convert(w, here.read(line, 0, lanes), there.buffer.dtype)) for line in range(lanes)]
             for line, vector in enumerate(transpose(w, square)):
                 here.prefetch(lanes + line, 0)
                 there.write(line, 0, vector)
     else:
         step, line_elements = steps[COLUMNS], LINE_BYTES // source.buffer.dtype.size
-        with (
-            w.loop("pack_row", 0, inner_rows) as row,
-            w.loop("pack_column", 0, inner_columns, step) as column,
-        ):
+        with w.loop("pack_row", 0, inner_rows) as row, w.loop("pack_column", 0, inner_columns, step) as column:
             here, there = inner.at(row, column), target(row, column)
             for offset in range(0, step if prefetch else 0, line_elements):
                 here.prefetch(_ROWS_AHEAD, offset)

@@ -17,13 +17,7 @@ from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Problem, Signature
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, MOST_BLOCKS, Schedule
-from tilewright.schedules.cpu.common import (
-    CYCLES_PER_SECOND,
-    LINE_BYTES,
-    TASK_CYCLES,
-    finish_rows,
-    useful_threads,
-)
+from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, LINE_BYTES, TASK_CYCLES, finish_rows, useful_threads
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
@@ -35,14 +29,16 @@ from tilewright.writer.values import Value, ceil_div, constant, maximum, minimum
 _PARTIAL_SUM_BYTES = 2 << 20
 """Each thread's room for sums between blocks of K, which bounds a task's area."""
 _PACK_CYCLES_PER_BYTE = 1 / 10
-_ROW_GRAIN = 2
+_HEIGHTS = 3
+"""The microkernel also comes in lower versions, for the last rows of a task."""
+_MOST_PACKED_BYTES = 512 << 10
 
 
 class _Tasks(NamedTuple):
     cycles: float
     rows: int
     columns: int
-    count: int
+    blocks: int
     threads: int
 
 
@@ -57,18 +53,25 @@ class Packed(Schedule[CpuTarget]):
     panels: int
     """A packed block of B is `block_k` deep, and up to this many microkernels wide."""
 
+    @property
+    def grain(self) -> int:
+        return self.rows // _HEIGHTS
+
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        rows, vectors = (6, 2) if target.vector_registers < 32 else (6, 4)
+        rows, vectors = (6, 2) if target.vector_registers < 32 else (12, 2) if target.vector_bytes == 64 else (6, 4)
         block_k = 256
         yield cls(
-            rows, vectors, block_k, max(1, target.l2_bytes // 2 // (block_k * vectors * target.vector_bytes))
+            rows,
+            vectors,
+            block_k,
+            max(1, min(target.l2_bytes // 2, _MOST_PACKED_BYTES) // (block_k * vectors * target.vector_bytes)),
         )
 
     def fault(self, problem: Problem, target: CpuTarget) -> str | None:
-        if self.rows % _ROW_GRAIN or self.vectors % len(problem.bs) or self.block_k % 16:
-            return "rows must be even, vectors must divide among the products, and block_k must be a multiple of 16"
-        return "it would need too many tasks" if self._tasks(problem, target).count > MOST_BLOCKS else None
+        if self.rows % _HEIGHTS or self.vectors % len(problem.bs) or self.block_k % 16:
+            return "rows must be a multiple of 3, vectors of the number of products, and block_k of 16"
+        return "it would need too many tasks" if self._tasks(problem, target).blocks > MOST_BLOCKS else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         return self._tasks(problem, target).cycles / CYCLES_PER_SECOND
@@ -77,7 +80,7 @@ class Packed(Schedule[CpuTarget]):
         kernel = _kernel(self, problem.signature(alignment_matters=False), target)
         tasks = self._tasks(problem, target)
         arguments = problem.arguments() | {"task_rows": tasks.rows, "task_columns": tasks.columns}
-        return Program(problem.slots, (Launch(kernel, tasks.count, arguments, tasks.threads),))
+        return Program(problem.slots, (Launch(kernel, tasks.blocks, arguments, tasks.threads),))
 
     def _tasks(self, problem: Problem, target: CpuTarget) -> _Tasks:
         """The cut into rectangles that should finish first: few enough to pack little, enough to share evenly."""
@@ -86,14 +89,9 @@ class Packed(Schedule[CpuTarget]):
         width = self.vectors * lanes // products
 
         def cycles(rows: int, columns: int) -> float:
-            multiply = ceil_div(rows, _ROW_GRAIN) * _ROW_GRAIN * columns * products * k / (2 * lanes)
+            multiply = ceil_div(rows, self.grain) * self.grain * columns * products * k / (2 * lanes)
             finish = rows * columns * (4 + problem.epilogue.work) / lanes
-            return (
-                TASK_CYCLES
-                + multiply
-                + finish
-                + (rows + columns * products) * k * size * _PACK_CYCLES_PER_BYTE
-            )
+            return TASK_CYCLES + multiply + finish + (rows + columns * products) * k * size * _PACK_CYCLES_PER_BYTE
 
         threads = useful_threads(problem.batches * cycles(m, n), target)
         options = []
@@ -103,7 +101,7 @@ class Packed(Schedule[CpuTarget]):
             tallest = _PARTIAL_SUM_BYTES // (columns * products * size * self.rows) * self.rows
             fewest_down = ceil_div(m, tallest)
             for down in range(fewest_down, min(ceil_div(m, self.rows), fewest_down + threads) + 1):
-                rows = ceil_div(m, down * _ROW_GRAIN) * _ROW_GRAIN
+                rows = ceil_div(m, down * self.grain) * self.grain
                 count = problem.batches * ceil_div(m, rows) * ceil_div(n, columns)
                 total = ceil_div(count, threads) * cycles(rows, columns)
                 options.append(_Tasks(total, rows, columns, count, min(threads, count)))
@@ -129,10 +127,7 @@ class _PackedWriter:
         # Transposing works on squares, so a column-major A is packed several strips at a time.
         self.a_rows = lcm(schedule.rows, self.lanes) if signature.a.contiguous_axis == ROWS else schedule.rows
         # A line of padding keeps rows and panels from falling into the same cache sets.
-        a_pitch, self.panel_pitch = (
-            schedule.block_k + self.line,
-            schedule.block_k * self.panel_width + self.line,
-        )
+        a_pitch, self.panel_pitch = (schedule.block_k + self.line, schedule.block_k * self.panel_width + self.line)
         self.packed_a = View(w, w.shared("packed_a", acc, self.a_rows * a_pitch), (a_pitch, 1))
         self.packed_b = w.shared("packed_b", acc, schedule.panels * self.panel_pitch)
         self.tile_size = schedule.rows * self.panel_width
@@ -156,11 +151,8 @@ class _PackedWriter:
                 self._pack_b(b.at(k, left), product, depth, panels)
             with w.loop("a_top", 0, rows, self.a_rows) as a_top:
                 w.comment("Pack the next rows of A.")
-                a, a_rows = (
-                    gemm.a(batch).at(top + a_top, k),
-                    w.let("a_rows", minimum(rows - a_top, self.a_rows)),
-                )
-                shape = (ceil_div(a_rows, _ROW_GRAIN) * _ROW_GRAIN, depth)
+                a, a_rows = (gemm.a(batch).at(top + a_top, k), w.let("a_rows", minimum(rows - a_top, self.a_rows)))
+                shape = (ceil_div(a_rows, self.schedule.grain) * self.schedule.grain, depth)
                 pack(a, self.packed_a.at, shape, self.lanes, 2 * self.lanes, prefetch=False)
                 with w.loop("strip", 0, a_rows, schedule.rows) as strip, w.loop("panel", 0, panels) as panel:
                     row, column = w.let("tile_row", a_top + strip), w.let("tile_column", panel * self.width)
@@ -205,23 +197,16 @@ class _PackedWriter:
                             view.prefetch(row, column)
 
     def _microkernel(
-        self,
-        strip: Value,
-        panel: Value,
-        height: Value,
-        depth: Value,
-        resume: Value,
-        kept: Value,
-        result: Value,
+        self, strip: Value, panel: Value, height: Value, depth: Value, resume: Value, kept: Value, result: Value
     ) -> None:
         """Multiplies a strip by a panel, adds the sums at `kept` if resuming, and leaves them at `result`."""
         w, lanes = self.w, self.lanes
         a, b = self.packed_a.at(strip, 0), self._panel(panel).at(0, 0)
         earlier, later = (View(w, self.sums, (self.panel_width, 1), at).at(0, 0) for at in (kept, result))
         columns = range(0, self.panel_width, lanes)
-        for rows in range(self.schedule.rows, 0, -_ROW_GRAIN):
+        for rows in range(self.schedule.rows, 0, -self.schedule.grain):
             w.comment(f"The microkernel for {rows} rows.")
-            with w.when(ceil_div(height, _ROW_GRAIN).equals(rows // _ROW_GRAIN)):
+            with w.when(ceil_div(height, self.schedule.grain).equals(rows // self.schedule.grain)):
                 zero = constant(0, self.gemm.acc, lanes)
                 sums = {(row, column): w.variable("sum", zero) for row in range(rows) for column in columns}
                 with w.loop("p", 0, depth, unroll=4 if rows == self.schedule.rows else 1) as p:
@@ -229,9 +214,7 @@ class _PackedWriter:
                     for row in range(rows):
                         left = w.let("left", a.read(row, p).splat(lanes))
                         for column in columns:
-                            w.assign(
-                                sums[row, column], w.multiply_add(left, right[column], sums[row, column])
-                            )
+                            w.assign(sums[row, column], w.multiply_add(left, right[column], sums[row, column]))
                 with w.when(resume):
                     for place, total in sums.items():
                         w.assign(total, total + earlier.read(*place, lanes))

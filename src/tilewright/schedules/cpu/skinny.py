@@ -41,9 +41,7 @@ class Skinny(Schedule[CpuTarget]):
     def fault(self, problem: Problem, target: CpuTarget) -> str | None:
         if self.rows not in (1, 2, 4):
             return "rows must be 1, 2 or 4"
-        return (
-            "it would need too many tasks" if problem.batches * problem.m * problem.n > MOST_BLOCKS else None
-        )
+        return "it would need too many tasks" if problem.batches * problem.m * problem.n > MOST_BLOCKS else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         return self._tasks(_wide(problem), target)[0] / CYCLES_PER_SECOND
@@ -112,9 +110,7 @@ def _dot_columns(gemm: Gemm, vectors: list[View], b: View, sums: View, columns: 
     w.comment(f"The columns of {b.buffer.name} are contiguous: take dot products with {streams} at a time.")
     whole = w.let("whole_k", gemm.k // lanes * lanes)
     with w.loop("column", 0, columns, streams) as column:
-        lines = [
-            b.transposed.inside(ROWS).at(minimum(column + line, columns - 1), 0) for line in range(streams)
-        ]
+        lines = [b.transposed.inside(ROWS).at(minimum(column + line, columns - 1), 0) for line in range(streams)]
         totals = [[w.variable("total", constant(0, gemm.acc, lanes)) for _ in lines] for _ in vectors]
         for first, last, unchecked in ((0, whole, (COLUMNS,)), (whole, gemm.k, ())):
             with w.loop("p", first, last, lanes) as p:
@@ -133,10 +129,7 @@ def _dot_columns(gemm: Gemm, vectors: list[View], b: View, sums: View, columns: 
 def _add_rows(gemm: Gemm, vectors: list[View], b: View, sums: View, columns: Value, lanes: int) -> None:
     w, streams = gemm.w, _REGISTERS // len(vectors) if b.is_contiguous(COLUMNS) else 1
     w.comment(f"Add multiples of the rows of {b.buffer.name}, {streams} at a time.")
-    whole_k, whole = (
-        w.let("whole_k", gemm.k // streams * streams),
-        w.let("whole_columns", columns // lanes * lanes),
-    )
+    whole_k, whole = (w.let("whole_k", gemm.k // streams * streams), w.let("whole_columns", columns // lanes * lanes))
     for first_k, last_k, depth in ((0, whole_k, streams), (whole_k, gemm.k, 1)):
         with w.loop("p", first_k, last_k, depth) as p:
             factors = [

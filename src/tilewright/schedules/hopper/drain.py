@@ -76,9 +76,7 @@ class Drain:
             self.gemm.w.comment(f"Finish the chunk at row {row}, column {column}.")
             self._fetch(finished=chunk, at_least=1)
             starts = range(column // 2, self.tiling.tile_n // 2, self.width // 2)
-            products = [
-                Tile.split(_LAYOUT, sums[row // isa.WGMMA_M][at : at + _CHUNK_REGISTERS]) for at in starts
-            ]
+            products = [Tile.split(_LAYOUT, sums[row // isa.WGMMA_M][at : at + _CHUNK_REGISTERS]) for at in starts]
             here = self.output.at(row, column)
             for number, result in enumerate(here.evaluate(products, self.fetched[chunk])):
                 if number in self.stores.maps:

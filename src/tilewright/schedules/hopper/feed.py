@@ -58,8 +58,7 @@ class Feed:
         return [
             [
                 w.let(
-                    f"{form.name}_batch",
-                    select(w.scalar(f"{form.name}_batch{axis}_stride", I64).equals(0), 0, index),
+                    f"{form.name}_batch", select(w.scalar(f"{form.name}_batch{axis}_stride", I64).equals(0), 0, index)
                 )
                 for axis, index in enumerate(batch)
             ]
@@ -84,9 +83,7 @@ class Feed:
                 place = stage * self.stage_elements + first_row * SLAB + (number * self.part + slab) * TILE_K
                 corner = (k, origin + first_row) if self.along_k else (origin + slab, k + first_row)
                 copy = isa.tma_load(len(tensor_map.box), bool(multicast))
-                self.w.call(
-                    copy, element(self.stages, place), barrier, tensor_map, *corner, *batch, *multicast
-                )
+                self.w.call(copy, element(self.stages, place), barrier, tensor_map, *corner, *batch, *multicast)
 
     def descriptor(self, first: Index) -> Value:
         """Describes stage 0 from row or column `first`."""

@@ -33,12 +33,8 @@ class _HopperWriter:
         self.gemm = Gemm(w, signature, I32)
         self.drain = Drain(self.gemm, tiling)
         self.stage_bytes = (tiling.tile_m + tiling.tile_n) * TILE_K * signature.a.dtype.size
-        stages = min(
-            _MOST_STAGES, (target.shared_bytes - w.shared_bytes - _BARRIER_BYTES) // self.stage_bytes
-        )
-        self.a = Feed(
-            w, [signature.a], COLUMNS, tiling.tile_m, tiling.cluster_n, stages, signature.batch_rank
-        )
+        stages = min(_MOST_STAGES, (target.shared_bytes - w.shared_bytes - _BARRIER_BYTES) // self.stage_bytes)
+        self.a = Feed(w, [signature.a], COLUMNS, tiling.tile_m, tiling.cluster_n, stages, signature.batch_rank)
         self.b = Feed(w, signature.bs, ROWS, tiling.tile_n, tiling.cluster_m, stages, signature.batch_rank)
         self.ring = Ring(w, stages, reading_warps=tiling.sharers * WARPS)
 
@@ -68,34 +64,28 @@ class _HopperWriter:
         warpgroup = w.let("warpgroup", self.warp // WARPS)
         producer_registers, consumer_registers = tiling.registers
         with w.role("Producer: one thread keeps the ring full.", warpgroup, 1, producer_registers):
-            with w.when(self.warp.equals(0)), w.when(w.result("elected", isa.ELECT).differs(0)):
+            elected = w.result("elected", isa.ELECT).differs(0)
+            with w.when(self.warp.equals(0) & elected):
                 self._produce()
         with w.role("Consumers: multiply, then finish.", warpgroup, tiling.consumers, consumer_registers):
             self._consume(w.let("consumer", warpgroup - 1))
 
         shape = f"{tiling.tile_m}x{tiling.tile_n}x{TILE_K}"
+        teamwork = "take tiles in turn" if tiling.pingpong else "share each tile"
         method = (
             f"Blocks are persistent: clusters of {tiling.cluster_m}x{tiling.cluster_n} walk through `tiles` "
             f"cluster tiles, in bands of `band_tiles` rows. A block makes {shape} steps through a ring of "
-            f"{self.ring.stages} stages. Its consumers {'take tiles in turn' if tiling.pingpong else 'share each tile'}."
+            f"{self.ring.stages} stages. Its consumers {teamwork}."
         )
-        variant = "_pingpong" * tiling.pingpong + f"_c{tiling.cluster_m}x{tiling.cluster_n}" * (
-            tiling.cluster > 1
-        )
+        variant = "_pingpong" * tiling.pingpong + f"_c{tiling.cluster_m}x{tiling.cluster_n}" * (tiling.cluster > 1)
         return w.finish(gemm.name("hopper", shape + variant), gemm.summary(method), starts_early=True)
 
     def _locate(self, tile: Value) -> tuple[list[Value], Value, Value]:
         """This block's part of a cluster's tile. It may lie wholly past the edge, where TMA reads zeros."""
         w, tiling, width = self.w, self.tiling, self.drain.width
         band = w.scalar("band_tiles", I32)
-        batch, row, column = self.gemm.locate(
-            tile, tiling.tile_m * tiling.cluster_m, width * tiling.cluster_n, band
-        )
-        return (
-            batch,
-            w.let("top", row + self.rank_m * tiling.tile_m),
-            w.let("left", column + self.rank_n * width),
-        )
+        batch, row, column = self.gemm.locate(tile, tiling.tile_m * tiling.cluster_m, width * tiling.cluster_n, band)
+        return (batch, w.let("top", row + self.rank_m * tiling.tile_m), w.let("left", column + self.rank_n * width))
 
     def _produce(self) -> None:
         w, tiling = self.w, self.tiling
@@ -130,8 +120,7 @@ class _HopperWriter:
 
             w.comment("Multiply. One step stays in flight while the one before it is handed back.")
             sums = [
-                w.variable("sums", Type(F32, tiling.tile_n // 2))
-                for _ in range(tiling.consumer_rows // isa.WGMMA_M)
+                w.variable("sums", Type(F32, tiling.tile_n // 2)) for _ in range(tiling.consumer_rows // isa.WGMMA_M)
             ]
             self._multiply(position, descriptors, sums, first_step=True)
             batch, row, column = self._locate(tile)
@@ -153,9 +142,7 @@ class _HopperWriter:
             drain.finish(sums)
         drain.stores.leave()
 
-    def _multiply(
-        self, position: Value, descriptors: tuple[Value, Value], sums: list[Value], first_step: bool
-    ) -> None:
+    def _multiply(self, position: Value, descriptors: tuple[Value, Value], sums: list[Value], first_step: bool) -> None:
         w, a, b = self.w, self.a, self.b
         stage = self.ring.wait(position)
         w.call(isa.WGMMA_FENCE)

@@ -12,9 +12,9 @@ from tilewright.program import Launch, Program
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.hopper.config import CHUNK, TILE_K, Tiling
-from tilewright.schedules.hopper.stores import staged_outputs
 from tilewright.schedules.hopper.feed import tensor_shape
 from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.schedules.hopper.stores import staged_outputs
 from tilewright.schedules.repack import repack
 from tilewright.target import CudaTarget
 from tilewright.writer.values import ceil_div
@@ -33,8 +33,8 @@ class Hopper(Tiling, Schedule[CudaTarget]):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CudaTarget) -> Iterator[Self]:
-        yield cls(128, 256, cluster_m=2)
-        yield cls(128, 128, pingpong=True, cluster_m=2)
+        yield cls(128, 256, cluster_m=2, deferred=True)
+        yield cls(128, 192, pingpong=True, cluster_m=2)
         yield cls(128, 128)
         yield cls(64, 128, consumers=1)
         yield cls(64, 64, consumers=1)
@@ -58,9 +58,7 @@ class Hopper(Tiling, Schedule[CudaTarget]):
     def _tiles(self, problem: Problem) -> int:
         """How many tiles there are for clusters to take."""
         width = self.tile_n // len(problem.bs) * self.cluster_n
-        return (
-            problem.batches * ceil_div(problem.m, self.tile_m * self.cluster_m) * ceil_div(problem.n, width)
-        )
+        return problem.batches * ceil_div(problem.m, self.tile_m * self.cluster_m) * ceil_div(problem.n, width)
 
     def cost(self, problem: Problem, target: CudaTarget) -> float:
         rounds = ceil_div(self._tiles(problem), target.multiprocessors // self.cluster)
@@ -79,17 +77,13 @@ class Hopper(Tiling, Schedule[CudaTarget]):
         matrices, launches, workspace = list(problem.matrices), [], 0
         for place, axis in enumerate(axes):
             if not _suits_tma(matrices[place], axis):
-                matrices[place], launch, workspace = repack(
-                    matrices[place], problem.batch, axis, workspace, target
-                )
+                matrices[place], launch, workspace = repack(matrices[place], problem.batch, axis, workspace, target)
                 launches.append(launch)
         problem = problem.with_matrices(matrices)
 
         signature, tiles = problem.signature(alignment_matters=True), self._tiles(problem)
         mapped = [problem.a, *problem.bs, *(problem.outputs[number] for number in staged_outputs(signature))]
-        arguments = problem.arguments() | {
-            f"{each.name}_map": tensor_shape(each, problem.batch) for each in mapped
-        }
+        arguments = problem.arguments() | {f"{each.name}_map": tensor_shape(each, problem.batch) for each in mapped}
         arguments |= {"tiles": tiles, "band_tiles": max(1, self.band_rows // (self.tile_m * self.cluster_m))}
         blocks = min(tiles, target.multiprocessors // self.cluster) * self.cluster
         launches.append(Launch(hopper_kernel(self, signature, target), blocks, arguments))
@@ -104,7 +98,5 @@ def _preferred_axis(matrix: Matrix) -> int:
 
 def _suits_tma(matrix: Matrix, axis: int) -> bool:
     return (
-        matrix.contiguous_axis == axis
-        and matrix.has_aligned_lines
-        and matrix.strides[1 - axis] >= matrix.shape[axis]
+        matrix.contiguous_axis == axis and matrix.has_aligned_lines and matrix.strides[1 - axis] >= matrix.shape[axis]
     )

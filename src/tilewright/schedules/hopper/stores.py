@@ -47,9 +47,7 @@ class Stores:
         self.rank = 2 + signature.batch_rank
         box = (CHUNK, WARP_ROWS, *[1] * signature.batch_rank)
         forms = {number: signature.outputs[number] for number in staged_outputs(signature)}
-        self.maps = {
-            number: self.w.tensor_map(f"{form.name}_map", form.dtype, box) for number, form in forms.items()
-        }
+        self.maps = {number: self.w.tensor_map(f"{form.name}_map", form.dtype, box) for number, form in forms.items()}
         self.deferred = tiling.deferred and len(self.maps) == 1
         warps = tiling.consumers * WARPS if self.maps else 0
         self.staging = self.w.shared("staging", U16, warps * self.slots * _SLOT, isa.SWIZZLE_ATOM_BYTES)
@@ -73,9 +71,7 @@ class Stores:
         w, tensor_map = self.w, self.maps[number]
         values = w.let("result", convert(w, result.joined(), F32))
         squares = (
-            self.held[chunk].squares
-            if self.deferred
-            else [w.variable("pairs", Type(U32, 4)) for _ in range(_SQUARES)]
+            self.held[chunk].squares if self.deferred else [w.variable("pairs", Type(U32, 4)) for _ in range(_SQUARES)]
         )
         for place, pairs in enumerate(squares):
             w.call(isa.round_pairs(tensor_map.dtype), pairs, values[8 * place : 8 * place + 8])
@@ -107,20 +103,13 @@ class Stores:
             w.call(isa.WARP_SYNC)
         for square, pairs in enumerate(parcel.squares):
             piece = (lane // WARP_ROWS + 2 * square) ^ lane % 8
-            w.call(
-                isa.STORE_MATRICES, element(self.staging, slot + lane % WARP_ROWS * CHUNK + piece * 8), pairs
-            )
+            w.call(isa.STORE_MATRICES, element(self.staging, slot + lane % WARP_ROWS * CHUNK + piece * 8), pairs)
         w.call(isa.ASYNC_FENCE)
         w.call(isa.WARP_SYNC)
         with w.when(w.result("elected", isa.ELECT).differs(0)):
             column, row, *batch = corner
             source = element(self.staging, slot)
             w.call(
-                isa.tma_store(self.rank),
-                source,
-                parcel.tensor_map,
-                column + parcel.column,
-                row + parcel.row,
-                *batch,
+                isa.tma_store(self.rank), source, parcel.tensor_map, column + parcel.column, row + parcel.row, *batch
             )
             w.call(isa.TMA_STORE_COMMIT)

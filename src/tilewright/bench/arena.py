@@ -1,0 +1,56 @@
+"""Where a race is run: how a device's data is made, who the peers are, and how calls are timed."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tilewright as tw
+from tilewright.bench.cases import Case, Inputs, Random, numpy_random
+from tilewright.runtimes.base import Device
+
+Contender: TypeAlias = Callable[[Inputs], Any]
+
+
+class Arena:
+    """Any device, with no peer. Subclasses add the peers that they know."""
+
+    cache_bytes = 64 << 20
+    """Operands are rotated until they exceed twice this."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def random(self) -> Random:
+        make = numpy_random()
+        return lambda *request: tw.to_device(make(*request), self.device)
+
+    def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
+        return {}
+
+    def timer(self, contender: Contender, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
+        """A function that makes `calls` calls, rotating through `sets`, and gives the seconds for each."""
+        turn = 0
+
+        def work() -> None:
+            nonlocal turn
+            for _ in range(calls):
+                turn += 1
+                contender(sets[turn % len(sets)])
+
+        return lambda: self.device.time(work) / calls
+
+    def settle(self, contender: Contender, inputs: Inputs) -> None:
+        """Runs before each timed turn."""
+
+
+def arena_for(device: Device) -> Arena:
+    if device.is_host:
+        from tilewright.bench.numpy_arena import NumpyArena
+
+        return NumpyArena(device)
+    if device.name.startswith("cuda") and importlib.util.find_spec("torch"):
+        from tilewright.bench.torch_arena import TorchArena
+
+        if TorchArena.is_usable():
+            return TorchArena(device)
+    return Arena(device)

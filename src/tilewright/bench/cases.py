@@ -1,0 +1,158 @@
+"""What to run: a product's sizes, types and layout, its epilogue, and seeded random data for it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.epilogue.expression import Expression
+from tilewright.ir.types import BOOL, F32, F64, DType, as_dtype
+
+LAYOUTS = ("nn", "nt", "tn", "tt")
+"""A's and then B's: `n` is row-major, and `t` is stored transposed."""
+_OPERAND_SHAPES = {
+    **dict.fromkeys(("row", "n", "1xn", "bias"), "row"),
+    **dict.fromkeys(("column", "mx1"), "column"),
+    **dict.fromkeys(("matrix", "mxn"), "matrix"),
+    "scalar": "scalar",
+}
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    @staticmethod
+    def parse(text: str) -> "Shape":
+        if not (
+            sizes := re.fullmatch(r"\s*([0-9]{1,12})\s*[x×*]\s*([0-9]{1,12})\s*[x×*]\s*([0-9]{1,12})\s*", text.lower())
+        ):
+            raise ValueError(f"--shape: expected MxNxK, such as 1024x4096x768, but got {text!r}")
+        return Shape(*map(int, sizes.groups()))
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+class OperandSpec(NamedTuple):
+    shape: str | float
+    """"row", "column", "matrix" or "scalar"; or the number itself."""
+    dtype: DType | None = None
+
+
+def operand_settings(expression: Expression | None, settings: Sequence[str]) -> dict[str, str]:
+    """Each NAME=VALUE, by name."""
+    names, given = expression.operands if expression else (), {}
+    for setting in settings:
+        name, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals or name not in names or name in given:
+            used = f"the epilogue uses {', '.join(names)}" if names else "there is no epilogue with operands"
+            raise ValueError(f"--operand: expected NAME=VALUE once for each name, but got {setting!r}; {used}")
+        given[name] = value
+    return given
+
+
+def as_number(text: str) -> float | None:
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return None
+
+
+def operand_specs(expression: Expression | None, settings: Sequence[str]) -> tuple[OperandSpec, ...]:
+    """An operand that is called bias, row, column, matrix or scalar needs no setting."""
+    given, specs = operand_settings(expression, settings), []
+    for name in expression.operands if expression else ():
+        shape, _, dtype = given.get(name, name).lower().partition(":")
+        if name in given and (number := as_number(shape)) is not None:
+            specs.append(OperandSpec(number))
+        elif shape in _OPERAND_SHAPES:
+            specs.append(OperandSpec(_OPERAND_SHAPES[shape], as_dtype(dtype, f"--operand {name}") if dtype else None))
+        else:
+            raise ValueError(f"--operand: give {name} a shape, with {name}=row, column, matrix, scalar or a number")
+    return tuple(specs)
+
+
+class Inputs(NamedTuple):
+    a: Any
+    bs: tuple[Any, ...]
+    operands: tuple[Any, ...]
+
+
+Random = Callable[[tuple[int, ...], DType, float], Any]
+"""Makes a dense array of a shape and a type. Floats are normal, with the given deviation."""
+
+
+def numpy_random(seed: int = 0) -> Random:
+    generator = np.random.default_rng(seed)
+
+    def make(shape: tuple[int, ...], dtype: DType, deviation: float) -> NDArray[Any]:
+        if not dtype.is_float:
+            least, greatest = (0, 1) if dtype is BOOL else dtype.limits
+            return generator.integers(max(least, -100), min(greatest, 100) + 1, shape).astype(dtype.numpy)
+        values = generator.standard_normal(shape, (F64 if dtype is F64 else F32).numpy)
+        return np.asarray(values * deviation, dtype.numpy)
+
+    return make
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: Shape
+    dtype: DType
+    layout: str = "nn"
+    epilogue: Expression | None = None
+    operands: tuple[OperandSpec, ...] = ()
+    gate: Expression | None = None
+    """The activation of a gated product."""
+    schedule: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.shape} {self.dtype} {self.layout}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.shape.m * self.shape.n * self.shape.k * (2 if self.gate else 1)
+
+    @property
+    def input_bytes(self) -> int:
+        m, n, k = self.shape
+        matrices = sum(spec.shape == "matrix" for spec in self.operands)
+        return self.dtype.size * (m * k + k * n * (2 if self.gate else 1) + matrices * m * n)
+
+    def inputs(self, random: Random) -> Inputs:
+        m, n, k = self.shape
+        # Weights scaled as a model's are keep an activation in its interesting range.
+        deviation = max(k, 1) ** -0.5 if self.epilogue or self.gate else 1.0
+
+        def factor(shape: tuple[int, int], layout: str, deviation: float) -> Any:
+            return (
+                random(shape[::-1], self.dtype, deviation).T if layout == "t" else random(shape, self.dtype, deviation)
+            )
+
+        def operand(spec: OperandSpec) -> Any:
+            if not isinstance(spec.shape, str):
+                return spec.shape
+            shape = {"row": (n,), "column": (m, 1), "matrix": (m, n), "scalar": ()}[spec.shape]
+            return random(shape, spec.dtype or (self.dtype if self.dtype.size > 1 else F32), 1.0)
+
+        bs = tuple(factor((k, n), self.layout[1], deviation) for _ in range(2 if self.gate else 1))
+        return Inputs(factor((m, k), self.layout[0], 1.0), bs, tuple(map(operand, self.operands)))
+
+    def arguments(self, inputs: Inputs) -> Mapping[str, Any]:
+        """For `tw.plan` and `tw.check`, after A and the first B."""
+        same = {"epilogue": self.epilogue, "operands": inputs.operands, "schedule": self.schedule}
+        return same | ({"up": inputs.bs[1], "activation": self.gate} if self.gate else {})
+
+    def evaluate(self, inputs: Inputs, multiply: Callable[[Any, Any], Any], library: Mapping[str, Any]) -> Any:
+        """The same computation, step by step, with another library's functions."""
+        value = multiply(inputs.a, inputs.bs[0])
+        if self.gate:
+            value = self.gate.apply(library, value) * multiply(inputs.a, inputs.bs[1])
+        return self.epilogue.apply(library, value, *inputs.operands) if self.epilogue else value

@@ -1,0 +1,65 @@
+"""The CPU, against NumPy on the same number of threads."""
+
+import importlib
+import importlib.util
+import math
+import time
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from tilewright.bench.arena import Arena, Contender
+from tilewright.bench.cases import Case, Inputs, Random, numpy_random
+from tilewright.epilogue.expression import TILEWRIGHT
+from tilewright.runtimes.base import Device
+from tilewright.target import CpuTarget
+
+_SPIN_SECONDS = 0.12
+"""OpenBLAS's threads spin for about this long after a call."""
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    if importlib.util.find_spec("scipy") is None:
+        raise ValueError("NumPy has no erf to compare the exact GELU with; install SciPy, or use gelu(x, tanh)")
+    return 0.5 * x * (1 + importlib.import_module("scipy.special").erf(x * math.sqrt(0.5)))
+
+
+# As a NumPy user would write them, in the array's own type.
+_LIBRARY = {
+    **TILEWRIGHT,
+    "gelu": _gelu,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "cast": lambda x, dtype: x.astype(dtype.numpy),
+}
+
+
+class NumpyArena(Arena):
+    cache_bytes = 160 << 20
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        assert isinstance(device.target, CpuTarget)
+        threadpool_limits(device.target.threads, "blas")
+
+    def random(self) -> Random:
+        return numpy_random()
+
+    def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
+        dtype = case.dtype
+        if dtype.size >= 4 or (dtype.is_integer and dtype.size > 1):
+            return {"NumPy": lambda inputs: case.evaluate(inputs, np.matmul, _LIBRARY)}
+
+        def through_f32(inputs: Inputs) -> Any:
+            result = case.evaluate(inputs, lambda a, b: a.astype(np.float32) @ b.astype(np.float32), _LIBRARY)
+            return result.astype(dtype.numpy) if dtype.size == 2 and not isinstance(result, tuple) else result
+
+        return {"NumPy via f32": through_f32}
+
+    def settle(self, contender: Contender, inputs: Inputs) -> None:
+        """Lets the other side's threads go to sleep, and wakes this side's."""
+        time.sleep(_SPIN_SECONDS)
+        contender(inputs)

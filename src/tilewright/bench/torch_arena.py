@@ -1,0 +1,124 @@
+"""An NVIDIA GPU, against cuBLAS through PyTorch. Both sides are replayed from CUDA graphs."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tilewright.bench.arena import Arena, Contender
+from tilewright.bench.cases import Case, Inputs, OperandSpec, Random
+from tilewright.epilogue.expression import PRODUCT, TILEWRIGHT, Term
+from tilewright.ir.types import BOOL, I8, DType
+from tilewright.runtimes.base import Device
+
+
+def _torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.numpy.name)
+
+
+def _extreme(pairwise: Callable[..., Any], bound: str) -> Callable[[Any, Any], Any]:
+    def apply(*args: Any) -> Any:
+        x, y = sorted(args, key=lambda arg: not torch.is_tensor(arg))
+        return pairwise(x, y) if torch.is_tensor(y) else x.clamp(**{bound: y})
+
+    return apply
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    return torch.nn.functional.gelu(x, approximate=approximate)
+
+
+_LIBRARY: dict[str, Any] = {
+    **{name: getattr(torch.nn.functional, name, None) or getattr(torch, name, None) for name in TILEWRIGHT},
+    "gelu": _gelu,
+    "maximum": _extreme(torch.maximum, "min"),
+    "minimum": _extreme(torch.minimum, "max"),
+    "cast": lambda x, dtype: x.to(_torch_type(dtype)),
+}
+
+
+def _with_bias_folded(case: Case) -> tuple[Case, int] | None:
+    """If the product is only used as `acc + row`: the case with `acc` for that sum, and the row's number."""
+    if case.epilogue is None or case.gate or not case.dtype.is_float:
+        return None
+    product, root = Term("name", PRODUCT), case.epilogue.root
+    for number, (name, spec) in enumerate(zip(case.epilogue.operands, case.operands, strict=True)):
+        sums = [Term("operator", operator.add, (product, Term("name", name))[::order]) for order in (1, -1)]
+        if spec == OperandSpec("row") and sum(term in sums for term in root.walk()) == root.walk().count(product):
+            return replace(case, epilogue=replace(case.epilogue, root=_replaced(root, sums, product))), number
+    return None
+
+
+def _replaced(term: Term, old: list[Term], new: Term) -> Term:
+    return new if term in old else replace(term, args=tuple(_replaced(arg, old, new) for arg in term.args))
+
+
+class TorchArena(Arena):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        torch.cuda.set_device(device.index)
+
+    @staticmethod
+    def is_usable() -> bool:
+        return bool(torch.cuda.is_available())
+
+    def random(self) -> Random:
+        generator = torch.Generator(self.device.name).manual_seed(0)
+        where = {"generator": generator, "device": self.device.name}
+
+        def make(shape: tuple[int, ...], dtype: DType, deviation: float) -> Any:
+            if dtype.is_float:
+                return (torch.randn(shape, **where) * deviation).to(_torch_type(dtype))
+            least, greatest = (0, 1) if dtype is BOOL else dtype.limits
+            return torch.randint(max(least, -100), min(greatest, 100) + 1, shape, **where).to(_torch_type(dtype))
+
+        return make
+
+    def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
+        m, n, k = case.shape
+        takes_int8 = case.dtype is I8 and m > 16 and n % 8 == k % 8 == 0 and case.layout == "nt"
+        if not (takes_int8 or (case.dtype.is_float and case.dtype.size > 1)):
+            return {}
+        multiply, folded = torch._int_mm if takes_int8 else torch.mm, _with_bias_folded(case)
+
+        def eager(inputs: Inputs) -> Any:
+            if folded is None:
+                return case.evaluate(inputs, multiply, _LIBRARY)
+            return folded[0].evaluate(inputs, lambda a, b: torch.addmm(inputs.operands[folded[1]], a, b), _LIBRARY)
+
+        peers: dict[str, Contender] = {"eager PyTorch" if case.epilogue or case.gate else "cuBLAS": eager}
+        product = Term("name", PRODUCT)
+        fused = {
+            Term("call", "relu", (product,)): False,
+            Term("call", "gelu", (product, Term("constant", "tanh"))): True,
+        }
+        if folded and folded[0].epilogue and (use_gelu := fused.get(folded[0].epilogue.root)) is not None:
+            peers["cuBLASLt fused"] = lambda x: torch._addmm_activation(x.operands[0], x.a, x.bs[0], use_gelu=use_gelu)
+        if compiled:
+            peers["torch.compile"] = _compiled(eager)
+        return peers
+
+    def timer(self, contender: Contender, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
+        graph, calls = torch.cuda.CUDAGraph(), -(-calls // len(sets)) * len(sets)
+        with torch.cuda.graph(graph):
+            for turn in range(calls):
+                contender(sets[turn % len(sets)])
+        graph.replay()
+        return lambda: self.device.time(graph.replay) / calls
+
+
+def _compiled(eager: Contender) -> Contender:
+    """Max-autotune. It is traced to plain operators first, so the expression's walker cannot break the graph."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    optimised: list[Any] = []
+
+    def run(inputs: Inputs) -> Any:
+        if not optimised:
+            graph = make_fx(lambda *fields: eager(Inputs(*fields)))(*inputs)
+            optimised.append(torch.compile(graph, mode="max-autotune-no-cudagraphs", dynamic=False))
+        return optimised[0](*inputs)
+
+    return run

@@ -1,0 +1,43 @@
+"""tw.reference."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.request import make_request
+from tilewright.api.staging import Staging
+from tilewright.arrays.lookup import KINDS
+from tilewright.checking.blocks import Blocks
+from tilewright.checking.bounds import Bounded, Evaluator
+from tilewright.ir.types import F64
+
+
+def stage(a: Any, b: Any, same: dict[str, Any]) -> Staging:
+    """Checks the arguments as `tw.matmul` would. `out` is allowed, and left alone."""
+    return Staging(make_request(a, b, **{name: value for name, value in same.items() if name != "out"}), None)
+
+
+def reference(a: Any, b: Any, **same: Any) -> Any:
+    """What `tw.matmul(a, b, **same)` should give, in f64, or in int64 where all is integer.
+
+    It is not rounded to `out_dtype`. On the host NumPy computes it; on a CUDA GPU the sums come from a
+    deliberately simple kernel. With `up=` and `activation=`, it is the answer for `tw.gated_matmul`.
+    """
+    staging = stage(a, b, same)
+    meaning, epilogue, blocks = staging.meaning, staging.meaning.epilogue, Blocks(staging)
+    dtypes = [F64 if epilogue.dtypes[each].is_float else epilogue.dtypes[each] for each in epilogue.formula.results]
+    answers = [np.empty(blocks.shape, dtype.numpy) for dtype in dtypes]
+    evaluator = Evaluator(meaning, staging.request.scalars, with_bounds=False)
+    for block in blocks.walk((range(meaning.m), range(meaning.n))):
+        with np.errstate(all="ignore"):
+            results = evaluator.results([Bounded(sums, sums, sums) for sums in block.sums], block.arrays)
+        for answer, result in zip(answers, results, strict=True):
+            answer[block.place] = result.value
+
+    kind, place, presented = KINDS[type(a)], staging.inputs[0].place, []
+    for answer, dtype in zip(answers, dtypes, strict=True):
+        array, address = kind.allocator(meaning.shape, dtype, place)()
+        if answer.size:
+            staging.inputs[0].device.upload(address, answer, kind.stream_reader(place)())
+        presented.append(kind.present(array, a))
+    return tuple(presented) if epilogue.formula.returns_tuple else presented[0]

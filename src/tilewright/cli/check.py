@@ -1,0 +1,63 @@
+"""tilewright check."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+from tilewright.bench.arena import Arena
+from tilewright.bench.race import check_only
+from tilewright.cli import options
+from tilewright.cli.display import describe_case, describe_report, print_json, print_table, with_progress
+from tilewright.cli.files import read_array, read_product
+from tilewright.ir.types import as_dtype
+
+_SHAPES = ("1x515x300", "67x131x301", "520x392x264")
+_DTYPES = ("f32", "f16", "bf16", "i8")
+
+
+def check(
+    files: Annotated[list[Path] | None, typer.Argument(metavar="[A.npy B.npy D.npy...]")] = None,
+    device: options.DeviceName = None,
+    shapes: options.Shapes = None,
+    dtypes: options.Dtypes = None,
+    layouts: options.Layouts = None,
+    epilogue: options.EpilogueText = None,
+    operands: options.Operands = None,
+    gate: options.Gate = None,
+    schedule: options.ScheduleName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check a device's kernels on random data; or, given files, that D is the product of A and B."""
+    if files:
+        if len(files) < 3 or shapes or layouts or gate or schedule or len(dtypes or ()) > 1:
+            raise ValueError(
+                "with files, give A, B and the result, at most one --dtype, and no options for random data"
+            )
+        dtype = as_dtype(dtypes[0], "--dtype") if dtypes else None
+        a, b, same = read_product(files[0], files[1], dtype, epilogue, operands or ())
+        report = tw.check(tuple(read_array(path, dtype) for path in files[2:]), a, b, device=device, **same)
+        (print_json if as_json else print)(describe_report(report) if as_json else report)
+        raise typer.Exit(not report.ok)
+
+    arena = Arena(options.best_device(device))
+    cases = options.make_cases(
+        shapes or _SHAPES, dtypes or _DTYPES, layouts or ("nn", "nt"), epilogue, operands, gate, schedule
+    )
+    outcomes = [check_only(case, arena) for case in with_progress(cases)]
+    failures = [outcome for outcome in outcomes if not outcome.report.ok]
+    if as_json:
+        rows = [describe_case(each.case) | {"kernel": each.kernel} | describe_report(each.report) for each in outcomes]
+        print_json({"device": arena.device.name, "ok": not failures, "results": rows})
+    else:
+        print(f"{arena.device.name}: {arena.device.description}")
+        verdicts = (("ok" if each.report else "FAILED") + " (sampled)" * each.report.sampled for each in outcomes)
+        cells = ((str(each.case), each.kernel, f"{each.report.relative_error:.1e}") for each in outcomes)
+        print_table(
+            ("case", "kernel", "error", "verdict"), ((*row, word) for row, word in zip(cells, verdicts, strict=True))
+        )
+        for outcome in failures:
+            print(f"{outcome.case}: {outcome.report}")
+        print(f"{len(outcomes) - len(failures)} of {len(outcomes)} cases are right.")
+    raise typer.Exit(bool(failures))

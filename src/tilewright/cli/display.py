@@ -1,0 +1,56 @@
+"""Tables, progress and JSON."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from tilewright.bench.cases import Case
+from tilewright.checking.verdict import Report
+
+_UNBOUNDED_WIDTH = 400
+
+
+def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
+    """The bar is redrawn only between cases: a thread to animate it would disturb the timings."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=str(case), completed=done, refresh=True)
+            yield case
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, width=None if Console().is_terminal else _UNBOUNDED_WIDTH).print(table)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def describe_case(case: Case) -> dict[str, Any]:
+    fusion = {"epilogue": case.epilogue and case.epilogue.text, "gated": case.gate and case.gate.text}
+    return case.shape._asdict() | {"dtype": case.dtype.name, "layout": case.layout} | fusion
+
+
+def describe_report(report: Report) -> dict[str, Any]:
+    error = report.relative_error if math.isfinite(report.relative_error) else None
+    return {"ok": report.ok, "error": error, "sampled": report.sampled, "report": report.text}
+
+
+def scaled(value: float, unit: str) -> str:
+    """With a metric prefix, and three or four digits."""
+    power = min(5, max(-3, math.floor(math.log10(value) / 3))) if value > 0 else 0
+    mantissa = value / 1000**power
+    return f"{mantissa:.{1 if mantissa >= 10 else 2}f} {'nµm kMGTP'[power + 3].strip()}{unit}"

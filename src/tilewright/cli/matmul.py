@@ -1,0 +1,43 @@
+"""tilewright matmul."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+import tilewright as tw
+from tilewright.cli.display import print_json
+from tilewright.cli.files import read_product, write_array
+from tilewright.cli.options import AsJson, DeviceName, EpilogueText, Operands, ScheduleName
+from tilewright.ir.types import as_dtype
+
+
+def matmul(
+    a: Annotated[Path, Argument(metavar="A.npy")],
+    b: Annotated[Path, Argument(metavar="B.npy")],
+    outputs: Annotated[list[Path], Option("--output", "-o", metavar="D.npy", help="One for each result.")],
+    device: DeviceName = None,
+    dtype: Annotated[str | None, Option(help="Convert A and B to this type first.")] = None,
+    out_dtype: Annotated[str | None, Option(help="The result's type.")] = None,
+    epilogue: EpilogueText = None,
+    operands: Operands = None,
+    schedule: ScheduleName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Multiply two .npy files."""
+    left, right, same = read_product(a, b, as_dtype(dtype, "--dtype") if dtype else None, epilogue, operands or ())
+    plan = tw.plan(left, right, out_dtype=out_dtype, device=device, schedule=schedule, **same)
+    returned = plan(left, right, *same["operands"])
+    results = [np.asarray(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
+    if len(results) != len(outputs) or len(set(outputs)) != len(outputs):
+        raise ValueError(f"--output: give a different file for each of the {len(results)} results")
+    written = []
+    for path, result in zip(outputs, results, strict=True):
+        write_array(path, result)
+        written.append({"file": str(path), "shape": result.shape, "dtype": result.dtype.name})
+    if as_json:
+        print_json({"kernel": plan.name, "results": written})
+    else:
+        for each in written:
+            print(f"Wrote {each['file']}: {each['shape']} {each['dtype']}, by {plan.name}")
