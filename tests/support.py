@@ -1,0 +1,195 @@
+"""Data, layouts and oracles that the tests share. The oracle is always NumPy, in f64 or int64."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+F64, F32, F16, BF16 = map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
+E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
+I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+BOOL = np.dtype(bool)
+NARROW_FLOATS = (F16, BF16, E4M3, E5M2)
+FLOATS = (F64, F32, *NARROW_FLOATS)
+INTEGERS = (I8, U8, I16, U16, I32, U32, I64, U64)
+
+WITHOUT_64_BITS = ("webgpu",)
+
+
+def require(device, *dtypes):
+    """Skips the test if the device lacks one of these types."""
+    if device in WITHOUT_64_BITS and any(np.dtype(each).itemsize == 8 for each in dtypes):
+        pytest.skip(f"{device} has no 64-bit types")
+
+
+def integers(shape, dtype=F32, seed=0):
+    """Small whole numbers: every type holds them, and their sums are exact in any order."""
+    shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
+    low, high = {"b": (0, 2), "u": (0, 5)}.get(dtype.kind, (-4, 5))
+    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
+
+
+def normal(shape, dtype=F32, seed=0):
+    shape = np.broadcast_shapes(shape)
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def factors(m=13, n=37, k=19, dtype=F32, seed=0):
+    return integers((m, k), dtype, seed + 100), integers((k, n), dtype, seed + 200)
+
+
+def host(x):
+    if isinstance(x, tw.Array):
+        return x.numpy()
+    if type(x).__module__ == "torch":
+        return x.cpu().double().numpy()
+    return np.asarray(x)
+
+
+def wide(x):
+    x = host(x)
+    with np.errstate(invalid="ignore"):
+        return x if x.dtype == U64 else x.astype(I64 if x.dtype.kind in "iub" else F64)
+
+
+def product(a, b):
+    return wide(a) @ wide(b)
+
+
+def assert_equal(result, expected, dtype=None):
+    """The same shape and values, with NaN equal to NaN. `dtype` is the type that the result must have."""
+    assert dtype is None or result.dtype == dtype
+    result, expected = wide(result), wide(expected)
+    assert result.shape == expected.shape
+    np.testing.assert_array_equal(result, expected)
+
+
+def assert_close(result, expected, tolerance=1e-5):
+    result = wide(result)
+    assert result.shape == expected.shape
+    np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
+
+
+def elementwise(function, *arrays, device, dtype=None, **options):
+    """Runs `function` on vectors, as the epilogue of an empty product of `dtype` factors."""
+    dtype = arrays[0].dtype if dtype is None else dtype
+    a, b = np.zeros(0, dtype), np.zeros((0, len(arrays[0])), dtype)
+    return tw.matmul(a, b, epilogue=lambda _, *xs: function(*xs), operands=arrays, device=device, **options)
+
+
+class Mirror:
+    """A device's copy of a contiguous array. Calling it with a view of the array gives that view of the copy."""
+
+    def __init__(self, whole, device):
+        self._address, self._copy = whole.ctypes.data, tw.to_device(whole, device)
+
+    def __call__(self, view):
+        memory, strides = self._copy._memory, tuple(stride // view.itemsize for stride in view.strides)
+        address = memory.address + view.ctypes.data - self._address
+        return tw.Array(replace(memory, address=address, shape=view.shape, strides=strides))
+
+    def numpy(self):
+        return self._copy.numpy()
+
+
+LAYOUTS = ("rows", "columns", "offset", "padded", "padded columns", "stepped", "reversed")
+_BAND = 256
+
+
+def _arrange(shape, layout):
+    """How many elements a layout takes, and a function that finds the matrices among them."""
+    *batch, rows, columns = shape
+    if layout.endswith("columns"):
+        size, find = _arrange((*batch, columns, rows), layout.replace("columns", "").strip() or "rows")
+        return size, lambda flat: find(flat).swapaxes(-1, -2)
+    outer, index = {
+        "padded": ((rows + 2, columns // 16 * 16 + 32), np.s_[..., 1 : rows + 1, 16 : columns + 16]),
+        "stepped": ((2 * rows, 3 * columns), np.s_[..., ::2, ::3]),
+        "reversed": ((rows, columns), np.s_[..., ::-1, ::-1]),
+    }.get(layout, ((rows, columns), ...))
+    start, size = _BAND + (layout == "offset"), int(np.prod([*batch, *outer]))
+    return size + 2 * _BAND, lambda flat: flat[start : start + size].reshape(*batch, *outer)[index]
+
+
+class Guarded:
+    """Matrices on a device in one of `LAYOUTS`, with NaN (or 99) before, after and between their elements."""
+
+    def __init__(self, values, device, layout="rows"):
+        size, self._find = _arrange(values.shape, layout)
+        self._before = np.full(size, np.nan if values.dtype in FLOATS else 99).astype(values.dtype)
+        self._find(self._before)[...] = values
+        self._mirror = Mirror(self._before, device)
+        self.array = self._mirror(self._find(self._before))
+
+    @classmethod
+    def blank(cls, shape, dtype, device, layout="rows"):
+        return cls(np.full(shape, np.nan if dtype in FLOATS else 99).astype(dtype), device, layout)
+
+    def numpy(self):
+        """The matrices as they are now. Fails if anything round them has been written."""
+        now, expected = self._mirror.numpy(), self._before.copy()
+        self._find(expected)[...] = self._find(now)
+        assert np.array_equal(now.view(np.uint8), expected.view(np.uint8)), "a guard band was overwritten"
+        return self._find(now)
+
+
+def put(values, device, layout="rows"):
+    return Guarded(values, device, layout).array
+
+
+def check_product(a, b, device, layouts=("rows", "rows", "rows"), dtype=None, **options):
+    """Multiplies whole numbers between guard bands, and expects the exact answer, rounded to `dtype`."""
+    expected, dtype = product(a, b), a.dtype if dtype is None else dtype
+    out = Guarded.blank(expected.shape, dtype, device, layouts[2])
+    tw.matmul(put(a, device, layouts[0]), put(b, device, layouts[1]), out=out.array, device=device, **options)
+    assert_equal(out.numpy(), expected.astype(dtype))
+
+
+def start_python(script, **environment):
+    """A fresh interpreter, which can import this module."""
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env=os.environ | {"PYTHONPATH": paths} | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    """What it printed. It must end, and succeed."""
+    try:
+        output, errors = process.communicate(timeout=180)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output.strip()
+
+
+def every_value(dtype):
+    return np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def rounding_cases(source, dtype):
+    """Each value of a narrow float, each tie and its two neighbours in `source`; and what they round to."""
+    values = wide(every_value(dtype))
+    values = values[np.isfinite(values) & ~np.signbit(values)]
+    beyond = np.nan if dtype == E4M3 else np.inf
+    above = np.append(values[1:], beyond)
+    ties = (values + np.diff(values, append=2 * values[-1] - values[-2]) / 2).astype(source)
+    even = np.where(np.arange(len(values)) % 2, above, values)
+    limits = np.finfo(source)
+    extremes = np.array([limits.smallest_subnormal, limits.max, np.inf, np.nan], source)
+    x = np.concatenate([values.astype(source), np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf), extremes])
+    expected = np.concatenate([values, values, even, above, [0, beyond, beyond, np.nan]])
+    return np.concatenate([x, -x]), np.concatenate([expected, -expected])

@@ -1,0 +1,216 @@
+"""Each kind of array goes in, and the result is of `a`'s kind."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from support import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, assert_equal, factors, integers, product
+
+import tilewright as tw
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+class Producer:
+    """An array known only through DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+class OldProducer(Producer):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+def test_lists_and_buffers():
+    assert_equal(tw.matmul([[1, 2], [3, 4]], [[5], [7]]), [[19], [43]], I64)
+    assert_equal(tw.matmul(((0.5, 2),), [4, 3], c=[1]), [9], F64)
+    a, b = factors()
+    assert_equal(tw.matmul(memoryview(a), b), product(a, b), F32)
+
+
+def swapped(x):
+    return x.astype(x.dtype.newbyteorder())
+
+
+def field(x):
+    records = np.zeros(x.shape, [("tag", "u1"), ("value", x.dtype)])
+    records["value"] = x
+    return records["value"]
+
+
+def at_an_odd_address(x):
+    return np.frombuffer(bytearray(1) + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+@pytest.mark.parametrize("awkward", [swapped, field, at_an_odd_address])
+def test_awkward_numpy_memory(device, awkward):
+    for seed in range(2):
+        (a, b), c = factors(67, 45, 35, seed=seed), integers((67, 45), seed=seed)
+        assert_equal(tw.matmul(awkward(a), awkward(b), device=device), product(a, b), F32)
+        out = awkward(c)
+        assert tw.matmul(a, b, c=out, out=out, device=device) is out
+        assert_equal(out, product(a, b) + c)
+
+
+def test_read_only_inputs_and_memory_maps(device, tmp_path):
+    a, b = factors()
+    np.save(tmp_path / "a.npy", a)
+    b.flags.writeable = False
+    assert_equal(tw.matmul(np.load(tmp_path / "a.npy", mmap_mode="r"), b, device=device), product(a, b))
+
+
+def test_results_are_fresh_and_arguments_are_not_kept(device):
+    a, b = factors(3, 11, 23)
+    first, second = tw.matmul(a, b, device=device), tw.matmul(a, b, device=device)
+    assert first.flags.writeable and first.flags.c_contiguous and not np.shares_memory(first, second)
+    references = [weakref.ref(each) for each in (a, b, first, second)]
+    del a, b, first, second
+    gc.collect()
+    assert all(reference() is None for reference in references)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16, E4M3, I8], ids=str)
+def test_torch_tensors(device, torch, dtype):
+    a, b = factors(dtype=dtype)
+    x, y = (torch.from_numpy(each.astype(F32)).to(getattr(torch, dtype.name)) for each in (a, b))
+    for _ in range(2):
+        result = tw.matmul(x, y, device=device)
+        assert result.dtype == {E4M3: torch.float32, I8: torch.int32}.get(dtype, x.dtype)
+        assert result.is_cpu and result.is_contiguous()
+        assert_equal(result, product(a, b))
+
+
+@pytest.mark.parametrize("shapes", [((7,), (7,)), ((2, 1, 3, 7), (7, 5)), ((0, 7), (7, 5)), ((3, 0), (0, 5))])
+def test_torch_shapes(torch, shapes):
+    a, b = map(integers, shapes)
+    for _ in range(2):
+        assert_equal(tw.matmul(torch.from_numpy(a), torch.from_numpy(b)), product(a, b), torch.float32)
+
+
+def test_torch_views_and_options(torch):
+    a, w, c = (torch.from_numpy(integers(shape)) for shape in [(15, 22), (37, 19), (37,)])
+    result = tw.matmul(a[2:, 3:], w.T, c=c.expand(13, 37), out_dtype=torch.float16, device=torch.device("cpu"))
+    assert_equal(result, product(a[2:, 3:], w.T) + c.numpy(), torch.float16)
+
+
+def test_a_lazily_negated_tensor(torch):
+    a, b = map(torch.from_numpy, factors())
+    pairs = torch.complex(a, a)
+    assert_equal(tw.matmul(pairs.imag, b), product(a, b))
+    assert_equal(tw.matmul(pairs.conj().imag, b), -product(a, b))
+
+
+def test_the_result_is_of_the_first_arguments_kind(torch):
+    a, b = factors()
+    kinds = {np.ndarray: np.array, torch.Tensor: torch.tensor, tw.Array: lambda x: tw.to_device(x, "cpu")}
+    for kind, make in kinds.items():
+        for make_other in kinds.values():
+            result = tw.matmul(make(a), make_other(b))
+            assert type(result) is kind
+            assert_equal(result, product(a, b))
+
+
+def test_gradients_are_never_dropped_silently(torch):
+    a, b = map(torch.from_numpy, factors())
+    weight = torch.nn.Parameter(b)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_equal(tw.matmul(a, weight, out=torch.empty(13, 37)), product(a, b))
+        with pytest.raises(TypeError, match=r"^b: .*gradients"):
+            tw.matmul(a, weight)
+
+
+def test_autograd_notices_that_out_was_overwritten(torch):
+    a, b = map(torch.from_numpy, factors())
+    for _ in range(2):
+        out = torch.ones(13, 37)
+        loss = (torch.ones(1, requires_grad=True) * out).sum()
+        tw.matmul(a, b, out=out)
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+
+
+def test_tensors_without_plain_memory_are_refused(torch):
+    a, b = map(torch.from_numpy, factors())
+    tw.matmul(a, b)
+    with pytest.raises(TypeError, match=r"^a: .*sparse"):
+        tw.matmul(a.to_sparse(), b)
+    with pytest.raises(tw.UnavailableError, match=r"^b: .*meta"):
+        tw.matmul(a, b.to("meta"))
+    with pytest.raises(TypeError, match=r"^a: "):
+        torch.vmap(lambda x: tw.matmul(x, b))(a.expand(2, 13, 19))
+
+
+@pytest.mark.parametrize("producer", [Producer, OldProducer])
+def test_dlpack_producers(device, producer):
+    (a, b), out = factors(15, 37, 19), np.zeros((13, 37), F32)
+    assert_equal(tw.matmul(producer(a[2:]), producer(b), device=device), product(a[2:], b), F32)
+    tw.matmul(a[2:], b, out=producer(out), device=device)
+    assert_equal(out, product(a[2:], b))
+
+
+def test_dlpack_refusals():
+    (a, b), out = factors(), np.zeros((13, 37), F32)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        tw.matmul(a, b, out=Producer(out))
+    with pytest.raises(TypeError, match=r"^a: .*not supported"):
+        tw.matmul(Producer(a.astype(np.complex64)), b)
+
+
+def test_an_array_stays_on_its_device(device):
+    a, b = factors()
+    x, y = tw.to_device(a, device), tw.to_device(b, device)
+    assert (x.shape, x.dtype, x.T.shape) == ((13, 19), F32, (19, 13))
+    assert x.device.partition(":")[0] == device
+    assert x.device in [each.name for each in tw.devices()]
+    assert "(13, 19)" in repr(x)
+    result = x @ y @ y.T
+    assert (type(result), result.device) == (tw.Array, x.device)
+    assert_equal(result, product(product(a, b), b.T), F32)
+    assert_equal(x @ b, product(a, b))
+    assert type(a @ y) is np.ndarray
+    assert_equal(a @ y, product(a, b))
+
+
+def test_to_device_and_numpy_both_copy(device):
+    a = integers((3, 5))
+    x, original = tw.to_device(a, device), a.copy()
+    a += 1
+    x.numpy()[...] = 9
+    assert_equal(x, original)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, E5M2, I8, I32, bool], ids=str)
+def test_to_device_keeps_values_whatever_the_layout(device, dtype):
+    x = integers((4, 5, 6), dtype)
+    for view in (x, x.T, x[::-1, 1:, ::2], np.broadcast_to(x[0, :, :1], (2, 5, 3)), x[:0], x[1, 2, 3, ...]):
+        assert_equal(tw.to_device(view, device), view, dtype)
+        assert_equal(tw.to_device(view, device).T, view.T)
+        assert_equal(tw.to_device(tw.to_device(view, device), "cpu"), view)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, E4M3, I8, np.dtype(bool)], ids=str)
+def test_an_exported_array_outlives_its_owner(torch, dtype):
+    x = integers((300, 500), dtype)
+    tensor = torch.from_dlpack(tw.to_device(x, "cpu").T)
+    gc.collect()
+    assert_equal(tensor, x.T, getattr(torch, dtype.name))
+
+
+def test_numpy_shares_a_host_array():
+    x = tw.to_device(integers((3, 5)), "cpu")
+    assert np.shares_memory(np.from_dlpack(x), np.asarray(x))
+    assert not np.shares_memory(np.array(x), np.asarray(x))

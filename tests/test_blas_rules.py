@@ -1,0 +1,132 @@
+"""alpha, beta, c and out."""
+
+import numpy as np
+import pytest
+from support import F16, F32, F64, I8, I32, Guarded, Mirror, assert_equal, factors, integers, product, put, require
+
+import tilewright as tw
+
+
+@pytest.mark.parametrize(
+    ("alpha", "beta"), [(1, 1), (2, -3), (0.5, 0.25), (np.float32(-1.5), np.int8(2)), (0, 2), (3, 0)]
+)
+def test_alpha_and_beta(device, alpha, beta):
+    (a, b), c = factors(), integers((13, 37))
+    result = tw.matmul(a, b, c=c, alpha=alpha, beta=beta, device=device)
+    assert_equal(result, alpha * product(a, b) + beta * c, F32)
+
+
+def test_each_call_uses_its_own_scalars(device):
+    a, b = factors()
+    there, out = (put(a, device), put(b, device)), put(integers((13, 37)), device)
+    for alpha, c in [(2, 5), (3, 5), (3, 7), (0, 7), (2, 5)]:
+        assert_equal(tw.matmul(*there, alpha=alpha, c=c, out=out), alpha * product(a, b) + c)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_beta_zero_never_reads_c(device, dtype):
+    a, b, c = np.ones((65, 3), dtype), np.ones((3, 67), dtype), np.full((65, 67), np.nan, dtype)
+    c[::2] = np.inf
+    assert_equal(tw.matmul(a, b, c=c, beta=0, device=device), np.full((65, 67), 3))
+    c = put(c, device)
+    assert_equal(tw.matmul(a, b, c=c, beta=0.0, out=c), np.full((65, 67), 3))
+
+
+def test_alpha_zero_never_reads_a_or_b(device):
+    a, b, c = np.full((13, 19), np.nan, F32), np.full((19, 37), np.inf, F32), integers((13, 37))
+    assert_equal(tw.matmul(a, b, alpha=0, c=c, beta=2, device=device), 2 * c)
+    assert_equal(tw.matmul(a, b, alpha=-0.0, device=device), np.zeros((13, 37)))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, I8], ids=str)
+def test_an_empty_k_gives_beta_times_c(device, dtype):
+    out = Guarded.blank((16, 16), I32 if dtype == I8 else dtype, device)
+    tw.matmul(*factors(16, 16, 0, dtype), out=out.array)
+    assert_equal(out.numpy(), np.zeros((16, 16)))
+    assert_equal(tw.matmul(*factors(2, 3, 0, dtype), c=5, beta=2, device=device), np.full((2, 3), 10))
+
+
+def test_c_does_not_change_the_result_type(device):
+    require(device, F64)
+    (a, b), c = factors(dtype=F16), integers((13, 37), F64)
+    assert_equal(tw.matmul(a, b, c=c, device=device), product(a, b) + c, F16)
+
+
+def test_scaled_integers_stay_exact_and_round_to_even(device):
+    require(device, F64)
+    (a, b), c = factors(dtype=I8), integers((13, 37), I32) + 2**30
+    assert_equal(tw.matmul(a, b, alpha=3.0, c=c, beta=-1, device=device), 3 * product(a, b) - c, I32)
+    assert_equal(tw.matmul(a, b, alpha=0.5, c=c, device=device), np.rint(product(a, b) / 2 + c), I32)
+
+
+def test_scalars_keep_every_digit_in_f64(device):
+    require(device, F64)
+    a, b = factors(dtype=F64)
+    assert_equal(tw.matmul(a, b, alpha=0.1, device=device), 0.1 * product(a, b))
+
+
+def test_out_is_returned_and_sets_the_type(device):
+    (a, b), out = factors(), np.empty((13, 37), F16)
+    for _ in range(2):
+        out[...] = np.nan
+        assert tw.matmul(a, b, out=out, device=device) is out
+        assert_equal(out, product(a, b))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 37, 19), (131, 264, 600)], ids=str)
+def test_out_may_be_c(device, sizes, dtype):
+    (a, b), c = factors(*sizes, dtype), integers(sizes[:2], dtype)
+    out = Guarded(c, device)
+    for _ in range(2):
+        tw.matmul(a, b, c=out.array, out=out.array)
+        c = (product(a, b) + c).astype(dtype)
+        assert_equal(out.numpy(), c)
+
+
+def test_a_matrix_squared_in_place(device):
+    on_host = np.ones((999, 999), F32)
+    for a in (put(on_host, device), on_host):
+        assert_equal(tw.matmul(a, a, out=a, device=device), np.full((999, 999), 999))
+
+
+OVERLAPS = {
+    "none": lambda x: (x[:70], x[70:140], x[140:210], x[210:]),
+    "out is a": lambda x: (x[:70], x[70:140], x[140:210], x[:70]),
+    "out is b": lambda x: (x[:70], x[70:140], x[140:210], x[70:140]),
+    "out straddles a and b": lambda x: (x[:70], x[70:140], x[140:210], x[35:105]),
+    "out is c, a row later": lambda x: (x[:70], x[70:140], x[140:210], x[141:211]),
+    "out is c, transposed": lambda x: (x[:70], x[70:140], x[140:210].T, x[140:210]),
+    "out is c, reversed": lambda x: (x[:70], x[70:140], x[140:210], x[140:210][::-1]),
+    "c is the first row of out": lambda x: (x[:70], x[70:140], x[210], x[210:]),
+    "out interleaves with a": lambda x: (x[:140:2], x[140:210], x[210:], x[1:140:2]),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_out_may_overlap_any_input(device, name):
+    whole = integers((280, 70))
+    expected, mirror = whole.copy(), Mirror(whole, device)
+    a, b, c, out = OVERLAPS[name](expected)
+    out[...] = product(a, b) + c
+    a, b, c, out = map(mirror, OVERLAPS[name](whole))
+    tw.matmul(a, b, c=c, out=out)
+    assert_equal(mirror.numpy(), expected)
+
+
+def test_a_vector_and_a_stack_in_place(device):
+    w = integers((70, 70))
+    for x in (integers(70), integers((3, 5, 70))):
+        there = tw.to_device(x, device)
+        assert_equal(tw.matmul(there, w, out=there), product(x, w))
+
+
+def test_a_large_float_alpha_does_not_wrap_an_integer_product(device):
+    a = np.full((1, 1), 100, I8)
+    assert tw.matmul(a, a, alpha=1e15, out_dtype=F32, device=device)[0, 0] == pytest.approx(1e19)
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+def test_a_negative_c_is_added_to_an_unsigned_product(device, dtype):
+    require(device, np.uint64)
+    assert_equal(tw.matmul(dtype([[5]]), dtype([[2]]), c=np.int8([[-3]]), device=device), [[7]], dtype)

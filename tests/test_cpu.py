@@ -1,0 +1,185 @@
+"""The CPU's two families, other processors' kernels, threads and forks."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import (
+    BF16,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    assert_close,
+    assert_equal,
+    check_product,
+    elementwise,
+    every_value,
+    factors,
+    integers,
+    normal,
+    output_of,
+    product,
+    rounding_cases,
+    start_python,
+)
+
+import tilewright as tw
+from tilewright.runtimes.cpu.device import CpuDevice
+from tilewright.runtimes.cpu.host import host_target
+from tilewright.schedules.cpu.packed import Packed
+from tilewright.schedules.cpu.skinny import Skinny
+from tilewright.target import CpuTarget
+
+FAMILIES = ["packed", "skinny"]
+TARGETS = [
+    CpuTarget("avx512", 64, 32, 1 << 20, 2),
+    CpuTarget("neon", 16, 32, 512 << 10, 2),
+    CpuTarget("sse2", 16, 16, 256 << 10, 2, has_fma=False, native_floats=()),
+]
+posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+
+
+def with_threads(threads):
+    return CpuDevice(replace(host_target(), threads=threads))
+
+
+@pytest.mark.parametrize("schedule", ["packed", Skinny(1), Skinny(2), Skinny(4)], ids=str)
+@pytest.mark.parametrize("layouts", list(itertools.product(["rows", "columns"], repeat=2)), ids="-".join)
+def test_both_sides_of_every_block_edge(schedule, layouts):
+    edges = (
+        [(m, 70, 21) for m in (*range(2, 15), 23, 24, 25, 49)]
+        + [(7, n, 21) for n in (*range(7, 19), 31, 32, 33, 63, 64, 65, 255, 257, 511, 513, 4095, 4096, 4097, 8200)]
+        + [(7, 37, k) for k in (*range(2, 18), 255, 256, 257, 511, 512, 513)]
+    )
+    for sizes in edges:
+        check_product(*factors(*sizes), "cpu", (*layouts, "rows"), schedule=schedule)
+
+
+@pytest.mark.parametrize("schedule", [Packed(6, 1, 16, 3), Packed(12, 3, 48, 2)], ids=str)
+def test_other_microkernels(schedule):
+    for layouts in [("rows", "rows", "rows"), ("columns", "columns", "rows")]:
+        check_product(*factors(67, 211, 101), "cpu", layouts, schedule=schedule)
+
+
+def test_an_invalid_schedule_says_why():
+    with pytest.raises(ValueError, match="rows must be 1, 2 or 4"):
+        tw.matmul(*factors(), schedule=Skinny(3))
+
+
+def test_more_rows_than_one_task_has_room_for():
+    a, b = factors(4200, 260, 260)
+    assert_equal(tw.matmul(a, b, device=with_threads(1), schedule="packed"), product(a, b))
+
+
+def test_the_planner_changes_its_mind_and_is_right_on_both_sides():
+    names = set()
+    for m in [*range(1, 20), 200]:
+        a, b = factors(m, 300, 130)
+        names.add(tw.plan(a, b).name)
+        check_product(a, b, "cpu")
+    assert all(any(family in name for name in names) for family in FAMILIES)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize("schedule", ["packed", Skinny(2)], ids=str)
+def test_other_processors_kernels(target, schedule):
+    options = {"device": CpuDevice(target), "schedule": schedule}
+    for dtype, order in [(F32, "C"), (F64, "F"), (F16, "F"), (I8, "C")]:
+        for sizes in [(7, 9, 5), (53, 147, 291)]:
+            a, b = (np.asarray(each, order=order) for each in factors(*sizes, dtype))
+            assert_equal(tw.matmul(a, b, **options), product(a, b), I32 if dtype == I8 else dtype)
+    (a, gate), up, bias = factors(53, 147, 19, BF16), integers((19, 147), BF16, 3), integers(147)
+    result = tw.gated_matmul(a, gate, up, tw.tanh, c=bias, out_dtype=F32, **options)
+    assert_close(result, np.tanh(product(a, gate)) * product(a, up) + bias)
+
+
+@pytest.mark.parametrize("dtype", [F16, E5M2], ids=str)
+def test_conversions_without_native_f16(dtype):
+    device, (x, expected) = CpuDevice(TARGETS[-1]), rounding_cases(F32, dtype)
+    assert_equal(elementwise(lambda x: x, x, device=device, out_dtype=dtype), expected)
+    assert_equal(elementwise(lambda x: x, every_value(dtype), device=device, dtype=F32), every_value(dtype))
+
+
+def test_functions_without_fma():
+    x = np.linspace(0.001, 80, 5000, dtype=F32)
+    results = elementwise(lambda x: (tw.exp(x), tw.log(x), tw.tanh(x)), x, device=CpuDevice(TARGETS[-1]))
+    for result, formula in zip(results, [np.exp, np.log, np.tanh], strict=True):
+        np.testing.assert_allclose(result, formula(x.astype(F64)), rtol=5e-7)
+
+
+@pytest.mark.parametrize("sizes", [(150, 270, 600), (1, 3000, 700)], ids=str)
+def test_the_bits_do_not_depend_on_the_number_of_threads(sizes):
+    a, b = normal((sizes[0], sizes[2])), normal((sizes[2], sizes[1]))
+    results = [tw.matmul(a, b, device=with_threads(threads)) for threads in (1, 3, 16)]
+    assert_close(results[0], product(a, b), 1e-3)
+    assert len({result.tobytes() for result in results}) == 1
+
+
+def test_eight_python_threads_each_get_their_own_answer():
+    device = with_threads(3)
+
+    def work(seed):
+        for m in (1, 13, 130) * 5:
+            a, b = factors(m, 150, 140 + seed % 2, seed=seed)
+            assert_equal(tw.matmul(a, b, alpha=seed + 2, device=device), (seed + 2) * product(a, b))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+@posix_only
+def test_threaded_products_after_a_fork():
+    script = """
+        import os, signal
+        from support import check_product, factors
+        check_product(*factors(200, 300, 100), "cpu")
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            check_product(*factors(200, 300, 100), "cpu")
+            check_product(*factors(1, 3000, 100), "cpu")
+            os._exit(0)
+        check_product(*factors(200, 300, 100), "cpu")
+        print(os.waitpid(child, 0)[1])
+    """
+    assert output_of(start_python(script, TILEWRIGHT_THREADS=3)) == "0"
+
+
+@posix_only
+def test_nothing_is_read_past_the_end_of_an_array():
+    script = """
+        import ctypes, mmap
+        import numpy as np
+        import tilewright as tw
+        from support import assert_equal, factors, integers, product
+
+        def before_a_closed_page(x, order):
+            size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+            copy = memory[size - x.nbytes : size].view(x.dtype).reshape(x.shape, order=order)
+            copy[...] = x
+            return copy
+
+        for schedule in ("packed", "skinny"):
+            for dtype, order in (("f4", "C"), ("f2", "F")):
+                arrays = *factors(13, 37, 19, dtype), integers(37, dtype)
+                a, b, c = (before_a_closed_page(each, order) for each in arrays)
+                assert_equal(tw.matmul(a, b, c=c, schedule=schedule), product(a, b) + c)
+        print("done")
+    """
+    assert output_of(start_python(script)) == "done"
+
+
+def test_the_thread_setting(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "5")
+    assert "5 threads" in CpuDevice().description
+    for text in ("0", "-1", "many"):
+        monkeypatch.setenv("TILEWRIGHT_THREADS", text)
+        with pytest.raises(ValueError, match=f"TILEWRIGHT_THREADS .*'{text}'"):
+            CpuDevice()

@@ -1,0 +1,317 @@
+"""What only an NVIDIA GPU has: streams, graphs, other libraries' memory, and each of its schedules."""
+
+import gc
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    Guarded,
+    assert_equal,
+    check_product,
+    factors,
+    integers,
+    normal,
+    output_of,
+    product,
+    put,
+    start_python,
+)
+
+import tilewright as tw
+
+pytestmark = pytest.mark.gpu
+
+TRANSPOSES = list(itertools.product(["padded", "padded columns"], repeat=2))
+DELAY_CYCLES = 200_000_000
+"""Keeps a stream busy for long enough that work wrongly queued elsewhere would overtake it."""
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    yield torch
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def tensors(torch):
+    return lambda *arrays: [torch.tensor(x.astype(F32)).to("cuda", getattr(torch, x.dtype.name)) for x in arrays]
+
+
+def candidates(family, dtype):
+    """Each valid member of a family. Its name is printed, so that a failure shows which it was."""
+    if family == "hopper" and "sm_90" not in tw.devices()[1].description:
+        pytest.skip("needs a Hopper GPU")
+    plan = tw.plan(*factors(4096, 4096, 64, dtype), device="cuda", schedule=family)
+    for _, schedule in plan._choice.ranking:
+        print(schedule)
+        yield schedule
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("hopper", BF16), ("hopper", F16), ("simt", F32)], ids=str)
+@pytest.mark.parametrize("layouts", TRANSPOSES, ids="-".join)
+def test_each_candidate_with_ragged_edges(family, dtype, layouts):
+    sizes = [(8, 8, 8), (3, 40, 5), (63, 72, 65), (129, 264, 127), (256, 512, 128), (383, 520, 1000), (131, 77, 93)]
+    for schedule in candidates(family, dtype):
+        for each in sizes:
+            check_product(*factors(*each, dtype), "cuda", (*layouts, "padded"), schedule=schedule)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("hopper", BF16), ("simt", F64)], ids=str)
+@pytest.mark.parametrize("layouts", TRANSPOSES, ids="-".join)
+def test_each_candidate_with_batches(family, dtype, layouts):
+    for schedule in candidates(family, dtype):
+        for a_batch, b_batch in [((3,), (3,)), ((), (150,)), ((2, 1), (3,))]:
+            a, b = integers((*a_batch, 131, 70), dtype), integers((*b_batch, 70, 136), dtype, seed=1)
+            check_product(a, b, "cuda", (*layouts, "padded"), schedule=schedule)
+
+
+@pytest.mark.parametrize("k", [8, 72, 456])
+def test_each_hopper_candidate_with_several_tiles_for_each_block(k):
+    (a, b), c = factors(3000, 4104, k, BF16), integers((3000, 4104), BF16)
+    expected, there = (product(a, b) + c.astype(F64)).astype(BF16), (put(a, "cuda"), put(b, "cuda"))
+    for schedule in candidates("hopper", BF16):
+        out = Guarded(c, "cuda")
+        tw.matmul(*there, c=out.array, out=out.array, schedule=schedule)
+        assert_equal(out.numpy(), expected)
+
+
+@pytest.mark.parametrize("layout", ["offset", "stepped", "reversed"])
+def test_each_hopper_candidate_with_memory_that_tma_cannot_take(layout):
+    for schedule in candidates("hopper", F16):
+        check_product(*factors(131, 136, 100, F16), "cuda", [layout] * 3, schedule=schedule)
+
+
+@pytest.mark.parametrize("layout", ["padded", "padded columns"])
+def test_each_hopper_candidate_with_a_gate_and_two_results(layout):
+    (a, gate), up, bias = factors(131, 264, 72, BF16), integers((72, 264), BF16, 3), integers(264)
+    expected = np.maximum(product(a, gate), 0) * product(a, up)
+    there = put(a, "cuda"), put(gate, "cuda", layout), put(up, "cuda", layout)
+    options = {"epilogue": lambda x, y: (x, tw.cast(x + y, F32)), "operands": (bias,)}
+    for schedule in candidates("hopper", BF16):
+        if schedule.tile_n % 128 == 0:
+            first, second = tw.gated_matmul(*there, tw.relu, schedule=schedule, **options)
+            assert_equal(first, expected.astype(BF16))
+            assert_equal(second, expected + bias)
+
+
+def test_each_hopper_candidate_repeats_its_bits():
+    a, b = put(normal((520, 8192), BF16), "cuda"), put(normal((8192, 776), BF16), "cuda")
+    for schedule in candidates("hopper", BF16):
+        assert len({tw.matmul(a, b, schedule=schedule).numpy().tobytes() for _ in range(100)}) == 1
+
+
+@pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
+def test_torch_tensors(tensors, dtype):
+    a, b = factors(67, 72, 40, dtype)
+    x, w = tensors(a, np.ascontiguousarray(b.T))
+    for _ in range(2):
+        result = tw.matmul(x, w.T)
+        assert result.device == x.device
+        assert_equal(result, product(a, b).astype(dtype), x.dtype)
+
+
+def test_host_operands_join_gpu_tensors_but_those_never_move(tensors):
+    (a, b), bias = factors(), integers(37)
+    x, y = tensors(a, b)
+    assert_equal(tw.matmul(x, y, c=bias), product(a, b) + bias)
+    with pytest.raises(ValueError, match=r"'cpu', but a is on cuda:0"):
+        tw.matmul(x, y, device="cpu")
+    with pytest.raises(TypeError, match=r"\.numpy\(\)"):
+        np.asarray(tw.to_device(x, "cuda"))
+
+
+@pytest.mark.parametrize("k", [64, 100], ids=["direct", "repacked"])
+def test_work_is_queued_on_the_current_stream(torch, tensors, k):
+    a, b = factors(72, 136, k, F16)
+    x, y = tensors(a, b)
+    late, out = torch.zeros_like(x), tw.matmul(x, y)
+    tw.matmul(late, y, out=out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(DELAY_CYCLES)
+        late.copy_(x)
+        assert_equal(tw.matmul(late, y, out=out), product(a, b))
+
+
+def test_each_product_waits_for_the_one_before(torch, tensors):
+    a, shift = integers((1024, 512), F16), np.roll(np.eye(512, dtype=F16), 1, axis=1)
+    x, w = tensors(a, shift)
+    y = torch.empty_like(x)
+    for _ in range(100):
+        tw.matmul(x, w, out=y)
+        tw.matmul(y, w, out=x)
+    assert_equal(x, np.roll(a, 200, axis=1))
+
+
+@pytest.mark.parametrize("k", [8192, 8190], ids=["direct", "repacked"])
+def test_two_streams_at_once(torch, k):
+    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], [[], []]
+    b = torch.ones(k, 16, dtype=torch.float16, device="cuda")
+    factors = [torch.full((16, k), value, dtype=torch.float16, device="cuda") for value in (1, 2)]
+    plan = tw.plan(factors[0], b, out_dtype=F32)
+    torch.cuda.synchronize()
+    for _ in range(100):
+        for stream, a, own in zip(streams, factors, results, strict=True):
+            with torch.cuda.stream(stream):
+                own.append(plan(a, b))
+    torch.cuda.synchronize()
+    assert [torch.stack(own).unique().tolist() for own in results] == [[k], [2 * k]]
+
+
+@pytest.mark.parametrize("k", [64, 100], ids=["direct", "repacked"])
+def test_graph_capture(torch, tensors, k):
+    x, y, bias = tensors(*factors(520, 776, k, F16), integers(776, F16))
+    tw.matmul(x, y, c=bias, alpha=2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = tw.matmul(x, y, c=bias, alpha=2)
+    for seed in (1, 2):
+        a, b = factors(520, 776, k, F16, seed)
+        for target, source in zip((x, y), tensors(a, b), strict=True):
+            target.copy_(source)
+        other = tw.matmul(x, y, c=bias, alpha=3)
+        graph.replay()
+        assert_equal(result, 2 * product(a, b) + integers(776))
+        assert_equal(other, 3 * product(a, b) + integers(776))
+
+
+@pytest.mark.parametrize("k", [64, 100], ids=["direct", "repacked"])
+@pytest.mark.usefixtures("torch")
+def test_a_first_call_under_capture(k, tmp_path):
+    script = f"""
+        import torch
+        import tilewright as tw
+        a, b = (torch.ones(shape, dtype=torch.float16, device="cuda") for shape in [(520, {k}), ({k}, 776)])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = tw.matmul(a, b)
+        a *= 2
+        graph.replay()
+        print(result.unique().tolist())
+    """
+    assert output_of(start_python(script, TILEWRIGHT_CACHE=tmp_path)) == f"[{2 * k}.0]"
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_fresh_threads_each_get_their_own_answer(dtype):
+    problems = [factors(72, 136, 40, dtype, seed) for seed in range(8)]
+    there = [(put(a, "cuda"), put(b, "cuda"), put(integers((72, 136), dtype), "cuda")) for a, b in problems]
+    tw.matmul(*there[0][:2], out=there[0][2])
+
+    def work(arrays):
+        for _ in range(50):  # The first use of CUDA in this thread is a launch.
+            tw.matmul(*arrays[:2], out=arrays[2])
+        return arrays[2].numpy()
+
+    with ThreadPoolExecutor(8) as pool:
+        for result, (a, b) in zip(pool.map(work, there), problems, strict=True):
+            assert_equal(result, product(a, b))
+
+
+def test_an_array_is_shared_with_torch_both_ways(torch):
+    a, b = factors(67, 72, 40, BF16)
+    result = tw.to_device(a, "cuda") @ tw.to_device(b, "cuda")
+    tensor = torch.from_dlpack(result.T)
+    assert tensor.is_cuda
+    tensor.neg_()
+    assert_equal(result, -product(a, b).astype(BF16))
+    again = tw.to_device(tensor, "cuda")
+    del result
+    gc.collect()
+    tw.to_device(np.zeros((67, 72), BF16), "cuda")
+    tensor.neg_()
+    assert_equal(again, product(a, b).T.astype(BF16), BF16)
+
+
+def test_an_export_to_a_side_stream_waits_for_the_product(torch):
+    a, b = factors()
+    x, y, out = (tw.to_device(each, "cuda") for each in (a, b, np.zeros((13, 37), F32)))
+    tw.matmul(x, y)
+    torch.cuda._sleep(DELAY_CYCLES)
+    tw.matmul(x, y, out=out)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_equal(torch.from_dlpack(out), product(a, b))
+
+
+def test_cupy():
+    cupy = pytest.importorskip("cupy")
+    a, b = factors(67, 72, 40, F16)
+    for stream in (cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)):
+        with stream:
+            result = tw.matmul(cupy.asarray(a)[::-1], cupy.asarray(b))
+            assert type(result) is cupy.ndarray
+            assert_equal(result.get(), product(a[::-1], b), F16)
+
+
+def test_jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    a, b = factors(67, 72, 40, BF16)
+    x, y = jax.numpy.asarray(a), jax.numpy.asarray(b)
+    result = tw.matmul(x, y)
+    assert isinstance(result, jax.Array)
+    assert result.devices() == x.devices()
+    assert_equal(result, product(a, b).astype(BF16), BF16)
+    with pytest.raises(TypeError, match="immutable"):
+        tw.matmul(x, y, out=result)
+
+
+def require_free_gib(torch, gib):
+    if torch.cuda.mem_get_info()[0] < gib << 30:
+        pytest.skip(f"needs {gib} GiB of GPU memory")
+
+
+@pytest.mark.parametrize("schedule", [None, "simt"])
+@pytest.mark.parametrize("size", [46341, 46344], ids=["odd rows", "aligned rows"])
+def test_a_result_of_more_than_two_to_the_31_elements(torch, size, schedule):
+    require_free_gib(torch, 8)
+    a = torch.ones(size, 64, dtype=torch.bfloat16, device="cuda")
+    out = torch.zeros(size, size, dtype=torch.bfloat16, device="cuda")
+    tw.matmul(a, a.T, out=out, schedule=schedule)
+    assert all(bool((rows == 64).all()) for rows in out.split(4096))
+
+
+@pytest.mark.parametrize("schedule", [None, "simt"])
+@pytest.mark.parametrize("stride", [2**30, 2**30 + 1])
+def test_rows_more_than_two_to_the_31_elements_apart(torch, tensors, stride, schedule):
+    require_free_gib(torch, 8)
+    memory = torch.empty(2**31 + 128, dtype=torch.float16, device="cuda")
+    far, out = (memory.as_strided((3, 8), (stride, 1), start) for start in (0, 64))
+    a, b, left = *factors(3, 8, 8, F16), integers((5, 3), F16)
+    x, y, z = tensors(a, b, left)
+    far.copy_(x)
+    assert_equal(tw.matmul(z, far, schedule=schedule), product(left, a))
+    assert_equal(tw.matmul(far, y, c=far, schedule=schedule), product(a, b) + a)
+    assert_equal(tw.matmul(x, y, out=out, schedule=schedule), product(a, b))
+
+
+def test_a_fork_gives_a_clear_error():
+    script = """
+        import os, signal
+        import tilewright as tw
+        from support import factors, put
+        a, b = factors()
+        x, y = put(a, "cuda"), put(b, "cuda")
+        out = tw.matmul(x, y)
+        tw.matmul(x, y, out=out)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            for call in (lambda: tw.matmul(x, y, out=out), lambda: tw.matmul(a, b, device="cuda")):
+                try:
+                    call()
+                except tw.UnavailableError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    assert output_of(start_python(script)).count("'spawn'") == 2

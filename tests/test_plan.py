@@ -1,0 +1,99 @@
+"""tw.plan decides once, and its calls follow the same rules as tw.matmul's."""
+
+import numpy as np
+import pytest
+from support import F16, F32, assert_equal, factors, integers, product, put
+
+import tilewright as tw
+
+
+def test_a_plan_runs_on_new_data(device):
+    plan = tw.plan(*factors(), device=device)
+    for seed in range(3):
+        (a, b), out = factors(seed=seed), np.empty((13, 37), F32)
+        assert_equal(plan(a, b), product(a, b), F32)
+        assert_equal(plan(put(a, device), put(b, device)), product(a, b), F32)
+        assert plan(a, b, out=out) is out
+        assert_equal(out, product(a, b))
+
+
+def test_planning_runs_nothing(device):
+    ones, out = np.ones((64, 64), F32), put(np.ones((64, 64), F32), device)
+    plan = tw.plan(ones, ones, c=out, out=out)
+    assert_equal(out, ones)
+    assert_equal(plan(ones, ones, c=out, out=out), 65 * ones)
+
+
+def test_other_strides_are_planned_again(device):
+    a, b = factors()
+    plan = tw.plan(put(a, device), put(b, device))
+    for layout in ("columns", "offset", "rows"):
+        assert_equal(plan(put(a, device, layout), put(b, device, layout)), product(a, b))
+
+
+def test_a_plan_keeps_its_options(device):
+    (a, b), c = factors(), integers((13, 37))
+    plan = tw.plan(a, b, alpha=2, beta=-3, c=c, out_dtype=F16, device=device)
+    assert_equal(plan(a, b, c=c + 1), 2 * product(a, b) - 3 * (c + 1), F16)
+    plan = tw.plan(a, b, alpha=0.5, device=device)
+    for _ in range(2):
+        assert_equal(plan(a, b), product(a, b) / 2)
+
+
+def test_a_plan_takes_new_operands_and_sees_its_closure_change(device):
+    (a, b), shift = factors(), 1
+    plan = tw.plan(a, b, epilogue=lambda x, y, z: x * z + y + shift, operands=(integers(37), 2), device=device)
+    for shift in (1, 5):
+        bias = integers(37, seed=shift)
+        assert_equal(plan(a, b, bias, 3 - shift), product(a, b) * (3 - shift) + bias + shift)
+
+
+def test_a_plan_with_several_results(device):
+    a, b = factors()
+    first, second = tw.plan(a, b, epilogue=lambda x: (x, tw.cast(-x, F16)), device=device)(a, b)
+    assert_equal(first, product(a, b), F32)
+    assert_equal(second, -product(a, b), F16)
+
+
+def test_a_plan_notices_overlap(device):
+    a, b = integers((70, 70)), integers((70, 70), seed=1)
+    x, y, out = (put(each, device) for each in (a, b, a))
+    plan = tw.plan(x, y, out=out)
+    assert_equal(plan(x, y, out=out), product(a, b))
+    assert_equal(plan(x, y, out=y), product(a, b))
+
+
+def test_a_plan_refuses_other_problems():
+    a, b = factors()
+    plan = tw.plan(a, b)
+    tw.matmul(a[1:], b)
+    with pytest.raises(ValueError, match=r"a has shape \(12, 19\).*\(13, 19\)"):
+        plan(a[1:], b)
+    with pytest.raises(TypeError, match=r"b is f16.*f32"):
+        plan(a, b.astype(F16))
+    with pytest.raises(TypeError, match=r"operands: .*0 .*1"):
+        plan(a, b, 2.0)
+    with pytest.raises(ValueError, match="out has shape"):
+        plan(a, b, out=a)
+    with pytest.raises(TypeError, match=r"^c: "):
+        tw.plan(a, b, c=1)(a, b)
+    with pytest.raises(TypeError, match="alfa"):
+        tw.plan(a, b, alfa=2)
+
+
+def test_a_plan_describes_itself(device):
+    plan = tw.plan(*factors(), device=device)
+    assert plan.name.isidentifier()
+    assert all(plan.name in text for text in (plan.source, plan.explain(), repr(plan)))
+    assert "13×37×19" in plan.explain()
+
+
+def test_a_new_m_needs_no_new_kernel(device):
+    assert len({tw.plan(*factors(m, 2048, 512), device=device).source for m in (4000, 4001, 4096)}) == 1
+
+
+def test_an_empty_plan(device):
+    a, b = factors(m=0)
+    plan = tw.plan(a, b, device=device)
+    assert_equal(plan(a, b), np.zeros((0, 37)), F32)
+    assert "empty" in plan.explain()
