@@ -1,5 +1,6 @@
 """Generated matrix-multiply kernels with fused epilogues. The names in `__all__` are the public interface."""
 
+from tilewright import schedules
 from tilewright.api.functions import gated_matmul, matmul, to_device
 from tilewright.api.plans import Plan, plan
 from tilewright.arrays.array import Array
@@ -49,6 +50,7 @@ __all__ = [
     "reference",
     "relu",
     "round",
+    "schedules",
     "sigmoid",
     "silu",
     "sqrt",

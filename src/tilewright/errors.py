@@ -7,3 +7,7 @@ class UnavailableError(RuntimeError):
 
 class KernelError(RuntimeError):
     """A kernel is malformed, or failed to compile or to run."""
+
+
+class MissingTypeError(UnavailableError, TypeError):
+    """The device has no such type, which is a fault of the type and of the device alike."""

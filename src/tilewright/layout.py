@@ -1,4 +1,4 @@
-"""Which thread, and which of its slots, holds each element of a tile."""
+"""Where the elements of a matrix are: in memory, and in the registers of a tile's threads."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ from typing import Any, NamedTuple
 ROWS, COLUMNS = 0, 1
 
 
+def span(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[int, int]:
+    """The bytes that a strided array of `size`-byte elements reaches, as offsets from its first element."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(extent - 1) * stride * size for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + size
+
+
 class Digit(NamedTuple):
     """One digit of a mixed-radix number: each of its `size` values moves `step` along `axis`."""
 
@@ -18,15 +26,16 @@ class Digit(NamedTuple):
     step: int
 
 
-def _position(digits: tuple[Digit, ...], number: Any) -> tuple[Any, Any]:
-    position: list[Any] = [0, 0]
+def position(digits: tuple[Digit, ...], number: Any) -> tuple[Any, Any]:
+    """The row and column that `number` stands for."""
+    place: list[Any] = [0, 0]
     weight, total = 1, prod(digit.size for digit in digits)
     for axis, size, step in digits:
         if size > 1:
             value = number // weight
             weight *= size
-            position[axis] += (value % size if weight < total else value) * step
-    return position[ROWS], position[COLUMNS]
+            place[axis] += (value % size if weight < total else value) * step
+    return place[ROWS], place[COLUMNS]
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,8 @@ class Layout:
     def offsets(self) -> tuple[tuple[int, int], ...]:
         """Where each register starts, from its thread's origin."""
         count = prod(digit.size for digit in self.registers)
-        return tuple(_position(self.registers, register) for register in range(count))
+        return tuple(position(self.registers, register) for register in range(count))
 
     def origin(self, thread: Any) -> tuple[Any, Any]:
         """A thread's first row and column. `thread` may be an int, an array or a kernel's value."""
-        return _position(self.threads, thread)
+        return position(self.threads, thread)

@@ -7,7 +7,7 @@ from math import gcd, prod
 
 from tilewright.epilogue.formula import Epilogue
 from tilewright.ir.types import DType
-from tilewright.layout import COLUMNS, ROWS
+from tilewright.layout import COLUMNS, ROWS, span
 from tilewright.program import LaunchArgument, Slot
 
 VECTOR_BYTES = 16
@@ -47,6 +47,14 @@ class Matrix:
     def transposed(self) -> Matrix:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    def moved(self, elements: int) -> Matrix:
+        offset = elements * self.dtype.size
+        base = replace(self.base, offset=self.base.offset + offset)
+        return replace(self, base=base, alignment=gcd(self.alignment, offset))
+
+    def reach(self, batch: tuple[int, ...]) -> tuple[int, int]:
+        return span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
+
     def without_idle_strides(self) -> Matrix:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular form."""
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
@@ -75,10 +83,11 @@ class Matrix:
             vector = 1
         return Form(self.name, self.dtype, (row_step, column_step), vector)
 
-    def arguments(self) -> dict[str, LaunchArgument]:
+    def arguments(self, batch: tuple[int, ...]) -> dict[str, LaunchArgument]:
+        base = replace(self.base, reach=self.reach(batch))
         strides = {"row": self.strides[ROWS], "column": self.strides[COLUMNS]}
         strides |= {f"batch{axis}": stride for axis, stride in enumerate(self.batch_strides)}
-        return {self.name: self.base} | {f"{self.name}_{axis}_stride": each for axis, each in strides.items()}
+        return {self.name: base} | {f"{self.name}_{axis}_stride": each for axis, each in strides.items()}
 
 
 def padded(extent: int) -> int:
@@ -145,6 +154,11 @@ class Problem:
         (b,) = self.bs
         return self.with_matrices([each.transposed for each in (b, self.a, *self.operands, *self.outputs)])
 
+    @property
+    def widened(self) -> Problem:
+        """Turned, if it can be, so that M is the shorter side."""
+        return self.transposed if self.n < self.m and len(self.bs) == 1 else self
+
     def signature(self, alignment_matters: bool) -> Signature:
         groups = ((self.a,), self.bs, self.operands, self.outputs)
         (a,), bs, operands, outputs = (tuple(each.form(alignment_matters) for each in group) for group in groups)
@@ -156,7 +170,7 @@ class Problem:
         arguments |= batch_arguments(self.batch)
         arguments |= {f"scalar{number}": Slot(f"scalar{number}") for number in self.epilogue.scalars}
         for matrix in self.matrices:
-            arguments |= matrix.arguments()
+            arguments |= matrix.arguments(self.batch)
         return arguments
 
 

@@ -15,6 +15,8 @@ class Slot:
 
     name: str
     offset: int = 0
+    reach: tuple[int, int] = (0, 0)
+    """The bytes around the moved address that a launch may touch, for runtimes that bind a range."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Launch:
     """By parameter name. Those that the kernel lacks are ignored."""
     workers: int = 1
     """On a CPU, how many threads are worth waking."""
+    layers: int = 1
+    """On a GPU, the grid's third axis."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """What a schedule may know of a device: plain data, so kernels can be made with no device present."""
 
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
-from tilewright.ir.types import BF16, F16, DType
+from tilewright.ir.types import BF16, F16, I32, I64, DType
+
+DeviceClass: TypeAlias = Literal["discrete", "integrated", "mobile", "cpu"]
 
 
 @dataclass(frozen=True)
@@ -17,32 +19,93 @@ class CpuTarget:
     native_floats: tuple[DType, ...] = (F16,)
     """The narrow floats that it converts to and from f32 in one instruction."""
 
+    has_f64: ClassVar[bool] = True
+    has_i64: ClassVar[bool] = True
+    offset_type: ClassVar[DType] = I64
     fast_functions: ClassVar[bool] = False
+    reassociates: ClassVar[bool] = False
     masks_lanes: ClassVar[bool] = True
     """Vector accesses need no alignment, and take a mask for each lane."""
 
+    @property
+    def native_widening(self) -> tuple[DType, ...]:
+        return self.native_floats
 
-@dataclass(frozen=True)
-class CudaTarget:
-    capability: int
-    """90 for compute capability 9.0."""
-    multiprocessors: int
-    shared_bytes: int
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget:
+    """A device of any GPU interface. The defaults are the least that WebGPU promises."""
+
+    name: str
+    api: Literal["cuda", "opencl", "webgpu"]
+    device_class: DeviceClass = "discrete"
+    multiprocessors: int = 16
+    shared_bytes: int = 16 << 10
     """The most that one block may use."""
+    most_threads: int = 256
+    most_blocks: int = 65535
+    most_layers: int = 65535
+    most_buffers: int = 8
+    reach_bytes: int = 128 << 20
+    """How much of a buffer one launch can address."""
+    longest_k: int = 1 << 30
+    """The K whose loops are sure to run to their end."""
+    has_fma: bool = True
+    has_f16: bool = False
+    """Whether it has f16 arithmetic. Storing f16 never needs that."""
+    has_f64: bool = False
+    native_floats: tuple[DType, ...] = ()
+    capability: int = 0
+    """90 for CUDA's compute capability 9.0."""
 
-    has_fma: ClassVar[bool] = True
-    fast_functions: ClassVar[bool] = True
     masks_lanes: ClassVar[bool] = False
 
     @property
-    def name(self) -> str:
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+    def native_widening(self) -> tuple[DType, ...]:
+        """The narrow floats that it converts to f32 in one instruction."""
+        return (F16, *self.native_floats)
 
     @property
-    def native_floats(self) -> tuple[DType, ...]:
-        return (F16, BF16) if self.capability >= 80 else (F16,)
+    def has_i64(self) -> bool:
+        return self.api != "webgpu"
+
+    @property
+    def offset_type(self) -> DType:
+        """For strides and offsets. With 32 bits, larger work is cut into pieces."""
+        return I64 if self.api == "cuda" else I32
+
+    @property
+    def fast_functions(self) -> bool:
+        return self.api == "cuda"
+
+    @property
+    def reassociates(self) -> bool:
+        """Whether its compiler may reorder float arithmetic."""
+        return self.api == "webgpu"
+
+    @property
+    def stores_whole_vectors(self) -> bool:
+        """Whether shared memory that is read as vectors must also be written as vectors."""
+        return self.api == "webgpu"
 
 
-Target: TypeAlias = CpuTarget | CudaTarget
+def cuda_target(capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:
+    return GpuTarget(
+        name="sm_90a" if capability == 90 else f"sm_{capability}",
+        api="cuda",
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes,
+        most_threads=1024,
+        most_blocks=2**31 - 1,
+        most_buffers=256,
+        reach_bytes=1 << 62,
+        has_f16=True,
+        has_f64=True,
+        native_floats=(F16, BF16) if capability >= 80 else (F16,),
+        capability=capability,
+    )
 
-H100 = CudaTarget(capability=90, multiprocessors=132, shared_bytes=227 * 1024)
+
+Target: TypeAlias = CpuTarget | GpuTarget
+
+H100 = cuda_target(90, multiprocessors=132, shared_bytes=227 * 1024)

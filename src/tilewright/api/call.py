@@ -17,6 +17,7 @@ from tilewright.ir.types import F32, F64, U8, DType
 from tilewright.planner.choose import Choice, choose
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtimes.base import Binder, Device, Launcher
+from tilewright.runtimes.buffers import SAME_BUFFER
 
 _LAUNCHERS_KEPT = 256
 _Key = TypeVar("_Key")
@@ -49,11 +50,11 @@ class Variant(NamedTuple):
 
 def _bits(value: Scalar, dtype: DType) -> int:
     if dtype.is_integer:
-        if not -(2**63) <= value < 2**64:
-            raise ValueError(f"epilogue: the integer {value} does not fit in 64 bits")
+        if not -(2 ** (dtype.bits - 1)) <= value < 2**dtype.bits:
+            raise ValueError(f"epilogue: the integer {value} does not fit in {dtype.bits} bits")
         return int(value) % 2**64
     try:
-        return int.from_bytes(struct.pack({F32: "<f", F64: "<d"}[dtype], value), "little")
+        return int.from_bytes(struct.pack({F32: "<f", F64: "<d"}[dtype], float(value)), "little")
     except OverflowError:
         return _bits(math.inf if value > 0 else -math.inf, dtype)
 
@@ -96,7 +97,10 @@ class Call:
             for other in (*range(first_operand if self.meaning.k else 0), *operands, *range(inputs, out)):
                 (first, end), (other_first, other_end) = arrays[out].span, arrays[other].span
                 alike = (strides[other], arrays[other].dtype.size) == (strides[out], arrays[out].dtype.size)
-                hazards.append((out, other, other_first - end, other_end - first, alike and other in operands))
+                if self.device.shares_buffers:
+                    hazards.append((out, other, other_first - end, other_end - first, alike and other in operands))
+                else:
+                    hazards.append((out, other, -SAME_BUFFER, SAME_BUFFER, False))
         return hazards
 
     def variant(self, addresses: Sequence[int]) -> Variant:

@@ -8,7 +8,9 @@ import numpy as np
 from tilewright.api.request import Request
 from tilewright.arrays.strided import Strided
 from tilewright.epilogue.formula import Epilogue
-from tilewright.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U64, DType, as_dtype
+from tilewright.errors import MissingTypeError
+from tilewright.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, DType, as_dtype
+from tilewright.runtimes.base import Device
 
 PRECISIONS = ("full", "split", "tf32")
 
@@ -45,6 +47,22 @@ def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Stride
     dtypes = _result_types(request, promoted, acc, arrays, outs)
     epilogue = Epilogue.typed(formula, acc, arrays, dtypes)
     return Meaning(batch, m, n, k if options.reads_factors else 0, shape, acc, dtypes, epilogue)
+
+
+def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided], device: Device) -> Meaning:
+    """Refuses the types that the device lacks. Where it has no 64-bit arithmetic, the epilogue runs in 32."""
+    target, epilogue = device.target, meaning.epilogue
+    if target.has_f64 and target.has_i64:
+        return meaning
+    used = [(name, view.dtype) for name, view in zip(request.names, inputs, strict=True)]
+    used += [("the result", dtype) for dtype in meaning.dtypes]
+    used += [("epilogue: a cast", dtype) for dtype in epilogue.formula.leaves("cast").values()]
+    for name, dtype in [*used, ("acc_dtype", meaning.acc)]:
+        if dtype.size == 8 and not (target.has_f64 if dtype.is_float else target.has_i64):
+            narrower = "f32" if dtype.is_float else "i32"
+            raise MissingTypeError(f"{name} is {dtype}, which {device.name} does not have; use {narrower}, or the CPU")
+    real, integer = epilogue.real if target.has_f64 else F32, epilogue.integer if target.has_i64 else I32
+    return meaning._replace(epilogue=epilogue.retyped(real, integer))
 
 
 def _product_shape(
@@ -98,7 +116,7 @@ def _accumulator(dtypes: Sequence[DType], promoted: DType, wanted: Any) -> DType
     if promoted.is_float:
         allowed = [F64] if promoted is F64 else [F32, F64, F16]
     else:
-        integers = [U64] if promoted is U64 else [I32, I64] if widest == 1 else [I64] + [I32] * (widest <= 4)
+        integers = [U64] if promoted in (U32, U64) else [I32, I64] if widest == 1 else [I64] + [I32] * (widest <= 4)
         allowed = [*integers, F32, F64]
     if wanted is None:
         return allowed[0]

@@ -10,11 +10,11 @@ import numpy as np
 
 from tilewright.api.call import Call, OverlapError, default_device, remember
 from tilewright.api.request import Request, make_request
-from tilewright.api.rules import interpret
+from tilewright.api.rules import fit_to_device, interpret
 from tilewright.arrays.kinds import Kind
 from tilewright.arrays.lookup import ARRAY, KINDS, view_of
 from tilewright.arrays.strided import Strided
-from tilewright.ir.types import BOOL, U8
+from tilewright.ir.types import U8
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 
@@ -49,6 +49,7 @@ class Staging:
                 raise ValueError("out: two of its arrays share memory")
         self.arrays, self.views = request.inputs + self.out_arrays, self.inputs + self.outs
         self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))
+        self.meaning = fit_to_device(self.meaning, request, self.inputs, self.device)
         self.place = None if self.device.is_host else self.device
         residents = (array for array, view in zip(self.arrays, self.views, strict=True) if view.place is self.place)
         self.kind: Kind = next((KINDS[type(array)] for array in residents), ARRAY)
@@ -125,10 +126,10 @@ class Staging:
 
     def _copy_on_device(self, source: Strided, target: Strided) -> None:
         """A product over an empty K, whose epilogue returns its operand, is a strided copy."""
-        shape, dtype = source.shape, U8 if source.dtype is BOOL else source.dtype
+        shape, dtype = source.shape, source.dtype if source.dtype.is_float or source.dtype.size == 8 else U8
         factors = [(*shape[:-1], 0), (0, *shape[-1:])]
         a, b = (replace(source, shape=each, strides=(0,) * len(each), dtype=dtype) for each in factors)
         request = make_request(a, b, epilogue=lambda _, x: x, operands=(source,))
-        meaning = interpret(request, [a, b, source], [target])
+        meaning = fit_to_device(interpret(request, [a, b, source], [target]), request, [a, b, source], self.device)
         call = Call(request.options, meaning, [a, b, source], [target], self.device, self.kind)
         call.run((0, 0, source.address, target.address), ())

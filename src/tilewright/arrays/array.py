@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from tilewright.arrays.dlpack import dlpack_device, to_dlpack
 from tilewright.arrays.strided import Strided
+from tilewright.ir.types import as_dtype
+from tilewright.runtimes.buffers import BufferDevice
+from tilewright.runtimes.registry import get_device
 
 
 class Array:
@@ -21,6 +24,48 @@ class Array:
 
     def __init__(self, memory: Strided) -> None:
         self._memory = memory
+
+    @staticmethod
+    def from_buffer(
+        buffer: Any,
+        shape: Sequence[int],
+        dtype: Any,
+        device: Any,
+        *,
+        offset: int = 0,
+        strides: Sequence[int] | None = None,
+    ) -> Array:
+        """A view of a `wgpu.GPUBuffer` or a `pyopencl.Buffer`, with no copy.
+
+        `device` is the buffer's `wgpu.GPUDevice`, or the `pyopencl.CommandQueue` to work on. As in NumPy,
+        `offset` and `strides` are in bytes.
+        """
+        return Array(Strided.from_buffer(buffer, shape, as_dtype(dtype, "dtype"), get_device(device), offset, strides))
+
+    def _handles(self) -> BufferDevice:
+        if not isinstance(place := self._memory.place, BufferDevice):
+            raise AttributeError(f"an array on {self.device} has no buffer or queue; share it through DLPack")
+        return place
+
+    @property
+    def buffer(self) -> Any:
+        """The `wgpu.GPUBuffer` or `pyopencl.Buffer` that holds it."""
+        return self._handles().expose(self._memory.address)[0]
+
+    @property
+    def offset(self) -> int:
+        """Where its first element is in `buffer`, in bytes."""
+        return self._handles().resolve(self._memory.address)[1]
+
+    @property
+    def native_device(self) -> Any:
+        """The `wgpu.GPUDevice` or `pyopencl.CommandQueue` on which its work is queued."""
+        return self._handles().native
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return tuple(stride * self._memory.dtype.size for stride in self._memory.strides)
 
     @property
     def shape(self) -> tuple[int, ...]:

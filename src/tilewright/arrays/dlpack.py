@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.arrays.strided import Strided, dense_strides
 from tilewright.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, DType
 from tilewright.runtimes.base import DEFAULT_STREAM
+from tilewright.runtimes.buffers import BufferDevice
 from tilewright.runtimes.registry import get_device
 
 _CPU, _CUDA, _CUDA_PINNED, _CUDA_MANAGED = 1, 2, 3, 13
@@ -82,15 +83,18 @@ def from_dlpack(producer: Any, argument: str) -> Strided:
 
 
 def dlpack_device(memory: Strided) -> tuple[int, int]:
+    if isinstance(memory.place, BufferDevice):
+        raise BufferError(f"arrays on {memory.place.name} have no DLPack form; use .buffer, or .numpy()")
     return (_CPU, 0) if memory.place is None else (_CUDA, memory.place.index)
 
 
 def to_dlpack(memory: Strided, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+    device = dlpack_device(memory)
     if memory.place is not None and stream != _NO_ORDERING:
         memory.place.order(memory.stream, DEFAULT_STREAM if stream in (None, _LEGACY_STREAM) else stream or 0)
     alias = memory.alias()
     capsule = alias.__dlpack__() if max_version is None else alias.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.code = _code(memory.dtype)
-    tensor.device_type, tensor.device_id = dlpack_device(memory)
+    tensor.device_type, tensor.device_id = device
     return capsule

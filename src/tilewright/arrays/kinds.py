@@ -171,6 +171,25 @@ class CupyKind(Kind):
         return lambda: int(current(index).ptr)
 
 
+class PyopenclKind(ArrayKind):
+    """`pyopencl.array.Array`, on its own queue."""
+
+    def view(self, array: Any, argument: str) -> Strided:
+        if type(array) is Array:
+            return super().view(array, argument)
+        if array.queue is None:
+            raise ValueError(f"{argument}: this PyOpenCL array has no queue; pass array.with_queue(queue)")
+        dtype, device = as_dtype(array.dtype, argument), get_device(array.queue)
+        if not array.size:
+            return Strided.empty(array.shape, dtype, device, DEFAULT_STREAM)
+        if array.events:  # They may be another queue's.
+            sys.modules["pyopencl"].enqueue_barrier(array.queue, array.events)
+        return Strided.from_buffer(array.base_data, array.shape, dtype, device, array.offset, array.strides)
+
+    def present(self, result: Any, like: Any) -> Any:
+        return type(like)(like.queue, result.shape, result.dtype, data=result.buffer)
+
+
 def gpu_index(place: Device | None) -> int:
     assert place is not None
     return place.index

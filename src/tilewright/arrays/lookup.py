@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.array import Array
-from tilewright.arrays.kinds import ArrayKind, CupyKind, DlpackKind, Kind, NumpyKind
+from tilewright.arrays.kinds import ArrayKind, CupyKind, DlpackKind, Kind, NumpyKind, PyopenclKind
 from tilewright.arrays.strided import Strided
 
 NUMPY, ARRAY = NumpyKind(), ArrayKind()
@@ -24,6 +24,8 @@ class _Kinds(dict[type, Kind]):
             kind = TorchKind()
         elif belongs_to("cupy", "ndarray"):
             kind = CupyKind()
+        elif belongs_to("pyopencl.array", "Array"):
+            kind = PyopenclKind()
         elif hasattr(array_type, "__dlpack__") and not issubclass(array_type, np.ndarray):
             kind = DlpackKind()
         self[array_type] = kind

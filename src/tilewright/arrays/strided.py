@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -12,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ir.types import DType, as_dtype
+from tilewright.layout import span
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
+from tilewright.runtimes.buffers import BufferDevice
 from tilewright.runtimes.registry import get_device
 
 
@@ -51,6 +54,31 @@ class Strided:
         strides = tuple(stride // dtype.size for stride in array.strides)
         return Strided(None, array.ctypes.data, array.shape, strides, dtype, array, array.flags.writeable)
 
+    @staticmethod
+    def from_buffer(
+        buffer: Any, shape: Sequence[int], dtype: DType, device: Device, offset: int, strides: Sequence[int] | None
+    ) -> Strided:
+        """A caller's OpenCL or WebGPU buffer. `offset` and `strides` are in bytes."""
+        if not isinstance(device, BufferDevice):
+            raise ValueError(f"device: {device.name} has no buffers; pass the buffer's own GPUDevice or CommandQueue")
+        extents, offset = tuple(map(operator.index, shape)), operator.index(offset)
+        steps = (
+            dense_strides(extents) if strides is None else tuple(operator.index(each) // dtype.size for each in strides)
+        )
+        if (
+            min(extents, default=0) < 0
+            or len(steps) != len(extents)
+            or any(each % dtype.size for each in (offset, *(strides or ())))
+        ):
+            raise ValueError(
+                f"shape {extents}, offset {offset} and strides {strides} do not describe an array of {dtype}"
+            )
+        (address, owner), size = device.adopt(buffer)
+        first, end = span(extents, steps, dtype.size)
+        if offset + first < 0 or offset + end > size:
+            raise ValueError(f"buffer has {size} bytes, but the array reaches from {offset + first} to {offset + end}")
+        return Strided(device, address + offset, extents, steps, dtype, owner)
+
     @property
     def device(self) -> Device:
         return self.place or get_device("cpu")
@@ -58,12 +86,7 @@ class Strided:
     @property
     def span(self) -> tuple[int, int]:
         """The bytes that it reaches, as offsets from its address."""
-        if 0 in self.shape:
-            return 0, 0
-        reaches = [
-            (extent - 1) * stride * self.dtype.size for extent, stride in zip(self.shape, self.strides, strict=True)
-        ]
-        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.size
+        return span(self.shape, self.strides, self.dtype.size)
 
     def alias(self) -> NDArray[Any]:
         """A NumPy array of unsigned integers at the same address. For a GPU's memory it must never be read."""

@@ -28,7 +28,11 @@ class TorchKind(Kind):
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{argument}: sparse and nested tensors are not supported; pass a dense one")
         dtype, array = as_dtype(array.dtype, argument), array.resolve_neg()
-        if array.numel() and not array.data_ptr():
+        try:
+            has_memory = array.data_ptr() or not array.numel()
+        except RuntimeError:
+            has_memory = False
+        if not has_memory:
             raise TypeError(f"{argument}: this {type(array).__name__} has no memory of its own; pass a plain tensor")
         place = get_device(array.device) if array.is_cuda else None
         stream = self.stream_reader(place)()

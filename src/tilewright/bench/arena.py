@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import tilewright as tw
 from tilewright.bench.cases import Case, Inputs, Random, numpy_random
 from tilewright.runtimes.base import Device
+from tilewright.runtimes.buffers import BufferDevice
 
 Contender: TypeAlias = Callable[[Inputs], Any]
 
@@ -27,6 +28,21 @@ class Arena:
     def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
         return {}
 
+    def guests(self) -> list["Arena"]:
+        """Other interfaces to the same hardware, whose peers race too."""
+        if not isinstance(self.device, BufferDevice):
+            return []
+        twins = [
+            each
+            for each in tw.devices()
+            if each.name.startswith("cuda") and self.device.target.name in each.description
+        ]
+        return [arena_for(twin) for twin in twins[:1]]
+
+    def copy_bandwidth(self) -> float | None:
+        """Bytes read and written each second by a large copy, if a peer can measure it."""
+        return next((guest.copy_bandwidth() for guest in self.guests()), None)
+
     def timer(self, contender: Contender, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
         """A function that makes `calls` calls, rotating through `sets`, and gives the seconds for each."""
         turn = 0
@@ -39,6 +55,10 @@ class Arena:
 
         return lambda: self.device.time(work) / calls
 
+    def most_calls(self) -> int:
+        """In one turn. Preparing a launch through OpenCL or WebGPU takes far longer than a small one runs."""
+        return 128 if isinstance(self.device, BufferDevice) else 4096
+
     def settle(self, contender: Contender, inputs: Inputs) -> None:
         """Runs before each timed turn."""
 
@@ -48,6 +68,10 @@ def arena_for(device: Device) -> Arena:
         from tilewright.bench.numpy_arena import NumpyArena
 
         return NumpyArena(device)
+    if device.name.startswith("opencl"):
+        from tilewright.bench.clblast_arena import ClblastArena
+
+        return ClblastArena(device)
     if device.name.startswith("cuda") and importlib.util.find_spec("torch"):
         from tilewright.bench.torch_arena import TorchArena
 

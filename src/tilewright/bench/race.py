@@ -1,15 +1,17 @@
 """Checks a case, and then times it and its peers in alternating turns."""
 
-import statistics
-from collections.abc import Callable
+import operator
 from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
 from typing import Any
 
 import tilewright as tw
 from tilewright.bench.arena import Arena, Contender
 from tilewright.bench.cases import Case, Inputs
+from tilewright.bench.timeline import Timeline
 
-_MOST_SETS, _MOST_CALLS = 256, 4096
+_MOST_SETS = 256
 
 
 @dataclass(frozen=True)
@@ -44,29 +46,43 @@ def check_only(case: Case, arena: Arena) -> Outcome:
     return _checked(case, case.inputs(arena.random()), arena)[1]
 
 
-def race(case: Case, arena: Arena, rounds: int, turn_seconds: float, compiled: bool = False) -> Outcome:
-    random = arena.random()
-    sets = [case.inputs(random)]
+def _sets(case: Case, arena: Arena) -> list[Inputs]:
+    """Enough different inputs that none is still in the cache when its turn comes again."""
+    random, spare = arena.random(), 2 * arena.cache_bytes // max(case.input_bytes, 1)
+    return [case.inputs(random) for _ in range(1 + min(_MOST_SETS, spare))]
+
+
+class _Entrant:
+    def __init__(self, name: str, contender: Contender, arena: Arena, sets: list[Inputs], turn_seconds: float) -> None:
+        self.name, self.times = name, list[float]()
+        self._settle = partial(arena.settle, contender, sets[-1])
+        contender(sets[0])
+        estimate = arena.timer(contender, sets, 2)()
+        self._calls = min(arena.most_calls(), round(turn_seconds / max(estimate, 1e-9)) or 1)
+        self._timer = arena.timer(contender, sets, self._calls)
+
+    def take_turn(self, label: str, timeline: Timeline) -> None:
+        self._settle()
+        self.times.append(self._timer())
+        timeline.add(self.name, label, self.times[-1], self._calls)
+
+
+def race(case: Case, arena: Arena, rounds: int, turn_seconds: float, compiled: bool, timeline: Timeline) -> Outcome:
+    sets = _sets(case, arena)
     ours, outcome = _checked(case, sets[0], arena)
     if not outcome.report.ok:
         return outcome
-    sets += [case.inputs(random) for _ in range(min(_MOST_SETS, 2 * arena.cache_bytes // max(case.input_bytes, 1)))]
-
-    contenders = {"": ours} | arena.peers(case, compiled)
-    timers: dict[str, Callable[[], float]] = {}
-    for name, contender in contenders.items():
-        contender(sets[0])
-        estimate = arena.timer(contender, sets, 2)()
-        timers[name] = arena.timer(contender, sets, min(_MOST_CALLS, round(turn_seconds / max(estimate, 1e-9)) or 1))
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    entrants = [_Entrant("Tilewright", ours, arena, sets, turn_seconds)]
+    for host in (arena, *arena.guests()):
+        peers = host.peers(case, compiled)
+        own_sets = _sets(case, host) if peers and host is not arena else sets
+        entrants += [_Entrant(name, peer, host, own_sets, turn_seconds) for name, peer in peers.items()]
     for round_ in range(rounds):
-        for name in list(contenders)[:: -1 if round_ % 2 else 1]:
-            arena.settle(contenders[name], sets[-1])
-            times[name].append(timers[name]())
+        for entrant in entrants[:: -1 if round_ % 2 else 1]:
+            entrant.take_turn(str(case), timeline)
 
-    own = times.pop("")
-    peers = [
-        PeerTime(name, statistics.median(theirs), statistics.median(x / y for x, y in zip(theirs, own, strict=True)))
-        for name, theirs in times.items()
+    own, *others = entrants
+    times = [
+        PeerTime(each.name, median(each.times), median(map(operator.truediv, each.times, own.times))) for each in others
     ]
-    return Outcome(case, outcome.kernel, outcome.report, statistics.median(own), peers)
+    return Outcome(case, outcome.kernel, outcome.report, median(own.times), times)

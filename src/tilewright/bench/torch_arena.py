@@ -13,6 +13,8 @@ from tilewright.epilogue.expression import PRODUCT, TILEWRIGHT, Term
 from tilewright.ir.types import BOOL, I8, DType
 from tilewright.runtimes.base import Device
 
+_COPY_BYTES = 1 << 29
+
 
 def _torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.numpy.name)
@@ -99,6 +101,14 @@ class TorchArena(Arena):
         if compiled:
             peers["torch.compile"] = _compiled(eager)
         return peers
+
+    def copy_bandwidth(self) -> float:
+        source, target = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self.device.name) for _ in range(2))
+        return (
+            2
+            * _COPY_BYTES
+            / min(self.device.time(lambda: [target.copy_(source) for _ in range(8)]) / 8 for _ in range(3))
+        )
 
     def timer(self, contender: Contender, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
         graph, calls = torch.cuda.CUDAGraph(), -(-calls // len(sets)) * len(sets)

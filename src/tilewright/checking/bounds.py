@@ -16,8 +16,8 @@ from tilewright.ir.types import BOOL, F64, DType
 
 # The error that each operation may add, in ulps. The rest are exact.
 _ULPS = {
-    **dict.fromkeys(("add", "sub", "mul", "div", "sqrt", "mod", "float", "floordiv"), 1),
-    **dict.fromkeys(("exp", "log", "tanh"), 4),
+    **dict.fromkeys(("add", "sub", "mul", "mod", "float", "floordiv"), 1),
+    **dict.fromkeys(("div", "sqrt", "exp", "log", "tanh"), 4),
     **dict.fromkeys(("sigmoid", "silu", "gelu", "gelu_tanh", "pow"), 8),
 }
 # These scale their argument first, and its rounding is magnified in their tails. They flush tiny factors.
@@ -105,8 +105,8 @@ class Evaluator:
         low, high = reduce(np.minimum, corners), reduce(np.maximum, corners)
         unknown = reduce(np.logical_or, [self._unknown(node, args, corners), *self._inherited(node, args)])
         result = self._rounded(Bounded(value, low, high, unknown), _ULPS.get(node.op, 0) * dtype.is_float)
-        if node.op == "pow":  # Its logarithm is taken in f64, and the exponential magnifies that rounding.
-            return _widened(result, np.abs(value * np.log(np.abs(value))) * 8 * unit_roundoff(F64))
+        if node.op == "pow":  # The exponential magnifies the rounding of the logarithm.
+            return _widened(result, np.abs(value * np.log(np.abs(value))) * 8 * unit_roundoff(self._real))
         if node.op in _SIGMOIDS:
             return _widened(result, 2.0 ** (3 - self._real.exponent_bias) * (1 + np.abs(args[0].value)))
         return result

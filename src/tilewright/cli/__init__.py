@@ -7,6 +7,7 @@ import typer
 from tilewright.cli.bench import bench
 from tilewright.cli.check import check
 from tilewright.cli.devices import devices
+from tilewright.cli.ladder import ladder
 from tilewright.cli.matmul import matmul
 from tilewright.errors import KernelError, UnavailableError
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, matmul, check, bench):
+for command in (devices, matmul, check, bench, ladder):
     app.command()(command)
 
 

@@ -9,12 +9,15 @@ import typer
 from tilewright.bench.arena import arena_for
 from tilewright.bench.overheads import measure_overheads
 from tilewright.bench.race import Outcome, race
+from tilewright.bench.timeline import Timeline
 from tilewright.cli import options
 from tilewright.cli.display import describe_case, describe_report, print_json, print_table, scaled, with_progress
 from tilewright.ir.types import DType
 from tilewright.runtimes.base import Device
 
 _CPU_SHAPES = ("256x256x256", "1024x1024x1024", "2048x2048x2048", "128x3072x768", "16x4096x4096", "1x4096x4096")
+_SOFTWARE_SHAPES = ("256x256x256", "128x768x192", "1x1024x1024")
+_SKINNY = 16
 _GPU_SHAPES = ("4096x8192x4096", "4096x4096x4096", "8192x8192x8192", "4096x14336x4096")
 
 
@@ -31,6 +34,7 @@ def bench(
     turn: Annotated[float, typer.Option(min=0, max=60, help="The seconds in each turn.")] = 0.04,
     compiled: Annotated[bool, typer.Option("--compile", help="Also time torch.compile's max-autotune.")] = False,
     overheads: Annotated[bool, typer.Option("--overheads", help="Measure first calls, host cost and memory.")] = False,
+    trace: options.TraceFile = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Check each product, then time it beside the best peer installed."""
@@ -48,12 +52,22 @@ def bench(
     if empty := [case for case in cases if not case.flops]:
         raise ValueError(f"--shape: {empty[0].shape} is empty, so there is nothing to time")
 
-    arena = arena_for(chosen)
-    outcomes = [race(case, arena, rounds, turn, compiled) for case in with_progress(cases)]
+    arena, timeline = arena_for(chosen), Timeline(chosen)
+    outcomes = [race(case, arena, rounds, turn, compiled, timeline) for case in with_progress(cases)]
+    skinny = [outcome for outcome in outcomes if outcome.seconds and min(outcome.case.shape[:2]) <= _SKINNY]
+    bandwidth = arena.copy_bandwidth() if skinny else None
     if as_json:
-        print_json(heading | {"results": list(map(_describe, outcomes)), "summary": _summary(outcomes)})
+        print_json(
+            heading
+            | {"copy_bandwidth": bandwidth, "results": list(map(_describe, outcomes)), "summary": _summary(outcomes)}
+        )
     else:
         _print(outcomes)
+        for outcome in skinny if bandwidth else ():
+            rate, copy = _bytes_per_second(outcome) or 0, bandwidth or 1
+            print(f"{outcome.case} reads {scaled(rate, 'B/s')}: {rate / copy:.2f} of a copy's {scaled(copy, 'B/s')}.")
+    if trace:
+        timeline.write(trace)
     raise typer.Exit(not all(outcome.report.ok for outcome in outcomes))
 
 
@@ -61,7 +75,7 @@ def _usual(device: Device) -> tuple[tuple[str, ...], str]:
     """Shapes and a type that take well under a minute there."""
     if device.target.name == "sm_90a":
         return _GPU_SHAPES, "bf16"
-    return _CPU_SHAPES, "f32"
+    return _SOFTWARE_SHAPES if options.is_software(device) else _CPU_SHAPES, "f32"
 
 
 def _overheads(device: Device, dtype: DType, json_heading: dict[str, str] | None) -> None:
@@ -74,9 +88,18 @@ def _overheads(device: Device, dtype: DType, json_heading: dict[str, str] | None
         )
 
 
+def _bytes_per_second(outcome: Outcome) -> float | None:
+    return outcome.seconds and outcome.case.input_bytes / outcome.seconds
+
+
 def _describe(outcome: Outcome) -> dict[str, Any]:
     rate = outcome.seconds and outcome.case.flops / outcome.seconds
-    timing = {"seconds": outcome.seconds, "flops": rate, "peers": list(map(asdict, outcome.peers))}
+    timing = {
+        "seconds": outcome.seconds,
+        "flops": rate,
+        "bytes_per_second": _bytes_per_second(outcome),
+        "peers": list(map(asdict, outcome.peers)),
+    }
     return describe_case(outcome.case) | {"kernel": outcome.kernel} | describe_report(outcome.report) | timing
 
 

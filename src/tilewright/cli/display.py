@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -14,15 +14,16 @@ from tilewright.bench.cases import Case
 from tilewright.checking.verdict import Report
 
 _UNBOUNDED_WIDTH = 400
+_Item = TypeVar("_Item")
 
 
-def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
+def with_progress(cases: Sequence[_Item], label: Callable[[_Item], str] = str) -> Iterator[_Item]:
     """The bar is redrawn only between cases: a thread to animate it would disturb the timings."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
-            progress.update(task, description=str(case), completed=done, refresh=True)
+            progress.update(task, description=label(case), completed=done, refresh=True)
             yield case
 
 

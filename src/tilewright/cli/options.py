@@ -1,17 +1,21 @@
 """The options that several commands share, and the cases that they describe."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tilewright.bench.cases import LAYOUTS, Case, Shape, operand_specs
 from tilewright.epilogue.expression import PRODUCT, parse
+from tilewright.errors import UnavailableError
 from tilewright.ir.types import as_dtype
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import devices, get_device
+from tilewright.target import GpuTarget
 
 DeviceName = Annotated[str | None, Option("--device", help="A name from `tilewright devices`.")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="MxNxK", help="Repeatable.")]
@@ -31,14 +35,24 @@ Operands = Annotated[
 ]
 Gate = Annotated[str | None, Option("--gated", metavar="ACTIVATION", help='A gated product: silu, or "gelu(acc)".')]
 ScheduleName = Annotated[str | None, Option("--schedule", help="A family of kernels, to overrule the planner.")]
+TraceFile = Annotated[Path | None, Option("--trace", metavar="FILE", help="Write the timings for Perfetto.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def best_device(name: str | None) -> Device:
+def is_software(device: Device) -> bool:
+    """Whether it is a GPU interface that the CPU runs."""
+    return isinstance(device.target, GpuTarget) and device.target.device_class == "cpu"
+
+
+def best_device(name: str | None, or_software: bool = False) -> Device:
     """The one named, by the option or by TILEWRIGHT_DEVICE; else the first GPU; else the CPU."""
     if name := name or os.environ.get("TILEWRIGHT_DEVICE"):
         return get_device(name, "--device")
-    return devices()[:2][-1]
+    # Opening the other interfaces takes seconds, and CUDA would win anyway.
+    with contextlib.suppress(UnavailableError):
+        return get_device("cuda")
+    gpus = sorted((each for each in devices() if not each.is_host), key=is_software)
+    return gpus[0] if gpus and (or_software or not is_software(gpus[0])) else get_device("cpu")
 
 
 def make_cases(

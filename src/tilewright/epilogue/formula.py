@@ -9,7 +9,7 @@ from tilewright.ir.types import BOOL, F32, F64, I64, U64, DType
 
 Kind: TypeAlias = Literal["bool", "int", "float"]
 
-LOGICAL = ("and", "or", "xor", "invert")
+_LOGICAL = ("and", "or", "xor", "invert")
 # These keep integers exact. Every other operation on numbers gives a float.
 _EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "maximum", "minimum", "relu", "round")
 
@@ -63,7 +63,7 @@ class Formula(NamedTuple):
 def _result_kind(op: str, args: list[Kind]) -> Kind:
     if op in COMPARISONS:
         return "bool"
-    if op in LOGICAL:
+    if op in _LOGICAL:
         if "float" in args:
             raise TypeError("epilogue: &, |, ^ and ~ do not take floats; compare first, as in (x > 0) & (y > 0)")
         return "int" if "int" in args else "bool"
@@ -100,6 +100,10 @@ class Epilogue:
                 dtypes[number] = real if dtypes[number] is integer else dtypes[number]
         return Epilogue(formula, tuple(dtypes), real, integer)
 
+    def retyped(self, real: DType, integer: DType) -> "Epilogue":
+        changes = {self.real: real, self.integer: integer}
+        return Epilogue(self.formula, tuple(changes.get(dtype, dtype) for dtype in self.dtypes), real, integer)
+
     @property
     def scalars(self) -> dict[int, DType]:
         """The type in which the kernel takes each scalar that it uses, by the scalar's number."""
@@ -109,7 +113,7 @@ class Epilogue:
     @property
     def work(self) -> int:
         """Roughly how many instructions it spends on each element."""
-        cheap = (*_EXACT, *COMPARISONS, *LOGICAL, "where", "cast", "array")
+        cheap = (*_EXACT, *COMPARISONS, *_LOGICAL, "where", "cast", "array")
         operations = [self.formula.nodes[number].op for number in self.formula.live()]
         return sum(1 if op in cheap else 10 for op in operations if op not in ("product", "scalar"))
 

@@ -68,6 +68,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: np.maximum(x, np.zeros((), np.asarray(x).dtype)),
     "sigmoid": _in_f64(_sigmoid),
     "silu": _in_f64(lambda x: x * _sigmoid(x)),
-    "gelu": _in_f64(lambda x: x * np.asarray(_erfc(-x / math.sqrt(2)), np.float64) / 2),
+    "gelu": _in_f64(lambda x: x * (np.asarray(_erfc(-x / math.sqrt(2)), np.float64) / 2)),
     "gelu_tanh": _in_f64(lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))),
 }

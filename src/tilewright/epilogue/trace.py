@@ -7,6 +7,7 @@ traced on every call, so a changed closure or global is always seen, and compile
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -100,6 +101,8 @@ class Tracer:
 
     def finish(self, returned: Any, has_epilogue: bool) -> Trace:
         several = isinstance(returned, tuple)
+        if isinstance(returned, list):
+            raise TypeError("epilogue: it returned a list; for several results, return a tuple")
         if several and not returned:
             raise ValueError("epilogue: it returned an empty tuple")
         results = tuple([self.lift(each).node for each in (returned if several else (returned,))])
@@ -180,6 +183,19 @@ class Traced:
 
     __int__ = __index__ = __float__
 
+    def __lshift__(self, _: Any) -> NoReturn:
+        raise _unsupported("a shift (write x * 2**n or x // 2**n)")
+
+    __rlshift__ = __rshift__ = __rrshift__ = __lshift__
+
+    def __matmul__(self, _: Any) -> NoReturn:
+        raise _unsupported("a second product")
+
+    __rmatmul__ = __matmul__
+
+    def __divmod__(self, other: Any) -> tuple[Traced, Traced]:
+        return self // other, self % other
+
     def __getitem__(self, _: Any) -> NoReturn:
         raise _unsupported("indexing (give the operand its shape before the call, as in scale[:, None])")
 
@@ -213,8 +229,10 @@ def _factor(value: Any, name: str) -> Scalar:
     scalar = as_scalar(value[()] if isinstance(value, np.ndarray) else value)
     if scalar is None:
         raise TypeError(f"{name} must be a real number, but is {value!r}; pass an array through operands=")
-    # A whole number keeps an integer product exact.
-    return int(scalar) if abs(scalar) < 2**53 and scalar == int(scalar) else scalar
+    if isinstance(scalar, int) and abs(scalar) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for any float")
+    # A small whole number keeps an integer product exact.
+    return int(scalar) if abs(scalar) < 2**31 and scalar == int(scalar) else scalar
 
 
 def trace(

@@ -69,6 +69,8 @@ class Buffer:
     length: int = 0
     byte_offset: int = 0
     """Where a shared buffer starts in its block's memory."""
+    pitch: int = 0
+    """If not 0, it is a table with rows of this length, and each access names a row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +85,27 @@ class TensorMap:
 
 @dataclass(frozen=True, slots=True)
 class Element:
-    """A place in a buffer."""
+    """A place in a buffer.
+
+    A language that checks every index checks a constant row for free, and a column once for all rows.
+    """
 
     buffer: Buffer
     index: Expr
+    row: Expr | None = None
+
+    @property
+    def flat(self) -> Expr:
+        """The index from the start of the buffer."""
+        type_, pitch = self.index.type, self.buffer.pitch
+        if self.row is None or self.row == Const(type_, 0):
+            return self.index
+        start = (
+            Const(type_, self.row.value * pitch)
+            if isinstance(self.row, Const)
+            else Op(type_, "mul", (self.row, Const(type_, pitch)))
+        )
+        return Op(type_, "add", (self.index, start))
 
 
 Parameter: TypeAlias = Var | Buffer | TensorMap
@@ -224,8 +243,6 @@ class Kernel:
     body: Block
     threads: int = 1
     cluster: int = 1
-    resident_blocks: int = 1
-    """How many blocks must fit one multiprocessor, which caps the registers."""
     starts_early: bool = False
     """It may start before the previous launch ends, and itself waits before it touches memory."""
 

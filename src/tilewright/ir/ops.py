@@ -2,17 +2,18 @@
 
 Integer arithmetic wraps; `div` and `rem` truncate, as in C. Float arithmetic is IEEE, and a
 multiply is fused with an add only by `fma`. A `cast` out of range is undefined for float to integer
-and wraps between integers. `min` and `max` are undefined on NaN.
+and wraps between integers. `min` and `max` are undefined on NaN. Of the narrow floats only f16
+has arithmetic, and only `fma`.
 """
 
 from collections.abc import Sequence
 
-from tilewright.ir.types import BOOL, Type
+from tilewright.ir.types import BOOL, F16, Type
 
 _NUMBERS = ("int", "uint", "float")
 _INTEGERS = ("int", "uint")
 
-LAUNCH_VALUES = ("thread_id", "block_id", "block_count")
+LAUNCH_VALUES = ("thread_id", "block_id", "block_count", "layer_id")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 # name: (number of arguments, the kinds of element that it takes)
@@ -44,7 +45,7 @@ def type_fault(name: str, args: Sequence[Type], result: Type) -> str | None:
             len(args) == count
             and len(set(args)) == 1
             and args[0].dtype.kind in kinds
-            and not args[0].dtype.is_narrow_float
+            and (not args[0].dtype.is_narrow_float or (args[0].dtype is F16 and name == "fma"))
             and result == (Type(BOOL, args[0].lanes) if name in COMPARISONS else args[0])
         )
     else:

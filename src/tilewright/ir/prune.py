@@ -55,4 +55,4 @@ def _note(used: set[str], *args: ir.Argument | None) -> None:
                 _note(used, *arg.sources)
             case ir.Element():
                 used.add(arg.buffer.name)
-                _note(used, arg.index)
+                _note(used, arg.index, arg.row)

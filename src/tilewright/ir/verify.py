@@ -98,7 +98,8 @@ class _Verifier:
 
     def element(self, element: ir.Element) -> None:
         self.in_scope(element.buffer)
-        index = self.type_of(element.index)
+        index = self.type_of(element.flat)
+        self.require((element.row is None) == (not element.buffer.pitch), "only a table has rows, and it needs them")
         self.require(index.dtype.is_integer and index.lanes == 1, "an index cannot be {}", index)
 
     def access(self, element: ir.Element, moved: Type, mask: ir.Expr | None) -> None:

@@ -3,16 +3,25 @@
 from typing import Any, NamedTuple
 
 from tilewright.layout import ROWS
+from tilewright.planner.pieces import program_in_pieces
 from tilewright.problem import Problem
 from tilewright.program import Program
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.packed import Packed
-from tilewright.schedules.cpu.skinny import Skinny
+from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.hopper.schedule import Hopper
-from tilewright.schedules.simt import Simt
-from tilewright.target import CpuTarget, CudaTarget, Target
+from tilewright.schedules.portable.direct import Direct
+from tilewright.schedules.portable.simt import LOCAL64, Simt
+from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
+from tilewright.target import CpuTarget, GpuTarget, Target
 
-FAMILIES: dict[type, tuple[type[Schedule[Any]], ...]] = {CpuTarget: (Packed, Skinny), CudaTarget: (Hopper, Simt)}
+_PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
+
+
+def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
+    if isinstance(target, CpuTarget):
+        return Packed, CpuSkinny
+    return (Hopper, Simt, GpuSkinny, Direct) if target.api == "cuda" else (Simt, GpuSkinny, Direct)
 
 
 class Choice(NamedTuple):
@@ -24,7 +33,7 @@ class Choice(NamedTuple):
 
 
 def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
-    """`wanted` is None, a family's name or one schedule."""
+    """`wanted` is None, the name of a family or a preset, or one schedule."""
     if problem.outputs[0].contiguous_axis == ROWS and len(problem.bs) == 1:
         problem = problem.transposed  # Every family stores rows best.
     ranking = []
@@ -40,15 +49,22 @@ def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
     ranking.sort(key=lambda ranked: ranked[0])
     for _, schedule in ranking:
         refusals.pop(schedule.family, None)
-    return Choice(ranking[0][1].program(problem, target), ranking, refusals)
+    best = ranking[0][1]
+    program = (
+        program_in_pieces(best, problem, target) if isinstance(target, GpuTarget) else best.program(problem, target)
+    )
+    return Choice(program, ranking, refusals)
 
 
 def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedule[Any]]:
-    families = FAMILIES[type(target)]
-    if isinstance(wanted, families):
+    present = families(target)
+    presets = {name: preset for name, preset in _PRESETS.items() if isinstance(preset, present)}
+    if isinstance(wanted, present):
         return [wanted]
-    chosen = [family for family in families if wanted in (None, family.family)]
+    if isinstance(wanted, str) and wanted in presets:
+        return [presets[wanted]]
+    chosen = [family for family in present if wanted in (None, family.family)]
     if not chosen:
-        names = " and ".join(repr(family.family) for family in families)
+        names = ", ".join(map(repr, [family.family for family in present] + list(presets)))
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
     return [schedule for family in chosen for schedule in family.candidates(problem, target)]

@@ -1,18 +1,21 @@
-"""What the C-like languages share: statements, operator precedence, and vectors as small arrays."""
+"""What the C-like languages share: statements, operator precedence, and vectors lane by lane."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BOOL, F32, DType, Type
 
-Lane: TypeAlias = int | str
-"""A lane's number, or an expression for it inside a loop over the lanes."""
+Lane: TypeAlias = int | str | None
+"""A lane's number; an expression for it, inside a loop over the lanes; or None for the whole vector."""
+Text: TypeAlias = tuple[str, int]
+"""An expression, and how tightly it binds."""
 
 ATOM, UNARY, _CONDITIONAL = 15, 14, 2
 _INFIX = {
@@ -36,24 +39,22 @@ _INFIX = {
 _BITWISE = ("shl", "shr", "and", "xor", "or")
 
 
-def _progression(pick: ir.Pick) -> tuple[int, int] | None:
+def progression(pick: ir.Pick) -> tuple[int, int] | None:
     """(start, step) if the pick is a splat or a slice of one source."""
     start, step = pick.lanes[0], pick.lanes[-1] > pick.lanes[0]
     regular = all(lane == start + step * place for place, lane in enumerate(pick.lanes))
     return (start, int(step)) if regular and len(pick.sources) == 1 else None
 
 
-def _same_in_every_lane(expr: ir.Expr) -> bool:
-    """Whether one text, with the lane as a variable, describes all the lanes."""
-    if isinstance(expr, ir.Pick):
-        progression = _progression(expr)
-        return progression is not None and (progression[1] == 0 or _same_in_every_lane(expr.sources[0]))
-    return not isinstance(expr, ir.Op) or all(_same_in_every_lane(arg) for arg in expr.args)
-
-
 class CStylePrinter(ABC):
+    language: ClassVar[str]
+    reserved: ClassVar[frozenset[str]] = frozenset()
+    long_suffix: ClassVar[str] = "ll"
+
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.helpers: dict[str, None] = {}
+        """The definitions that the body turned out to need, in order."""
         self._depth = 0
 
     # ---- What a dialect supplies
@@ -62,22 +63,53 @@ class CStylePrinter(ABC):
     def type_name(self, type_: Type) -> str: ...
 
     @abstractmethod
-    def function(self, op: ir.Op, args: list[str]) -> str:
-        """An operation that is no C operator, on one lane."""
+    def vector(self, type_: Type, lanes: list[str]) -> str:
+        """A vector from each of its lanes or, where `is_native` allows, from one for all."""
+
+    @abstractmethod
+    def function(self, op: ir.Op, args: list[str], result: Type) -> str:
+        """An operation that is no C operator. `result` is the type of one lane, or of the whole vector."""
 
     @abstractmethod
     def float_from_bits(self, bits: int, dtype: DType) -> str: ...
 
     @abstractmethod
-    def load(self, load: ir.Load) -> str: ...
+    def load(self, load: ir.Load) -> None: ...
 
     @abstractmethod
     def store(self, store: ir.Store) -> str: ...
 
     @abstractmethod
-    def special(self, statement: ir.Barrier | ir.Call | ir.Roles) -> None: ...
+    def barrier(self) -> str: ...
+
+    # ---- What a dialect may change
+
+    def is_native(self, expr: ir.Const | ir.Op | ir.Pick) -> bool:
+        """Whether the language can do this to a whole vector."""
+        return False
+
+    def component(self, vector: str, lane: int | str) -> str:
+        return f"{vector}[{lane}]"
+
+    def variable(self, var: ir.Var) -> str:
+        return self.name(var.name)
+
+    def declaration(self, var: ir.Var) -> str:
+        return f"{'' if var.mutable else 'const '}{self.type_name(var.type)} {self.name(var.name)}"
+
+    def unroll_hint(self, factor: int) -> None:
+        self.line(f"#pragma unroll {factor}")
+
+    def special(self, statement: ir.Call | ir.Roles) -> None:
+        raise KernelError(f"{statement.line[0]}:{statement.line[1]}: {self.language} has no such instruction")
 
     # ---- Statements
+
+    def name(self, name: str) -> str:
+        return f"{name}_" if name in self.reserved else name
+
+    def need(self, *helpers: str) -> None:
+        self.helpers.update(dict.fromkeys(helpers))
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text if text else "")
@@ -104,24 +136,19 @@ class CStylePrinter(ABC):
                     self.line("")
                 self.line(f"// {text}")
             case ir.Let(var, value):
-                declaration = f"{self.type_name(var.type)} {var.name}"
-                if value is None or self._loops(value):
-                    self.line(declaration + ";")
-                    if value is not None:
-                        self._assign(var, value)
-                else:
-                    self.line(f"{'' if var.mutable else 'const '}{declaration} = {self.whole(value)};")
+                self.line(self.declaration(var) + (";" if value is None else f" = {self.whole(value)};"))
             case ir.Assign(var, value):
-                self._assign(var, value)
-            case ir.Load(var):
-                self.line(f"const {self.type_name(var.type)} {var.name} = {self.load(statement)};")
+                self.line(f"{self.variable(var)} = {self.whole(value)};")
+            case ir.Load():
+                self.load(statement)
             case ir.Store(mask=mask):
-                self.line(("" if mask is None else f"if ({self.whole(mask)}) ") + self.store(statement))
+                text = self.store(statement)
+                self.line(text if mask is None else f"if ({self.whole(mask)}) {{ {text} }}")
             case ir.For(var, start, stop, step, unroll, body):
-                first, last, stride = self.whole(start), self.operand(stop, 0, 10), self.whole(step)
-                self.line(f"#pragma unroll {unroll}")
-                counter = f"{self.type_name(var.type)} {var.name} = {first}"
-                with self.braces(f"for ({counter}; {var.name} < {last}; {var.name} += {stride})"):
+                counter, name = self.declaration(ir.Var(var.type, var.name, mutable=True)), self.name(var.name)
+                first, last, stride = self.whole(start), self.operand(stop, 0, 12), self.whole(step)
+                self.unroll_hint(unroll)
+                with self.braces(f"for ({counter} = {first}; {name} < {last}; {name} += {stride})"):
                     self.block(body)
             case ir.If(condition, then, otherwise):
                 with self.braces(f"if ({self.whole(condition)})"):
@@ -129,57 +156,46 @@ class CStylePrinter(ABC):
                 if otherwise:
                     with self.braces("else"):
                         self.block(otherwise)
-            case ir.Barrier() | ir.Call() | ir.Roles():
+            case ir.Barrier():
+                self.line(self.barrier())
+            case ir.Call() | ir.Roles():
                 self.special(statement)
-
-    def _loops(self, value: ir.Expr) -> bool:
-        return value.type.lanes > 2 and not isinstance(value, ir.Var) and _same_in_every_lane(value)
-
-    def _assign(self, var: ir.Var, value: ir.Expr) -> None:
-        if self._loops(value):
-            self.line(f"EACH_LANE({var.type.lanes}) {var.name}[l] = {self.operand(value, 'l')};")
-        else:
-            self.line(f"{var.name} = {self.whole(value)};")
 
     # ---- Expressions
 
     def whole(self, expr: ir.Expr) -> str:
-        if isinstance(expr, ir.Var):
-            return expr.name
-        if expr.type.lanes == 1:
-            return self.operand(expr, 0)
-        if isinstance(expr, ir.Pick) and not isinstance(expr.sources[0], ir.Op):
-            lanes = [self.operand(source, lane) for source, lane in expr.origins()]
-        else:
-            lanes = [self.operand(expr, lane) for lane in range(expr.type.lanes)]
-        return f"{self.type_name(expr.type)}{{{', '.join(lanes)}}}"
+        return self.operand(expr, None)
 
     def operand(self, expr: ir.Expr, lane: Lane, binding: int = 0) -> str:
-        """One lane, in parentheses if it binds less tightly than `binding`."""
-        text, own = self._lane(expr, lane)
+        """In parentheses if it binds less tightly than `binding`."""
+        text, own = self._expression(expr, 0 if expr.type.lanes == 1 else lane)
         return text if own >= binding else f"({text})"
 
-    def _lane(self, expr: ir.Expr, lane: Lane) -> tuple[str, int]:
-        match expr:
-            case ir.Const(type_, value):
-                text = self._literal(value, type_.dtype)
-                return text, UNARY if text.startswith("-") else ATOM
-            case ir.Var(type_, name):
-                return (name if type_.lanes == 1 else f"{name}[{lane}]"), ATOM
-            case ir.Pick(_, sources, lanes):
-                if isinstance(lane, str):
-                    start, step = _progression(expr) or (0, 0)
-                    return self._lane(sources[0], (f"{lane} + {start}" if start else lane) if step else start)
-                lane = lanes[lane]
-                for source in sources:
-                    if lane < source.type.lanes:
-                        break
-                    lane -= source.type.lanes
-                return self._lane(source, lane)
-            case ir.Op():
-                return self._operation(expr, lane)
+    def _expression(self, expr: ir.Expr, lane: Lane) -> Text:
+        if isinstance(expr, ir.Var):
+            name = self.variable(expr)
+            return (name if lane is None or expr.type.lanes == 1 else self.component(name, lane)), ATOM
+        if lane is None and not (self.is_native(expr) and isinstance(expr, ir.Op)):
+            same = self.is_native(expr) and (isinstance(expr, ir.Const) or len(set(getattr(expr, "lanes", ()))) == 1)
+            return self.vector(
+                expr.type, [self.operand(expr, each) for each in range(1 if same else expr.type.lanes)]
+            ), ATOM
+        if isinstance(expr, ir.Const):
+            text = self.literal(expr.value, expr.type.dtype)
+            return text, UNARY if text.startswith("-") else ATOM
+        if isinstance(expr, ir.Op):
+            return self.operation(expr, lane)
+        if isinstance(lane, int):
+            lane = expr.lanes[lane]
+            for source in expr.sources:
+                if lane < source.type.lanes:
+                    break
+                lane -= source.type.lanes
+            return self._expression(source, lane)
+        start, step = progression(expr) or (0, 0)
+        return self._expression(expr.sources[0], (f"{lane} + {start}" if start else lane) if step else start)
 
-    def _operation(self, op: ir.Op, lane: Lane) -> tuple[str, int]:
+    def operation(self, op: ir.Op, lane: Lane) -> Text:
         dtype = op.type.dtype
         if op.name == "select":
             condition, then, otherwise = (self.operand(arg, lane, _CONDITIONAL + 1) for arg in op.args)
@@ -187,19 +203,24 @@ class CStylePrinter(ABC):
         if op.name == "neg":
             return f"-{self.operand(op.args[0], lane, ATOM)}", UNARY
         if op.name not in _INFIX or (op.name == "rem" and dtype.is_float):
-            return self.function(op, [self.operand(arg, lane) for arg in op.args]), ATOM
+            args = [self.operand(arg, lane) for arg in op.args]
+            return self.function(op, args, op.type if lane is None else Type(dtype)), ATOM
         symbol, binding = _INFIX[op.name]
         # Few readers know how C ranks its bitwise operators, so their operands always get parentheses.
-        left, right = (UNARY, UNARY) if op.name in _BITWISE else (binding, binding + 1)
+        left, right = (UNARY, UNARY) if op.name in _BITWISE else (max(binding, 12), max(binding + 1, 12))
         text = f"{self.operand(op.args[0], lane, left)} {symbol} {self.operand(op.args[1], lane, right)}"
-        widened_by_c = dtype is not BOOL and dtype.size < 4
-        return (f"{self.type_name(Type(dtype))}({text})", ATOM) if widened_by_c else (text, binding)
+        return self.wrapped((text, binding), op.type if lane is None else Type(dtype))
 
-    def _literal(self, value: int | float, dtype: DType) -> str:
+    def wrapped(self, text: Text, type_: Type) -> Text:
+        """Arithmetic on narrow integers is done in wide ones, and must be cut back."""
+        is_narrow = type_.dtype.is_integer and type_.dtype.size < 4
+        return (f"({self.type_name(type_)})({text[0]})", UNARY) if is_narrow else text
+
+    def literal(self, value: int | float, dtype: DType) -> str:
         if dtype is BOOL:
             return "true" if value else "false"
         if dtype.is_integer:
-            suffix = ("u" if dtype.kind == "uint" else "") + ("ll" if dtype.size == 8 else "")
+            suffix = ("u" if dtype.kind == "uint" else "") + (self.long_suffix if dtype.size == 8 else "")
             if dtype.kind == "int" and value == dtype.limits[0]:
                 return f"({value + 1}{suffix} - 1)"
             return (f"{value:#x}" if value >= 1 << 20 else str(value)) + suffix

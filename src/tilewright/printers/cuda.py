@@ -6,7 +6,7 @@ import textwrap
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BF16, F16, F32, F64, DType, Type
-from tilewright.printers.cstyle import CStylePrinter
+from tilewright.printers.cstyle import CStylePrinter, progression
 from tilewright.printers.header import header
 
 _PRELUDE = """\
@@ -41,10 +41,20 @@ template <class V> INLINE V load(const void* from, bool inside = true) {
 template <class V> INLINE void store(void* to, V value) {
   *static_cast<Word<sizeof(V)>*>(to) = bitcast<Word<sizeof(V)>>(value);
 }"""
+_FMA_F16 = """\
+INLINE f16 fma_f16(f16 x, f16 y, f16 z) {
+  asm("fma.rn.f16 %0, %1, %2, %0;" : "+h"(z) : "h"(x), "h"(y));
+  return z;
+}"""
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };  // a CUtensorMap"
 _SHARED_ADDRESS = "INLINE u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }"
 
-_LAUNCH_VALUES = {"thread_id": "i32(threadIdx.x)", "block_id": "i32(blockIdx.x)", "block_count": "i32(gridDim.x)"}
+_LAUNCH_VALUES = {
+    "thread_id": "i32(threadIdx.x)",
+    "block_id": "i32(blockIdx.x)",
+    "block_count": "i32(gridDim.x)",
+    "layer_id": "i32(blockIdx.z)",
+}
 _LIBRARY = {
     "fma": "fma",
     "abs": "fabs",
@@ -66,15 +76,28 @@ def _constraint(dtype: DType) -> str:
     return {F32: "f", F64: "d"}.get(dtype) or {2: "h", 4: "r", 8: "l"}[dtype.size]
 
 
+def _loops(value: ir.Expr) -> bool:
+    """Whether a long vector is best written as a loop: one text, with the lane as a variable, fits all lanes."""
+
+    def is_regular(expr: ir.Expr) -> bool:
+        if isinstance(expr, ir.Pick):
+            steps = progression(expr)
+            return steps is not None and (steps[1] == 0 or is_regular(expr.sources[0]))
+        return not isinstance(expr, ir.Op) or all(map(is_regular, expr.args))
+
+    return value.type.lanes > 2 and not isinstance(value, ir.Var) and is_regular(value)
+
+
 class _CudaPrinter(CStylePrinter):
+    language = "CUDA"
+
     def __init__(self) -> None:
         super().__init__()
-        self._helpers: dict[str, None] = {}
         self._instructions: set[ir.Instruction] = set()
 
     def source(self, kernel: ir.Kernel) -> str:
         cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else ""
-        self.line(f'extern "C" __global__ __launch_bounds__({kernel.threads}, {kernel.resident_blocks}){cluster}')
+        self.line(f'extern "C" __global__ __launch_bounds__({kernel.threads}, 1){cluster}')
         parameters = ",".join(f"\n    {self._parameter(each)}" for each in kernel.parameters)
         with self.braces(f"void {kernel.name}({parameters})"):
             if kernel.shared:
@@ -84,19 +107,16 @@ class _CudaPrinter(CStylePrinter):
                 self.line(f"{buffer.dtype}* const {buffer.name} = {start};  // {buffer.length} elements")
             self.block(kernel.body)
         launch = (
-            f"Launch a one-dimensional grid of blocks of {kernel.threads} threads, with {kernel.shared_bytes} "
+            f"Launch blocks of {kernel.threads} threads along x, with {kernel.shared_bytes} "
             "bytes of dynamic shared memory. Strides are in elements."
         )
-        helpers = [f"{helper}\n" for helper in self._helpers]
+        helpers = [f"{helper}\n" for helper in self.helpers]
         return "\n".join([*header(kernel, launch, "//"), "", _PRELUDE, *helpers, *self.lines, ""])
-
-    def _need(self, *helpers: str) -> None:
-        self._helpers.update(dict.fromkeys(helpers))
 
     def _parameter(self, parameter: ir.Parameter) -> str:
         match parameter:
             case ir.TensorMap(name, dtype, box):
-                self._need(_TENSOR_MAP)
+                self.need(_TENSOR_MAP)
                 shape = "x".join(map(str, box))
                 return f"const __grid_constant__ TensorMap {name} /* {dtype}, box {shape}, 128-byte swizzle */"
             case ir.Buffer(name, dtype, _, writable):
@@ -107,20 +127,35 @@ class _CudaPrinter(CStylePrinter):
     def type_name(self, type_: Type) -> str:
         return type_.dtype.name if type_.lanes == 1 else f"Vec<{type_.dtype}, {type_.lanes}>"
 
+    def vector(self, type_: Type, lanes: list[str]) -> str:
+        return f"{self.type_name(type_)}{{{', '.join(lanes)}}}"
+
+    def statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Let(var, value) | ir.Assign(var, value) if value is not None and _loops(value):
+                if isinstance(statement, ir.Let):
+                    self.line(f"{self.type_name(var.type)} {var.name};")
+                self.line(f"EACH_LANE({var.type.lanes}) {var.name}[l] = {self.operand(value, 'l')};")
+            case _:
+                super().statement(statement)
+
+    def barrier(self) -> str:
+        return "__syncthreads();"
+
     def float_from_bits(self, bits: int, dtype: DType) -> str:
-        self._need(_BITCAST)
+        self.need(_BITCAST)
         return f"bitcast<{dtype}>(u{dtype.bits}({bits:#x}))"
 
-    def function(self, op: ir.Op, args: list[str]) -> str:
+    def function(self, op: ir.Op, args: list[str], result: Type) -> str:
         if op.name in _LAUNCH_VALUES:
             return _LAUNCH_VALUES[op.name]
         dtype, source = op.type.dtype, op.args[0].type.dtype
         if op.name == "bitcast":
-            self._need(_BITCAST)
+            self.need(_BITCAST)
             name = f"bitcast<{dtype}>"
         elif op.name == "cast" and source is BF16:
             name = "bf16_to_f32"
-            self._need(f"INLINE f32 {name}(bf16 x) {{ return __uint_as_float(u32(x) << 16); }}")
+            self.need(f"INLINE f32 {name}(bf16 x) {{ return __uint_as_float(u32(x) << 16); }}")
         elif op.name == "cast" and (source is F16 or dtype.is_narrow_float):
             opcode = "cvt.f32.f16" if source is F16 else f"cvt.rn.{dtype}.f32"
             name = self._unary_ptx(f"{source}_to_{dtype}", opcode, source, dtype)
@@ -128,6 +163,9 @@ class _CudaPrinter(CStylePrinter):
             name = dtype.name
         elif op.name in _FAST:
             name = self._unary_ptx(op.name, _FAST[op.name], source, dtype)
+        elif dtype is F16:
+            name = "fma_f16"
+            self.need(_FMA_F16)
         elif dtype.is_float:
             name = _LIBRARY[op.name] + ("f" if dtype is F32 else "")
         else:
@@ -136,33 +174,33 @@ class _CudaPrinter(CStylePrinter):
 
     def _unary_ptx(self, name: str, opcode: str, source: DType, result: DType) -> str:
         asm = f'asm("{opcode} %0, %1;" : "={_constraint(result)}"(y) : "{_constraint(source)}"(x));'
-        self._need(f"INLINE {result} {name}({source} x) {{ {result} y; {asm} return y; }}")
+        self.need(f"INLINE {result} {name}({source} x) {{ {result} y; {asm} return y; }}")
         return name
 
     def _place(self, element: ir.Element) -> str:
-        return f"{element.buffer.name}[{self.whole(element.index)}]"
+        return f"{element.buffer.name}[{self.whole(element.flat)}]"
 
-    def load(self, load: ir.Load) -> str:
-        place, mask = self._place(load.source), None if load.mask is None else self.whole(load.mask)
-        if load.var.type.lanes == 1:
-            return place if mask is None else f"({mask}) ? {place} : {load.var.type}(0)"
-        self._need(_BITCAST, _VECTOR_ACCESS)
-        return f"load<{self.type_name(load.var.type)}>(&{place}{'' if mask is None else f', {mask}'})"
+    def load(self, load: ir.Load) -> None:
+        text, mask = self._place(load.source), None if load.mask is None else self.whole(load.mask)
+        if load.var.type.lanes > 1:
+            self.need(_BITCAST, _VECTOR_ACCESS)
+            text = f"load<{self.type_name(load.var.type)}>(&{text}{'' if mask is None else f', {mask}'})"
+        elif mask is not None:
+            text = f"({mask}) ? {text} : {load.var.type}(0)"
+        self.line(f"{self.declaration(load.var)} = {text};")
 
     def store(self, store: ir.Store) -> str:
         if store.value.type.lanes == 1:
             return f"{self._place(store.target)} = {self.whole(store.value)};"
-        self._need(_BITCAST, _VECTOR_ACCESS)
+        self.need(_BITCAST, _VECTOR_ACCESS)
         return f"store(&{self._place(store.target)}, {self.whole(store.value)});"
 
-    def special(self, statement: ir.Barrier | ir.Call | ir.Roles) -> None:
+    def special(self, statement: ir.Call | ir.Roles) -> None:
         match statement:
-            case ir.Barrier():
-                self.line("__syncthreads();")
             case ir.Call(instruction, args):
                 if instruction not in self._instructions:
                     self._instructions.add(instruction)
-                    self._need(self._wrapper(instruction))
+                    self.need(self._wrapper(instruction))
                 self.line(f"{instruction.name}({', '.join(map(self._argument, args))});")
             case ir.Roles(warpgroup, roles):
                 self._roles(self.whole(warpgroup), roles)
@@ -206,7 +244,7 @@ class _CudaPrinter(CStylePrinter):
                 inputs.append((name, "l", f"&{name}"))
             else:
                 parameters.append(f"const void* {name}")
-                self._need(*[_SHARED_ADDRESS] * (kind == "shared"))
+                self.need(*[_SHARED_ADDRESS] * (kind == "shared"))
                 inputs.append((name, "r", f"shared_address({name})") if kind == "shared" else (name, "l", name))
         numbers: dict[str, list[str]] = {}
         for number, (register, _, _) in enumerate(outputs + inputs):

@@ -30,7 +30,7 @@ _INTRINSICS = {
     "abs": ("", "", "fabs"),
     "round": ("", "", "rint"),
 }
-_LAUNCH_VALUES = {"thread_id": "0", "block_id": "%.block", "block_count": "%.blocks"}
+_LAUNCH_VALUES = {"thread_id": "0", "block_id": "%.block", "block_count": "%.blocks", "layer_id": "0"}
 
 
 def print_llvm(kernel: ir.Kernel) -> str:
@@ -181,7 +181,7 @@ class _LlvmPrinter:
         self._do(f"br label %{label}.end\n{label}.end:")
 
     def _address(self, element: ir.Element) -> str:
-        index = element.index if element.index.type.dtype.size == 8 else ir.Op(Type(I64), "cast", (element.index,))
+        index = element.flat if element.flat.type.dtype.size == 8 else ir.Op(Type(I64), "cast", (element.flat,))
         buffer = element.buffer
         return self._emit(
             f"getelementptr {_element(buffer.dtype)}, ptr {self._values[buffer.name]}, {self._typed(index)}"

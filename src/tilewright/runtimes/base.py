@@ -8,15 +8,29 @@ from numpy.typing import NDArray
 
 from tilewright.ir.nodes import Kernel
 from tilewright.program import Program
-from tilewright.target import Target
+from tilewright.target import DeviceClass, Target
 
 Launcher: TypeAlias = Callable[[], None]
 Binder: TypeAlias = Callable[[tuple[int, ...], int], Launcher]
 """Takes a program's words and a stream. The launcher that it gives may be kept, and called from any thread."""
 
 DEFAULT_STREAM = 0
+FORKED = "does not survive a fork; start worker processes with the 'spawn' method"
 KERNELS_LOADED = 512
 """How many compiled kernels a device keeps for plans to come."""
+
+
+def install_hint(extra: str) -> str:
+    return f'install the {extra} extra, with `pip install ".[{extra}]"` in a clone of Tilewright'
+
+
+def classify(name: str, is_cpu: bool, shares_host_memory: bool) -> DeviceClass:
+    """Phones' GPUs can only be told by their names."""
+    if is_cpu:
+        return "cpu"
+    if any(family in name.lower() for family in ("mali", "immortalis", "adreno", "powervr", "videocore", "v3d")):
+        return "mobile"
+    return "integrated" if shares_host_memory else "discrete"
 
 
 class Allocation(NamedTuple):
@@ -33,6 +47,10 @@ class Device(ABC):
     target: Target
     index = 0
     is_host = False
+    native: Any = None
+    """The PyOpenCL queue or the wgpu device that it works through."""
+    shares_buffers = True
+    """Whether one launch may write a buffer that it also reaches through another parameter."""
 
     def __repr__(self) -> str:
         return f"<device {self.name}: {self.description}>"

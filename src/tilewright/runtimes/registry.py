@@ -1,65 +1,79 @@
 """Finds devices by name. A runtime's libraries are imported only when one of its devices is asked for."""
 
 import contextlib
+import importlib
+import itertools
 import re
 import threading
+from typing import Any
 
 from tilewright.errors import UnavailableError
 from tilewright.runtimes.base import Device
 
-_PLANNED = ("opencl", "webgpu", "emulator")
+_MODULES = {"cpu": "cpu.device", "cuda": "cuda.device", "opencl": "opencl", "webgpu": "webgpu"}
 _opened: dict[str, Device] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
+
+
+def _runtime(name: str) -> Any:
+    return importlib.import_module(f"tilewright.runtimes.{_MODULES[name]}")
 
 
 def get_device(name: object, argument: str = "device") -> Device:
-    """`name` is a string such as "cuda:1", a PyTorch device, or one of `devices()`."""
+    """`name` is a string such as "cuda:1", one of `devices()`, or another library's device or queue."""
     if isinstance(name, Device):
         return name
+    library = type(name).__module__.partition(".")[0]
+    if library in ("pyopencl", "wgpu"):
+        return _callers_own(name, "opencl" if library == "pyopencl" else "webgpu")
     text = str(name)
     if text not in _opened:
         runtime, index = _parse(text, argument)
         full_name = f"{runtime}:{index}"
         with _lock:
             if full_name not in _opened:
-                _opened[full_name] = _open(runtime, index)
+                _opened[full_name] = _runtime(runtime).open_device(index)
             _opened[text] = _opened[full_name]
     return _opened[text]
 
 
 def _parse(text: str, argument: str) -> tuple[str, int]:
-    if text.partition(":")[0] in _PLANNED:
-        raise UnavailableError(f"{argument}: this version has no runtime for {text!r}; it runs on 'cpu' and 'cuda'")
-    if not (parts := re.fullmatch(r"(cpu|cuda)(?::([0-9]{1,4}))?", text)):
-        raise ValueError(f"{argument}: expected 'cpu', 'cuda' or 'cuda:INDEX', but got {text!r}")
+    if text.partition(":")[0] == "emulator":
+        raise UnavailableError(f"{argument}: this version has no emulator; it runs on {', '.join(_MODULES)}")
+    if not (parts := re.fullmatch(rf"({'|'.join(_MODULES)})(?::([0-9]{{1,4}}))?", text)):
+        raise ValueError(
+            f"{argument}: expected one of {', '.join(_MODULES)}, with an optional :INDEX, but got {text!r}"
+        )
     return parts[1], int(parts[2] or 0)
 
 
-def _open(runtime: str, index: int) -> Device:
-    if runtime == "cuda":
-        from tilewright.runtimes.cuda.device import CudaDevice
-
-        return CudaDevice(index)
-    if index:
-        raise UnavailableError(f"device: there is no cpu:{index}; all the cores together are 'cpu'")
-    from tilewright.runtimes.cpu.device import CpuDevice
-
-    return CpuDevice()
+def _callers_own(native: object, runtime: str) -> Device:
+    """The device for a PyOpenCL queue or a wgpu device. It gets a name of its own, and lives as long as the process."""
+    with _lock:
+        for device in _opened.values():
+            if device.name.startswith(runtime) and device.native == native:
+                return device
+        name = f"{runtime}:own{sum(':own' in each for each in _opened)}"
+        _opened[name] = _runtime(runtime).wrap_device(native, name)
+        return _opened[name]
 
 
 def devices() -> list[Device]:
     """The devices that work here, the CPU first. Each has a `name` that `device=` takes, and a `description`."""
-    found = [get_device("cpu")]
-    with contextlib.suppress(UnavailableError):
-        while True:
-            found.append(get_device(f"cuda:{len(found) - 1}"))
+    found = []
+    for runtime in _MODULES:
+        with contextlib.suppress(UnavailableError):
+            for index in itertools.count():
+                found.append(get_device(f"{runtime}:{index}"))
     return found
 
 
 def unavailable_runtimes() -> dict[str, str]:
     """For each runtime with no device here, the reason."""
-    try:
-        get_device("cuda")
-    except UnavailableError as error:
-        return {"cuda": str(error).removeprefix("device: ")}
-    return {}
+    reasons = {}
+    for runtime in _MODULES:
+        try:
+            get_device(runtime)
+        except UnavailableError as error:
+            reasons[runtime] = str(error).removeprefix("device: ")
+    return reasons

@@ -6,13 +6,13 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 from tilewright.problem import Problem
 from tilewright.program import Program
-from tilewright.target import CpuTarget, CudaTarget
+from tilewright.target import CpuTarget, GpuTarget
 
 MOST_BLOCKS = 2**31 - 1
 KERNELS_KEPT = 256
 """How many written kernels each family remembers."""
 
-_Target = TypeVar("_Target", CpuTarget, CudaTarget)
+_Target = TypeVar("_Target", CpuTarget, GpuTarget)
 
 
 class Schedule(ABC, Generic[_Target]):
@@ -35,3 +35,11 @@ class Schedule(ABC, Generic[_Target]):
 
     @abstractmethod
     def program(self, problem: Problem, target: _Target) -> Program: ...
+
+
+def size_fault(schedule: object, *fields: str) -> str | None:
+    """What is wrong with the first of these fields that is no positive integer."""
+    for field in fields:
+        if type(value := getattr(schedule, field)) is not int or value < 1:
+            return f"{field} must be a positive integer, but is {value!r}"
+    return None

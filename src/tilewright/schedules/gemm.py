@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.ir.types import BOOL, F16, F32, I64, U8, DType
+from tilewright.ir.types import BOOL, F16, F32, U8, DType
 from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Form, Signature
 from tilewright.writer.kernel import KernelWriter
@@ -11,7 +11,7 @@ from tilewright.writer.values import Index, Value, ceil_div, minimum, select
 
 
 def sum_type(acc: DType) -> DType:
-    """The type that sums are kept in. Asking for f16 permits less accuracy, but nothing here gains by it."""
+    """The type that sums are usually kept in. Asking for f16 only permits it, and few kernels gain by it."""
     return F32 if acc is F16 else acc
 
 
@@ -30,22 +30,22 @@ def matrix_view(
 ) -> View:
     buffer = w.buffer(form.name, U8 if form.dtype is BOOL else form.dtype, writable)
     row_stride, column_stride = (
-        w.scalar(f"{form.name}_{axis}_stride", I64) if step is None else step
+        w.scalar(f"{form.name}_{axis}_stride", w.target.offset_type) if step is None else step
         for axis, step in zip(("row", "column"), form.steps, strict=True)
     )
     offset: Index = 0
     for axis, index in enumerate(batch):
-        offset += index * w.scalar(f"{form.name}_batch{axis}_stride", I64)
+        offset += index * w.scalar(f"{form.name}_batch{axis}_stride", w.target.offset_type)
     return View(w, buffer, (row_stride, column_stride), offset, extents, form.vector)
 
 
 class Gemm:
-    """A product as its kernel sees it. Sizes have the type `index`; offsets are always 64-bit."""
+    """A product as its kernel sees it. Sizes have the type `index`, and sums the type `acc`."""
 
-    def __init__(self, w: KernelWriter, signature: Signature, index: DType) -> None:
+    def __init__(self, w: KernelWriter, signature: Signature, index: DType, acc: DType | None = None) -> None:
         self.w = w
         self.signature = signature
-        self.acc = sum_type(signature.acc)
+        self.acc = acc or sum_type(signature.acc)
         self.m, self.n, self.k = (w.scalar(name, index) for name in "mnk")
 
     def a(self, batch: Sequence[Value]) -> View:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilewright.epilogue.formula import LOGICAL, Node
+from tilewright.epilogue.formula import Node
 from tilewright.ir.ops import COMPARISONS
 from tilewright.ir.types import BOOL, U8, DType
 from tilewright.layout import COLUMNS, ROWS, Layout
-from tilewright.schedules.gemm import Gemm, matrix_view
+from tilewright.schedules.gemm import Gemm, matrix_view, sum_type
 from tilewright.writer import elementary
 from tilewright.writer.convert import convert
 from tilewright.writer.kernel import KernelWriter
@@ -80,6 +80,12 @@ class Output:
         for number, result in enumerate(self.evaluate(sums, self.fetch(sums[0].layout))):
             self.store(number, result)
 
+    def finish_each(self, sums: Sequence[Tile]) -> None:
+        """`finish`, one register at a time, for languages whose vectors are short."""
+        one = Layout((), (), sums[0].layout.run)
+        for place, (row, column) in enumerate(sums[0].layout.offsets):
+            self.at(row, column).finish([Tile(one, (tile.registers[place],)) for tile in sums])
+
     # `finish` in three steps, for a schedule that fetches ahead or stores in its own way.
 
     def fetch(self, layout: Layout) -> Operands:
@@ -93,10 +99,11 @@ class Output:
         for number in formula.live():
             node = formula.nodes[number]
             if node.op == "product":
-                values[number] = w.let("product", sums[node.detail].joined())
+                values[number] = self._as(
+                    w.let("product", sums[node.detail].joined()), sum_type(self.gemm.signature.acc)
+                )
             elif node.op == "array":
-                loaded = w.let("loaded", operands[node.detail].joined())
-                values[number] = w.let("operand", convert(w, loaded, epilogue.dtypes[number]))
+                values[number] = self._as(w.let("operand", operands[node.detail].joined()), epilogue.dtypes[number])
             elif node.op == "scalar":
                 scalar = w.scalar(f"scalar{node.detail[0]}", epilogue.scalars[node.detail[0]])
                 values[number] = convert(w, scalar, epilogue.dtypes[number]).splat(lanes)
@@ -116,15 +123,16 @@ class Output:
         w, epilogue = self.gemm.w, self.gemm.signature.epilogue
         dtype, args = epilogue.dtypes[number], [values[arg] for arg in node.args]
         if node.op == "cast":
-            rounded = w.let("rounded", convert(w, args[0], node.detail))
-            return rounded.cast(dtype) if dtype.is_integer else convert(w, rounded, dtype)
+            return self._as(w.let("rounded", convert(w, args[0], node.detail)), dtype)
         if node.op in COMPARISONS:
             dtype = epilogue.real if any(arg.dtype.is_float for arg in args) else epilogue.integer
         types: list[DType] = [BOOL, dtype, dtype] if node.op == "where" else [dtype] * len(args)
-        args = [self._as(arg, wanted, node.op in LOGICAL) for arg, wanted in zip(args, types, strict=True)]
+        args = [self._as(arg, wanted) for arg, wanted in zip(args, types, strict=True)]
         return _LOWERINGS[node.op](w, *args) if node.op in _LOWERINGS else apply(node.op, *args)
 
-    def _as(self, value: Value, dtype: DType, wraps: bool) -> Value:
+    def _as(self, value: Value, dtype: DType) -> Value:
+        """Between integers this wraps, so that sums of signed and unsigned ones come out right."""
         if value.dtype is dtype:
             return value
-        return self.gemm.w.let("converted", value.cast(dtype) if wraps else convert(self.gemm.w, value, dtype))
+        integers = value.dtype.is_integer and dtype.is_integer
+        return self.gemm.w.let("widened", value.cast(dtype) if integers else convert(self.gemm.w, value, dtype))

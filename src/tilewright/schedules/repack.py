@@ -11,7 +11,7 @@ from tilewright.problem import VECTOR_BYTES, Form, Matrix, batch_arguments
 from tilewright.program import WORKSPACE, Launch, Slot
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import matrix_view, split_batch
-from tilewright.target import CudaTarget
+from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.values import ceil_div
 
@@ -21,7 +21,7 @@ _LINE_BYTES = 128
 
 
 def repack(
-    matrix: Matrix, batch: tuple[int, ...], axis: int, offset: int, target: CudaTarget
+    matrix: Matrix, batch: tuple[int, ...], axis: int, offset: int, target: GpuTarget
 ) -> tuple[Matrix, Launch, int]:
     """The copy, contiguous along `axis`, at `offset` in the workspace; its launch; and where it ends."""
     source = matrix.transposed if axis == ROWS else matrix
@@ -36,13 +36,18 @@ def repack(
     old, new = replace(source, name="source"), replace(copy, name="copy")
     kernel = _kernel(old.form(alignment_matters=False), len(batch), target)
     blocks = prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
-    arguments = {"rows": rows, "columns": columns} | batch_arguments(distinct) | old.arguments() | new.arguments()
+    arguments = (
+        {"rows": rows, "columns": columns}
+        | batch_arguments(distinct)
+        | old.arguments(distinct)
+        | new.arguments(distinct)
+    )
     end = offset + prod(distinct) * rows * pitch * size
     return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments), end
 
 
 @lru_cache(KERNELS_KEPT)
-def _kernel(source: Form, batch_rank: int, target: CudaTarget) -> Kernel:
+def _kernel(source: Form, batch_rank: int, target: GpuTarget) -> Kernel:
     w = KernelWriter(target, threads=prod(_THREADS))
     run = VECTOR_BYTES // source.dtype.size
     layout = Layout.spread((_ROWS, _THREADS[COLUMNS] * run), _THREADS, run)

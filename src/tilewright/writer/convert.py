@@ -19,7 +19,7 @@ def convert(w: KernelWriter, value: Value, dtype: DType) -> Value:
         return value.differs(0)
     if dtype.is_narrow_float:
         exact_in_f32 = value.dtype is F32 or value.dtype.size <= 2
-        return _narrow(w, value.cast(F32) if exact_in_f32 else _round_to_odd(w, value.cast(F64)), dtype)
+        return _narrow(w, value.cast(F32) if exact_in_f32 else _round_to_odd(w, value), dtype)
     if dtype.is_float or value.dtype is BOOL:
         return value.cast(dtype)
     return _round_to_integer(w, value, dtype) if value.dtype.is_float else _saturate(value, dtype)
@@ -45,8 +45,12 @@ def _round_to_integer(w: KernelWriter, value: Value, dtype: DType) -> Value:
 
 
 def _round_to_odd(w: KernelWriter, wide: Value) -> Value:
-    """f64 to f32 with the lost bits kept as a sticky last bit, so that rounding again is harmless."""
+    """To f32, with the lost bits kept as a sticky last bit, so that rounding again is harmless."""
     wide = w.let("wide", wide)
+    if wide.dtype.size == 4:
+        sticky = (wide >> 8 | (wide & 0xFF).differs(0).cast(wide.dtype)) << 8
+        return select(abs(wide.cast(F32)) < 2.0**24, wide, sticky).cast(F32)
+    wide = w.let("wide", wide.cast(F64))
     near = w.let("near", wide.cast(F32))
     overshot, undershot = abs(near.cast(F64)) > abs(wide), abs(near.cast(F64)) < abs(wide)
     return ((near.bitcast(U32) - overshot.cast(U32)) | (overshot | undershot).cast(U32)).bitcast(F32)
@@ -54,7 +58,7 @@ def _round_to_odd(w: KernelWriter, wide: Value) -> Value:
 
 def _widen(w: KernelWriter, value: Value) -> Value:
     dtype = value.dtype
-    if dtype in w.target.native_floats:
+    if dtype in w.target.native_widening:
         return value.cast(F32)
     bits = value.bitcast(UNSIGNED[dtype.bits])
     if dtype is BF16:

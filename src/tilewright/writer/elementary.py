@@ -52,7 +52,9 @@ def _nearest(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     dtype, integer = x.dtype, SIGNED[x.dtype.bits]
     shifter = constant(1.5 * 2**dtype.fraction_bits, dtype)
     shifted = w.let("shifted", x + shifter)
-    return w.let("whole", shifted - shifter), w.let("power", shifted.bitcast(integer) - shifter.bitcast(integer))
+    power = w.let("power", shifted.bitcast(integer) - shifter.bitcast(integer))
+    # A shader compiler would cancel the constant.
+    return w.let("whole", power.cast(dtype) if w.target.reassociates else shifted - shifter), power
 
 
 def _two_to_the(power: Value) -> Value:
@@ -143,9 +145,9 @@ def log(w: KernelWriter, x: Value) -> Value:
 
 
 def power(w: KernelWriter, x: Value, y: Value) -> Value:
-    """C's pow. The logarithm is taken in f64, because the exponential magnifies its error."""
-    wide = w.let("magnitude", abs(x).cast(F64))
-    magnitude = w.let("magnitude", exp(w, w.let("exponent", log(w, wide) * y.cast(F64))).cast(x.dtype))
+    """C's pow. The logarithm is taken in f64 if there is one, because the exponential magnifies its error."""
+    wide = w.let("magnitude", abs(x).cast(F64 if w.target.has_f64 else F32))
+    magnitude = w.let("magnitude", exp(w, w.let("exponent", log(w, wide) * y.cast(wide.dtype))).cast(x.dtype))
     whole = w.let("whole", apply("floor", y).equals(y))
     odd = whole & apply("floor", y * 0.5).differs(y * 0.5)
     signed = select(odd, _with_sign_of(magnitude, x), magnitude)
@@ -164,6 +166,7 @@ def floor_divmod(w: KernelWriter, x: Value, y: Value) -> tuple[Value, Value]:
     step_down = w.let("step_down", rest.differs(0) & ((rest < 0) ^ (y < 0)))
     if x.dtype.is_float:
         quotient = select(y.equals(0), x / y, apply("round", (x - rest) / y))
+        rest = w.let("rest", select(rest.equals(0), _with_sign_of(abs(rest), y), rest))
     else:
         quotient = select(divisor.equals(y), x // divisor, x * y)
     return quotient - step_down.cast(x.dtype), select(step_down, rest + y, rest)

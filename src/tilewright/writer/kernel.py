@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
+from tilewright.ir.ops import LAUNCH_VALUES
 from tilewright.ir.prune import prune
 from tilewright.ir.types import I32, DType, Type
 from tilewright.ir.verify import verify
@@ -30,8 +31,11 @@ def _caller() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def element(buffer: ir.Buffer, index: Index) -> ir.Element:
-    return ir.Element(buffer, (index if isinstance(index, Value) else constant(index, I32)).expr)
+def element(buffer: ir.Buffer, index: Index, row: Index | None = None) -> ir.Element:
+    def lower(number: Index) -> ir.Expr:
+        return (number if isinstance(number, Value) else constant(number, I32)).expr
+
+    return ir.Element(buffer, lower(index), None if row is None else lower(row))
 
 
 class KernelWriter:
@@ -39,8 +43,8 @@ class KernelWriter:
         self.target = target
         self.threads = threads
         self.cluster = cluster
-        self.thread_id, self.block_id, self.block_count = (
-            Value(ir.Op(Type(I32), name, ())) for name in ("thread_id", "block_id", "block_count")
+        self.thread_id, self.block_id, self.block_count, self.layer_id = (
+            Value(ir.Op(Type(I32), name, ())) for name in LAUNCH_VALUES
         )
         self._parameters: dict[str, ir.Parameter] = {}
         self._shared: list[ir.Buffer] = []
@@ -48,7 +52,7 @@ class KernelWriter:
         self._blocks: list[list[ir.Statement]] = [[]]
         self._uses: dict[str, int] = {}
 
-    def finish(self, name: str, summary: str, resident_blocks: int = 1, starts_early: bool = False) -> ir.Kernel:
+    def finish(self, name: str, summary: str, starts_early: bool = False) -> ir.Kernel:
         order = (ir.TensorMap, ir.Buffer, ir.Var)
         parameters = tuple(sorted(self._parameters.values(), key=lambda each: order.index(type(each))))
         kernel = ir.Kernel(
@@ -59,7 +63,6 @@ class KernelWriter:
             tuple(self._blocks[0]),
             self.threads,
             self.cluster,
-            resident_blocks,
             starts_early,
         )
         verify(kernel)
@@ -76,9 +79,9 @@ class KernelWriter:
     def tensor_map(self, name: str, dtype: DType, box: tuple[int, ...]) -> ir.TensorMap:
         return self._parameter(ir.TensorMap(name, dtype, box))
 
-    def shared(self, name: str, dtype: DType, length: int, alignment: int = 64) -> ir.Buffer:
+    def shared(self, name: str, dtype: DType, length: int, alignment: int = 64, pitch: int = 0) -> ir.Buffer:
         offset = -(-self.shared_bytes // alignment) * alignment
-        self._shared.append(ir.Buffer(self._fresh(name), dtype, "shared", True, length, offset))
+        self._shared.append(ir.Buffer(self._fresh(name), dtype, "shared", True, length, offset, pitch))
         self.shared_bytes = offset + length * dtype.size
         return self._shared[-1]
 
@@ -124,15 +127,19 @@ class KernelWriter:
             raise KernelError("only a variable can be assigned")
         self._blocks[-1].append(ir.Assign(variable.expr, value.expr, line=_caller()))
 
-    def load(self, buffer: ir.Buffer, index: Index, lanes: int = 1, mask: Value | None = None) -> Value:
+    def load(
+        self, buffer: ir.Buffer, index: Index, lanes: int = 1, mask: Value | None = None, row: Index | None = None
+    ) -> Value:
         var = ir.Var(Type(buffer.dtype, lanes), self._fresh(f"from_{buffer.name}"))
         guard = None if mask is None else mask.expr
-        self._blocks[-1].append(ir.Load(var, element(buffer, index), guard, line=_caller()))
+        self._blocks[-1].append(ir.Load(var, element(buffer, index, row), guard, line=_caller()))
         return Value(var)
 
-    def store(self, buffer: ir.Buffer, index: Index, value: Value, mask: Value | None = None) -> None:
+    def store(
+        self, buffer: ir.Buffer, index: Index, value: Value, mask: Value | None = None, row: Index | None = None
+    ) -> None:
         guard = None if mask is None else mask.expr
-        self._blocks[-1].append(ir.Store(element(buffer, index), value.expr, guard, line=_caller()))
+        self._blocks[-1].append(ir.Store(element(buffer, index, row), value.expr, guard, line=_caller()))
 
     def barrier(self) -> None:
         self._blocks[-1].append(ir.Barrier(line=_caller()))

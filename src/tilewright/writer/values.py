@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import TypeAlias, overload
 
+import numpy as np
+
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.ops import COMPARISONS
@@ -76,6 +78,8 @@ class Value:
         return Value(ir.Op(Type(dtype, self.lanes), "cast", (self.expr,)))
 
     def bitcast(self, dtype: DType) -> Value:
+        if isinstance(self.expr, ir.Const) and dtype.is_integer:
+            return constant(int(np.array(self.expr.value, self.dtype.numpy).view(dtype.numpy)), dtype, self.lanes)
         return self if dtype is self.dtype else Value(ir.Op(Type(dtype, self.lanes), "bitcast", (self.expr,)))
 
     def splat(self, lanes: int) -> Value:
@@ -156,7 +160,11 @@ def pick(sources: Sequence[Value], lanes: Iterable[int]) -> Value:
             return Value(ir.Const(result, source.value))
         if isinstance(source, ir.Pick):
             return pick([Value(each) for each in source.sources], [source.lanes[lane] for lane in lanes])
-    return Value(ir.Pick(result, tuple(source.expr for source in sources), lanes))
+    picked = ir.Pick(result, tuple(source.expr for source in sources), lanes)
+    if len(lanes) == 1 and len(sources) > 1:
+        ((source, lane),) = picked.origins()
+        return Value(source)[lane]
+    return Value(picked)
 
 
 def join(parts: Sequence[Value]) -> Value:

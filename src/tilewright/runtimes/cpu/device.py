@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.errors import UnavailableError
 from tilewright.ir.nodes import Kernel
 from tilewright.printers.llvm import print_llvm
 from tilewright.program import Launch, Program, Slot
@@ -20,6 +21,12 @@ from tilewright.runtimes.cpu.pool import pool
 from tilewright.target import CpuTarget
 
 _VECTOR_NAMES = {(64, 32): "AVX-512", (32, 16): "AVX", (16, 32): "NEON"}
+
+
+def open_device(index: int) -> "CpuDevice":
+    if index:
+        raise UnavailableError(f"device: there is no cpu:{index}; all the cores together are 'cpu'")
+    return CpuDevice()
 
 
 class CpuDevice(Device):

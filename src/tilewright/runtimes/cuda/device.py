@@ -17,7 +17,7 @@ from tilewright.runtimes.cache import compiled
 from tilewright.runtimes.cuda.driver import Context, checked, cu
 from tilewright.runtimes.cuda.launch import CudaLaunch
 from tilewright.runtimes.cuda.nvrtc import compile_cuda
-from tilewright.target import CudaTarget
+from tilewright.target import GpuTarget, cuda_target
 
 _POOL_KEEPS_BYTES = 256 << 20
 
@@ -26,14 +26,18 @@ class _Owner:
     """Memory is freed when its owner is collected."""
 
 
+def open_device(index: int) -> "CudaDevice":
+    return CudaDevice(index)
+
+
 class CudaDevice(Device):
-    target: CudaTarget
+    target: GpuTarget
 
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)
         self.index = index
         self.name = f"cuda:{index}"
-        self.target = CudaTarget(
+        self.target = cuda_target(
             10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR"),
             context.attribute("MULTIPROCESSOR_COUNT"),
             context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from tilewright.errors import KernelError, UnavailableError
-from tilewright.runtimes.cuda.nvrtc import INSTALL_HINT
+from tilewright.runtimes.base import FORKED, install_hint
 
 try:
     from cuda.bindings import driver as cu
 except ImportError as error:
-    raise UnavailableError(f"device: CUDA support is not installed; {INSTALL_HINT}") from error
+    raise UnavailableError(f"device: CUDA support is not installed; {install_hint('cuda')}") from error
 
 __all__ = ["Context", "checked", "cu"]
 
-_FORKED = "CUDA does not survive a fork; start worker processes with the 'spawn' method"
+_FORKED = f"CUDA {FORKED}"
 
 
 def checked(returned: tuple[Any, ...]) -> Any:

@@ -81,7 +81,7 @@ class CudaLaunch:
     def _config(self, stream: int) -> Any:
         if (config := self._configs.get(stream)) is None:
             kernel, config = self._launch.kernel, cu.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = self._launch.blocks, 1, 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = self._launch.blocks, 1, self._launch.layers
             config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
             config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(stream)
             if kernel.starts_early:

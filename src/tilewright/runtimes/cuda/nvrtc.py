@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from tilewright.errors import KernelError, UnavailableError
-
-INSTALL_HINT = 'install the cuda extra, with `pip install ".[cuda]"` in a clone of Tilewright'
+from tilewright.runtimes.base import install_hint
 
 
 class Compilation(NamedTuple):
@@ -19,7 +18,7 @@ def compile_cuda(source: str, architecture: str) -> Compilation:
 
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     except (ImportError, RuntimeError) as error:
-        raise UnavailableError(f"device: NVRTC is missing; {INSTALL_HINT}") from error
+        raise UnavailableError(f"device: NVRTC is missing; {install_hint('cuda')}") from error
 
     def fetch(get_size: Any, get: Any) -> bytes:
         content = bytes(get_size(program)[1])

@@ -44,10 +44,10 @@ class Skinny(Schedule[CpuTarget]):
         return "it would need too many tasks" if problem.batches * problem.m * problem.n > MOST_BLOCKS else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
-        return self._tasks(_wide(problem), target)[0] / CYCLES_PER_SECOND
+        return self._tasks(problem.widened, target)[0] / CYCLES_PER_SECOND
 
     def program(self, problem: Problem, target: CpuTarget) -> Program:
-        problem = _wide(problem)
+        problem = problem.widened
         _, columns, count, threads = self._tasks(problem, target)
         kernel = _kernel(self, problem.signature(alignment_matters=False), target)
         return Program(
@@ -66,11 +66,6 @@ class Skinny(Schedule[CpuTarget]):
         count = passes * ceil_div(problem.n, columns)
         cycles = ceil_div(count, threads) * (min(columns, problem.n) * per_column + TASK_CYCLES)
         return cycles, columns, count, min(threads, count)
-
-
-def _wide(problem: Problem) -> Problem:
-    """The problem turned so that the vectors are the rows of A."""
-    return problem.transposed if problem.n < problem.m and len(problem.bs) == 1 else problem
 
 
 @lru_cache(KERNELS_KEPT)

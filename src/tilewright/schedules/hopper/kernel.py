@@ -12,7 +12,7 @@ from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.hopper.config import TILE_K, WARP, WARP_ROWS, WARPS, Tiling
 from tilewright.schedules.hopper.drain import Drain
 from tilewright.schedules.hopper.feed import Feed
-from tilewright.target import CudaTarget
+from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.ring import Ring
 from tilewright.writer.values import Value, ceil_div
@@ -22,12 +22,12 @@ _BARRIER_BYTES = 256
 
 
 @lru_cache(KERNELS_KEPT)
-def hopper_kernel(tiling: Tiling, signature: Signature, target: CudaTarget) -> Kernel:
+def hopper_kernel(tiling: Tiling, signature: Signature, target: GpuTarget) -> Kernel:
     return _HopperWriter(tiling, signature, target).kernel()
 
 
 class _HopperWriter:
-    def __init__(self, tiling: Tiling, signature: Signature, target: CudaTarget) -> None:
+    def __init__(self, tiling: Tiling, signature: Signature, target: GpuTarget) -> None:
         self.tiling = tiling
         self.w = w = KernelWriter(target, WARPGROUP_THREADS * (1 + tiling.consumers), tiling.cluster)
         self.gemm = Gemm(w, signature, I32)

@@ -16,7 +16,7 @@ from tilewright.schedules.hopper.feed import tensor_shape
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.stores import staged_outputs
 from tilewright.schedules.repack import repack
-from tilewright.target import CudaTarget
+from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
 _LARGEST_INDEX = 2**30
@@ -25,21 +25,22 @@ _CYCLES_PER_SECOND = 1.6e9
 
 
 @dataclass(frozen=True)
-class Hopper(Tiling, Schedule[CudaTarget]):
+class Hopper(Tiling, Schedule[GpuTarget]):
     family: ClassVar[str] = "hopper"
 
     band_rows: int = 2048
     """Tiles are visited in bands of this many rows of the result."""
 
     @classmethod
-    def candidates(cls, problem: Problem, target: CudaTarget) -> Iterator[Self]:
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         yield cls(128, 256, cluster_m=2, deferred=True)
+        yield cls(128, 256, deferred=True)
         yield cls(128, 192, pingpong=True, cluster_m=2)
-        yield cls(128, 128)
+        yield cls(128, 128, pingpong=True)
         yield cls(64, 128, consumers=1)
         yield cls(64, 64, consumers=1)
 
-    def fault(self, problem: Problem, target: CudaTarget) -> str | None:
+    def fault(self, problem: Problem, target: GpuTarget) -> str | None:
         dtypes = {matrix.dtype for matrix in (problem.a, *problem.bs)}
         if target.capability != 90:
             return f"it needs compute capability 9.0, and this device is {target.name}"
@@ -60,18 +61,23 @@ class Hopper(Tiling, Schedule[CudaTarget]):
         width = self.tile_n // len(problem.bs) * self.cluster_n
         return problem.batches * ceil_div(problem.m, self.tile_m * self.cluster_m) * ceil_div(problem.n, width)
 
-    def cost(self, problem: Problem, target: CudaTarget) -> float:
+    def cost(self, problem: Problem, target: GpuTarget) -> float:
         rounds = ceil_div(self._tiles(problem), target.multiprocessors // self.cluster)
-        # A step is bound by the matrix cores, or by the level-2 cache's 40 bytes a cycle.
-        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * TILE_K * 2
-        step = max(self.tile_m * self.tile_n * TILE_K / 2048, loaded / 40) + 30
-        main_loop = ceil_div(problem.k, TILE_K) * step
-        finish = 400 + self.tile_m * self.tile_n / len(problem.bs) * (2 + problem.epilogue.work) / 128
+        # A step is bound by the matrix cores, or by the 60 bytes a cycle that a multiprocessor can load.
+        step = max(self.tile_m * self.tile_n * TILE_K / 2048, (self.tile_m + self.tile_n) * TILE_K * 2 / 60)
+        main_loop = ceil_div(problem.k, TILE_K) * (step + (12 if self.cluster > 1 else 14))
+        results = self.tile_m * self.tile_n / len(problem.bs)
+        arithmetic, storing = results * problem.epilogue.work / 80, 300 + results / 24
         if self.pingpong:
-            return (rounds * max(main_loop, finish) + finish) / _CYCLES_PER_SECOND
-        return rounds * (main_loop + finish) / _CYCLES_PER_SECOND
+            # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
+            each = max(main_loop + arithmetic * (0.1 if self.tile_n > 128 else 0.5), arithmetic + storing)
+        else:
+            each = (
+                main_loop + arithmetic + (300 if self.deferred and staged_outputs(problem.signature(True)) else storing)
+            )
+        return ((rounds - 1) * each + main_loop + arithmetic + storing) / _CYCLES_PER_SECOND
 
-    def program(self, problem: Problem, target: CudaTarget) -> Program:
+    def program(self, problem: Problem, target: GpuTarget) -> Program:
         # The matrices of a gated product share one wgmma, so they must be contiguous along the same axis.
         axes = [_preferred_axis(problem.a)] + [_preferred_axis(problem.bs[0])] * len(problem.bs)
         matrices, launches, workspace = list(problem.matrices), [], 0

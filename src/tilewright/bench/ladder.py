@@ -1,0 +1,143 @@
+"""The ladder: from a naive GPU kernel to the tuned one, one idea at a time.
+
+Steps 1 to 11 follow the matmul example of gpu.cpp, and keep its numbers. Each is a preset of our schedules.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.cases import Shape
+from tilewright.bench.timeline import Timeline
+from tilewright.ir.types import F16, F32, I32, DType
+from tilewright.program import Launch, Program
+from tilewright.runtimes.base import DEFAULT_STREAM, Device
+from tilewright.schedules import Direct, Simt
+from tilewright.target import GpuTarget
+from tilewright.writer.kernel import KernelWriter
+
+SIZES = (Shape(32, 32, 32), Shape(256, 512, 128), Shape(4096, 8192, 4096))
+DISPATCHES = 30
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    idea: str
+    builds_on: int | None
+    schedule: Any
+    """None is the planner's choice."""
+    b_rows_are_k: bool = False
+    """Whether B is stored [K, N], rather than [N, K]."""
+    dtype: DType = F32
+    acc: DType = F32
+
+
+_SHARED = Simt(
+    tile_m=16,
+    tile_n=16,
+    tile_k=16,
+    thread_m=1,
+    thread_n=1,
+    buffering="single",
+    unroll=1,
+    vector_sums=False,
+    vector_loads=False,
+    warp_tiles=False,
+    edges="masked",
+    band=1,
+)
+_COLUMNS = replace(_SHARED, tile_m=64, tile_n=64, tile_k=4, thread_m=16)
+_SQUARES = replace(_COLUMNS, tile_k=8, thread_m=8, thread_n=8)
+_VECTORS = replace(_SQUARES, unroll=8, vector_sums=True)
+_WIDE_LOADS = replace(_VECTORS, vector_loads=True, edges="clamped")
+_LARGE = replace(_WIDE_LOADS, tile_m=128, tile_n=128, thread_m=16, warp_tiles=True)
+_DOUBLE = replace(_LARGE, buffering="double")
+
+STEPS = (
+    Step(1, "no-op: the cost of a launch", None, None),
+    Step(2, "naive: one result a thread", None, Direct(m0=1, n0=1, k0=1, threads_m=16, threads_n=16)),
+    Step(3, "shared 16×16 tiles", 2, _SHARED),
+    Step(4, "1D block tiling: 16 results a thread", 3, _COLUMNS),
+    Step(5, "2D block tiling: 8×8 a thread", 4, _SQUARES),
+    Step(6, "step 4, unrolled", 4, replace(_COLUMNS, unroll=4)),
+    Step(7, "step 5, unrolled", 5, replace(_SQUARES, unroll=8)),
+    Step(8, "vec4 sums and stores", 7, _VECTORS),
+    Step(9, "B stored [K, N]", 8, _VECTORS, True),
+    Step(10, "step 8 in f16, with f16 sums", 8, _VECTORS, False, F16, F16),
+    Step(11, "step 9 in f16, with f16 sums", 9, _VECTORS, True, F16, F16),
+    Step(12, "vector loads, no masks, no conflicts", 9, _WIDE_LOADS, True),
+    Step(13, "128×128 tiles, 16×8 a thread", 12, _LARGE, True),
+    Step(14, "prefetch, and double buffers", 13, _DOUBLE, True),
+    Step(15, "fragments read across the barrier", 14, replace(_DOUBLE, lookahead=True), True),
+    Step(16, "tuned: what tw.matmul picks", 15, None, True),
+)
+
+
+@dataclass(frozen=True)
+class Rung:
+    step: Step
+    kernel: str = ""
+    seconds: float | None = None
+    """None if it could not run here, or gave a wrong answer."""
+    report: tw.Report | None = None
+    remark: str = ""
+
+
+class Ladder:
+    def __init__(self, device: Device, shape: Shape) -> None:
+        if not isinstance(device.target, GpuTarget):
+            raise ValueError("--device: the ladder is for cuda, opencl or webgpu, and none was found or chosen")
+        self.device, self.target, self.shape = device, device.target, shape
+        generator, (m, n, k) = np.random.default_rng(0), shape
+        self._host = generator.standard_normal((m, k), np.float32), generator.standard_normal((k, n), np.float32)
+        self._operands = lru_cache(1)(self._upload)
+
+    def _upload(self, dtype: DType, b_rows_are_k: bool) -> tuple[tw.Array, tw.Array]:
+        a, b = self._host[0].astype(dtype.numpy), self._host[1].astype(dtype.numpy, "C" if b_rows_are_k else "F")
+        return tw.to_device(a, self.device), tw.to_device(b, self.device)
+
+    def _plan(self, step: Step) -> tw.Plan:
+        return tw.plan(*self._operands(step.dtype, step.b_rows_are_k), acc_dtype=step.acc, schedule=step.schedule)
+
+    def _idle_program(self) -> Program:
+        w = KernelWriter(self.target)
+        with w.when(w.scalar("k", I32) < 0):  # Some interfaces refuse a kernel with no parameter.
+            w.barrier()
+        return Program((), (Launch(w.finish("idle", "Does nothing."), 1, {"k": self.shape.k}),))
+
+    def source(self, step: Step) -> str:
+        return (
+            self.device.source(self._idle_program().launches[0].kernel) if step.number == 1 else self._plan(step).source
+        )
+
+    def climb(self, step: Step, timeline: Timeline) -> Rung:
+        """Checks the step, and then times it."""
+        if step.number == 1:
+            launch = self.device.load(self._idle_program())((), DEFAULT_STREAM)
+            launch()
+            return Rung(step, "idle", self._time(step, launch, timeline))
+        try:
+            plan = self._plan(step)
+        except ValueError as refusal:
+            return Rung(step, remark=str(refusal).removeprefix("schedule: "))
+        a, b = self._operands(step.dtype, step.b_rows_are_k)
+        # The result starts as NaN, so that an element that is never written fails.
+        out = tw.to_device(np.full(self.shape[:2], np.nan, step.dtype.numpy), self.device)
+        report = tw.check(plan(a, b, out=out), a, b, acc_dtype=step.acc)
+        remark = (
+            "this device has no f16 arithmetic, so the sums are f32"
+            if step.acc is F16 and not self.target.has_f16
+            else ""
+        )
+        seconds = self._time(step, lambda: plan(a, b, out=out), timeline) if report.ok else None
+        return Rung(step, plan.name, seconds, report, remark)
+
+    def _time(self, step: Step, dispatch: Callable[[], object], timeline: Timeline) -> float:
+        seconds = self.device.time(lambda: [dispatch() for _ in range(DISPATCHES)]) / DISPATCHES
+        timeline.add("ladder", f"{step.number}: {step.idea}", seconds, DISPATCHES)
+        return seconds

@@ -1,0 +1,145 @@
+"""Cuts a product that exceeds a device's limits on bindings, grids or loops into several launches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+from tilewright.epilogue.formula import PLAIN, Epilogue
+from tilewright.errors import UnavailableError
+from tilewright.ir.nodes import Buffer
+from tilewright.problem import Matrix, Problem
+from tilewright.program import WORKSPACE, Launch, Program, Slot
+from tilewright.schedules.base import Schedule
+from tilewright.schedules.gemm import sum_type
+from tilewright.schedules.portable.combine import COMBINE_THREADS, combine
+from tilewright.target import GpuTarget
+from tilewright.writer.values import ceil_div
+
+_Axis: TypeAlias = Literal["m", "n", "k"] | int
+"""A number is a batch axis."""
+_BINDING_SLACK = 512
+"""A binding starts at a multiple of at most 256 bytes, and ends at a multiple of 16."""
+_DEEPEST_SHARE = 0.75
+"""K is cut if it alone takes more than this of the reach."""
+_LONGEST_SIDE = 1 << 30
+_GRAINS = (256, 16, 1)
+"""Cuts fall on the largest of these that fits, which keeps tiles whole and vectors aligned."""
+
+
+def program_in_pieces(schedule: Schedule[Any], problem: Problem, target: GpuTarget) -> Program:
+    programs = list(_Cutter(schedule, target).programs(problem))
+    launches = tuple(launch for program in programs for launch in program.launches)
+    for launch in launches:
+        if (buffers := sum(isinstance(each, Buffer) for each in launch.kernel.parameters)) > target.most_buffers:
+            raise UnavailableError(
+                f"operands: this needs {buffers} arrays, and {target.name} binds {target.most_buffers}"
+            )
+    return Program(problem.slots, launches, max(program.workspace_bytes for program in programs))
+
+
+def _extent(problem: Problem, axis: _Axis) -> int:
+    return problem.batch[axis] if isinstance(axis, int) else int(getattr(problem, axis))
+
+
+def _matrix_axes(problem: Problem) -> list[tuple[_Axis, _Axis]]:
+    results: list[tuple[_Axis, _Axis]] = [("m", "n")] * (len(problem.operands) + len(problem.outputs))
+    factors: list[tuple[_Axis, _Axis]] = [("k", "n")] * len(problem.bs)
+    return [("m", "k"), *factors, *results]
+
+
+def _part(problem: Problem, axis: _Axis, start: int, length: int) -> Problem:
+    matrices = []
+    for matrix, axes in zip(problem.matrices, _matrix_axes(problem), strict=True):
+        if isinstance(axis, int):
+            matrix = matrix.moved(start * matrix.batch_strides[axis])
+        elif axis in axes:
+            rows, columns = (length if own == axis else extent for own, extent in zip(axes, matrix.shape, strict=True))
+            matrix = replace(matrix.moved(start * matrix.strides[axes.index(axis)]), shape=(rows, columns))
+        matrices.append(matrix)
+    batch = tuple(length if place == axis else extent for place, extent in enumerate(problem.batch))
+    return replace(problem.with_matrices(matrices), batch=batch)
+
+
+def _halves(problem: Problem, axis: _Axis) -> tuple[Problem, Problem]:
+    extent = _extent(problem, axis)
+    grain = next(grain for grain in _GRAINS if extent >= 2 * grain)
+    middle = ceil_div(extent, 2 * grain) * grain
+    return _part(problem, axis, 0, middle), _part(problem, axis, middle, extent - middle)
+
+
+class _Cutter:
+    """Halves a problem until it fits. Halves along M, N or a batch are independent; those along K are summed."""
+
+    def __init__(self, schedule: Schedule[Any], target: GpuTarget) -> None:
+        self.schedule, self.target = schedule, target
+        self.reach = target.reach_bytes - _BINDING_SLACK
+
+    def programs(self, problem: Problem) -> Iterator[Program]:
+        axis = self._axis_to_cut(problem)
+        if axis is None:
+            program = self.schedule.program(problem, self.target)
+            if all(map(self._fits_grid, program.launches)):
+                yield program
+                return
+        elif axis == "k" and (summed := self._summed(problem)) is not None:
+            yield summed
+            return
+        if axis in (None, "k"):
+            batch_axes = [axis for axis, extent in enumerate(problem.batch) if extent > 1]
+            axis = batch_axes[0] if batch_axes else "m" if problem.m > problem.n else "n"
+        for half in _halves(problem, axis):
+            yield from self.programs(half)
+
+    def _fits_grid(self, launch: Launch) -> bool:
+        return launch.blocks <= self.target.most_blocks and launch.layers <= self.target.most_layers
+
+    def _reaches(self, problem: Problem) -> Iterator[dict[_Axis, int]]:
+        """For each matrix, the bytes that it stretches along each axis."""
+        for matrix, axes in zip(problem.matrices, _matrix_axes(problem), strict=True):
+            strides: list[tuple[_Axis, int]] = [
+                *enumerate(matrix.batch_strides),
+                *zip(axes, matrix.strides, strict=True),
+            ]
+            if 0 not in matrix.shape:
+                yield {axis: abs(stride) * (_extent(problem, axis) - 1) * matrix.dtype.size for axis, stride in strides}
+
+    def _axis_to_cut(self, problem: Problem) -> _Axis | None:
+        """The longest way through a matrix that is out of reach. K comes last, as it needs a workspace."""
+        too_deep = problem.k > self.target.longest_k
+        for reaches in self._reaches(problem):
+            if sum(reaches.values()) > self.reach:
+                if reaches.pop("k", 0) <= _DEEPEST_SHARE * self.reach:
+                    return max(reaches, key=lambda axis: reaches[axis])
+                too_deep = True
+        # Even where a stride of zero keeps a matrix small, its sizes must fit in 32 bits.
+        if max(problem.m, problem.n) > _LONGEST_SIDE:
+            return "m" if problem.m > problem.n else "n"
+        return "k" if too_deep else None
+
+    def _slabs(self, problem: Problem) -> list[Problem]:
+        """Cuts along K, so finely that no piece of a slab will need that again."""
+        too_far = any(each.get("k", 0) > _DEEPEST_SHARE * self.reach for each in self._reaches(problem))
+        if not too_far and problem.k <= self.target.longest_k:
+            return [problem]
+        return [slab for half in _halves(problem, "k") for slab in self._slabs(half)]
+
+    def _summed(self, problem: Problem) -> Program | None:
+        """Each slab of K stores its own sums, and a last launch adds them. None if they need too much room."""
+        slabs, acc, (m, n) = self._slabs(problem), sum_type(problem.acc), (problem.m, problem.n)
+        results = problem.batches * m * n
+        size = len(problem.bs) * len(slabs) * results * acc.size
+        if results > 1 and (size > min(self.reach, 256 << 20) or results > self.target.most_blocks * COMBINE_THREADS):
+            return None
+        batch_strides, stride = [], results
+        for extent in problem.batch:
+            stride //= extent
+            batch_strides.append(stride)
+        dense = Matrix("d", acc, (m, n), (n, 1), tuple(batch_strides), Slot(WORKSPACE)).without_idle_strides()
+        plain, launches = Epilogue.typed(PLAIN, acc, (), (acc,)), list[Launch]()
+        for product in range(len(problem.bs)):
+            for number, slab in enumerate(slabs):
+                sums, b = dense.moved((product * len(slabs) + number) * results), replace(slab.bs[product], name="b")
+                partial = replace(slab, bs=(b,), operands=(), outputs=(sums,), epilogue=plain)
+                launches += [launch for program in self.programs(partial) for launch in program.launches]
+        launches.append(combine(problem, Slot(WORKSPACE, reach=(0, size)), len(slabs), self.target))
+        return Program(problem.slots, tuple(launches), size)

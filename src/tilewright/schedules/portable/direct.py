@@ -1,0 +1,134 @@
+"""The kernel for mobile GPUs, whose shared memory is only their cache: each thread reads for itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import ClassVar, Literal, Self
+
+from tilewright.ir.nodes import Kernel
+from tilewright.ir.types import I32
+from tilewright.layout import COLUMNS, ROWS, Layout
+from tilewright.problem import Matrix, Problem, Signature
+from tilewright.program import Launch, Program
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, size_fault
+from tilewright.schedules.gemm import Gemm, split_batch
+from tilewright.schedules.output import Output
+from tilewright.schedules.portable.costs import launch_seconds
+from tilewright.schedules.portable.patch import Patch, widest_run
+from tilewright.target import GpuTarget
+from tilewright.writer.kernel import KernelWriter
+from tilewright.writer.tiles import Tile, View
+from tilewright.writer.values import Value, ceil_div, constant, minimum
+
+_LARGEST = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Direct(Schedule[GpuTarget]):
+    """The GPU kernel with no shared memory.
+
+    Attributes:
+        m0, n0, k0: A thread's tile, and its step along K: each at most 16, and clamped to the problem.
+        threads_m, threads_n: The threads of a block.
+        edges: "partial" masks the stores of a tile that an edge cuts. "overlap" moves that tile back
+            inside, so that some results are made twice; where the product might be in place, that
+            would be wrong, and stores are partial after all.
+    """
+
+    family: ClassVar[str] = "direct"
+
+    m0: int = 4
+    n0: int = 4
+    k0: int = 4
+    threads_m: int = 8
+    threads_n: int = 8
+    edges: Literal["partial", "overlap"] = "partial"
+
+    @classmethod
+    def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        yield cls(edges="overlap")
+
+    def fault(self, problem: Problem, target: GpuTarget) -> str | None:
+        if fault := size_fault(self, "m0", "n0", "k0", "threads_m", "threads_n"):
+            return fault
+        if max(self.m0, self.n0, self.k0) > _LARGEST or self.edges not in ("partial", "overlap"):
+            return f'm0, n0 and k0 must be at most {_LARGEST}, and edges "partial" or "overlap"'
+        if (threads := self.threads_m * self.threads_n) > target.most_threads:
+            return f"it needs {threads} threads in a block, and the device allows {target.most_threads}"
+        return None
+
+    def _blocks(self, problem: Problem) -> int:
+        return ceil_div(problem.m, self.m0 * self.threads_m) * ceil_div(problem.n, self.n0 * self.threads_n)
+
+    def cost(self, problem: Problem, target: GpuTarget) -> float:
+        columns, load = self.n0 * len(problem.bs), 1 if target.device_class in ("mobile", "cpu") else 6
+        instructions = (problem.k + 2 * self.k0) * (self.m0 * columns + load * (self.m0 + columns))
+        blocks, threads = problem.batches * self._blocks(problem), self.threads_m * self.threads_n
+        round_trips = 1 + problem.k / self.k0 / (4 if target.device_class == "mobile" else 1)
+        return launch_seconds(target, blocks, threads, instructions, round_trips)
+
+    def program(self, problem: Problem, target: GpuTarget) -> Program:
+        def placed(matrices: tuple[Matrix, ...]) -> set[object]:
+            return {(each.without_idle_strides().strides, each.dtype.size) for each in matrices}
+
+        might_be_in_place = bool(placed(problem.operands) & placed(problem.outputs))
+        fitted = replace(
+            self,
+            m0=min(self.m0, problem.m),
+            n0=min(self.n0, problem.n),
+            k0=min(self.k0, max(problem.k, 1)),
+            edges="partial" if might_be_in_place else self.edges,
+        )
+        kernel = _kernel(fitted, problem.signature(alignment_matters=True), target)
+        launch = Launch(kernel, fitted._blocks(problem), problem.arguments(), layers=problem.batches)
+        return Program(problem.slots, (launch,))
+
+
+@lru_cache(KERNELS_KEPT)
+def _kernel(schedule: Direct, signature: Signature, target: GpuTarget) -> Kernel:
+    w = KernelWriter(target, schedule.threads_m * schedule.threads_n)
+    gemm = Gemm(w, signature, I32)
+    m0, n0, k0, overlap = schedule.m0, schedule.n0, schedule.k0, schedule.edges == "overlap"
+    row_run, run = widest_run(m0, gemm.acc), widest_run(n0, gemm.acc)
+    layout = Layout.spread((m0, n0), (1, 1), run)
+
+    batch = split_batch(w, w.layer_id.cast(gemm.m.dtype), signature.batch_rank)
+    across = w.let("across", ceil_div(gemm.n, n0 * schedule.threads_n))
+    row = w.let("row", (w.block_id // across * schedule.threads_m + w.thread_id // schedule.threads_n) * m0)
+    column = w.let("column", (w.block_id % across * schedule.threads_n + w.thread_id % schedule.threads_n) * n0)
+    with w.when((row < gemm.m) & (column < gemm.n)):
+        a, bs = gemm.a(batch).transposed, gemm.bs(batch)
+        if overlap:
+            w.comment("A tile that an edge cuts moves back inside.")
+            row, column = w.let("top", minimum(row, gemm.m - m0)), w.let("left", minimum(column, gemm.n - n0))
+            a, bs = a.inside(COLUMNS), [b.inside(COLUMNS) for b in bs]
+        sums = [Tile(layout, tuple(w.variable("sum", constant(0, gemm.acc, run)) for _ in layout.offsets)) for _ in bs]
+
+        def add_products(first_k: Value | int, last_k: Value, depth: int) -> None:
+            def patches(source: View, first: Value, extent: int, width: int) -> dict[int, Patch]:
+                return {at: Patch(source, 0, first + at, depth, width) for at in range(0, extent, width)}
+
+            def fetch(group: dict[int, Patch]) -> dict[int, list[Value]]:
+                return {at: patch.widened(patch.fetch(k, checked=False), gemm.acc) for at, patch in group.items()}
+
+            a_patches, b_patches = patches(a, row, m0, row_run), [patches(b, column, n0, run) for b in bs]
+            with w.loop("step_k", first_k, last_k, depth) as k:
+                lefts = fetch(a_patches)
+                for rights, tile in zip(map(fetch, b_patches), sums, strict=True):
+                    for step in range(depth):
+                        for i, j, total in tile.items():
+                            left = lefts[i - i % row_run][step][i % row_run]
+                            w.assign(total, w.multiply_add(left, rights[j][step], total))
+
+        whole = w.let("whole_k", gemm.k // k0 * k0)
+        add_products(0, whole, k0)
+        if k0 > 1:
+            w.comment("What the steps leave over of K.")
+            add_products(whole, gemm.k, 1)
+
+        w.comment("Apply the epilogue, and store.")
+        output = Output.open(gemm, batch)
+        (output.inside(ROWS, COLUMNS) if overlap else output).at(row, column).finish_each(sums)
+
+    method = f"Each thread makes {m0}x{n0} results in steps of {k0} along k. The grid's third axis is the batch."
+    return w.finish(gemm.name("direct", f"{m0}x{n0}x{k0}" + "_overlap" * overlap), gemm.summary(method))

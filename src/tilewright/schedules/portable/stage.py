@@ -1,0 +1,97 @@
+"""An operand's way through shared memory, where it lies as [K, M or N] in the type of the sums."""
+
+from contextlib import AbstractContextManager, nullcontext
+from math import gcd
+
+from tilewright.ir.types import DType
+from tilewright.layout import COLUMNS, ROWS, Digit, position
+from tilewright.schedules.portable.patch import MOST_LANES, Patch, runs_along_k, widest_run
+from tilewright.target import GpuTarget
+from tilewright.writer.tiles import View
+from tilewright.writer.values import Index, Value, join, minimum
+
+_BANKS = 32
+
+
+def stage_pitch(width: int, halves: int, acc: DType, padded: bool) -> int:
+    """The halves lie side by side. One vector of padding spreads a transposing copy's stores over the banks."""
+    return halves * width + widest_run(width, acc) * padded
+
+
+class Stage:
+    """The tile is cut into patches, which the threads take in turn."""
+
+    def __init__(
+        self, source: View, shape: tuple[int, int], acc: DType, halves: int, vectors: bool, clamped: bool
+    ) -> None:
+        self.w = w = source.w
+        assert isinstance(w.target, GpuTarget)
+        self.acc, (self.depth, width) = acc, shape
+        self.width, self.run = width, widest_run(width, acc) if vectors else 1
+        pitch = stage_pitch(width, halves, acc, padded=vectors)
+        self.shared = w.shared(f"{source.buffer.name}_stage", acc, self.depth * pitch, alignment=16, pitch=pitch)
+
+        # A patch is as wide as a store to shared memory. If that must be a vector, and the source runs
+        # along K, the patch is a square that the thread transposes in its registers.
+        along_k = runs_along_k(source)
+        patch_width = self.run if w.target.stores_whole_vectors or (not along_k and source.vector > 1) else 1
+        share = max(1, self.depth * width // (w.threads * patch_width))  # Every thread should have a patch.
+        patch_depth = (
+            gcd(self.depth, source.vector, MOST_LANES, 1 << share.bit_length() - 1) if along_k and vectors else 1
+        )
+        down, across = self.depth // patch_depth, width // patch_width
+        if along_k:
+            # Neighbours cover a 32-byte sector of K, and then as many lines as fill the banks once.
+            near = gcd(down, 8 // patch_depth)
+            lines = gcd(across, max(1, _BANKS // near // patch_width))
+            digits = [
+                (ROWS, near, 1),
+                (COLUMNS, lines, 1),
+                (ROWS, down // near, near),
+                (COLUMNS, across // lines, lines),
+            ]
+        else:
+            digits = [(COLUMNS, across, 1), (ROWS, down, 1)]
+        self.digits = tuple(Digit(axis, size, step * (patch_depth, patch_width)[axis]) for axis, size, step in digits)
+
+        self.count = down * across
+        self.firsts = range(0, self.count, w.threads)
+        own = self._position(minimum(w.thread_id, self.count - 1) if self.count < w.threads else w.thread_id)
+        self.places = [self._place(own, first) for first in self.firsts]
+        self.patches = [Patch(source, *place, patch_depth, patch_width, clamped) for place in self.places]
+
+    def _position(self, number: Value) -> tuple[Index, Index]:
+        k, line = position(self.digits, number)
+        return self.w.let("patch_k", k), self.w.let("patch_line", line)
+
+    def _place(self, own: tuple[Index, Index], first: int) -> tuple[Index, Index]:
+        """Where a thread's patch number `first + thread` lies: if possible, at a fixed distance from its first."""
+        w, (down, across) = self.w, position(self.digits, first)
+        nearby = (position(self.digits, thread) for thread in range(min(w.threads, self.count)))
+        shifted = [(k + down, line + across) for k, line in nearby]
+        whole_turn = not first or first + w.threads <= self.count
+        if whole_turn and shifted == [position(self.digits, first + thread) for thread in range(len(shifted))]:
+            return own[ROWS] + down, own[COLUMNS] + across
+        return self._position(minimum(w.thread_id + first, self.count - 1))
+
+    def _if_taking_part(self, first: int) -> AbstractContextManager[None]:
+        left = self.count - first
+        return self.w.when(self.w.thread_id < left) if left < self.w.threads else nullcontext()
+
+    def fetch(self, k: Index, checked: bool) -> list[list[Value]]:
+        """Threads with no patch left fetch the last one again, which is cheaper than a branch."""
+        return [patch.fetch(k, checked) for patch in self.patches]
+
+    def put(self, half: Index, fetched: list[list[Value]]) -> None:
+        for first, (k, line), patch, steps in zip(self.firsts, self.places, self.patches, fetched, strict=True):
+            with self._if_taking_part(first):
+                for step, vector in enumerate(patch.widened(steps, self.acc)):
+                    self.w.store(self.shared, half * self.width + line, vector, row=k + step)
+
+    def start(self, half: Index, first: Index) -> Index:
+        """Where a thread's first line is, in the half that is being multiplied."""
+        return self.w.let(f"in_{self.shared.name}", half * self.width + first)
+
+    def read(self, k: Index, line: Index, lanes: int) -> Value:
+        piece = gcd(lanes, self.run)
+        return join([self.w.load(self.shared, line + lane, piece, row=k) for lane in range(0, lanes, piece)])
