@@ -10,7 +10,7 @@ import tilewright as tw
 
 pytest.register_assert_rewrite("support")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "opencl", "webgpu"]
 
 
 def pytest_configure(config):
@@ -19,6 +19,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["TILEWRIGHT_CACHE"] = folder.name
+        os.environ.setdefault("XDG_RUNTIME_DIR", folder.name)  # Mesa complains without one.
 
 
 @functools.cache
@@ -31,8 +32,35 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no CUDA GPU")
 
 
+def _present(name):
+    if name != "cpu" and name not in _runtimes():
+        # A software device can be had anywhere, so CI may not go without.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no {name} device")
+    return name
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
-    if request.param != "cpu" and request.param not in _runtimes():
-        pytest.skip(f"there is no {request.param} device")
-    return request.param
+    return _present(request.param)
+
+
+@pytest.fixture(params=DEVICES[1:])
+def gpu(request):
+    """Each GPU interface, which may be served by a software device."""
+    return _present(request.param)
+
+
+@pytest.fixture(params=DEVICES[2:])
+def portable(request):
+    """The interfaces that have buffers rather than pointers."""
+    return _present(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return _present("opencl")
+
+
+@pytest.fixture
+def webgpu():
+    return _present("webgpu")

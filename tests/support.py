@@ -1,5 +1,6 @@
 """Data, layouts and oracles that the tests share. The oracle is always NumPy, in f64 or int64."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.runtimes.registry import get_device
 
 F64, F32, F16, BF16 = map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
@@ -23,12 +25,45 @@ FLOATS = (F64, F32, *NARROW_FLOATS)
 INTEGERS = (I8, U8, I16, U16, I32, U32, I64, U64)
 
 WITHOUT_64_BITS = ("webgpu",)
+WEBGPU_DEFAULTS = {
+    "max-buffer-size": 256 << 20,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-storage-buffers-per-shader-stage": 8,
+    "min-storage-buffer-offset-alignment": 256,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroups-per-dimension": 65535,
+}
 
 
 def require(device, *dtypes):
     """Skips the test if the device lacks one of these types."""
     if device in WITHOUT_64_BITS and any(np.dtype(each).itemsize == 8 for each in dtypes):
         pytest.skip(f"{device} has no 64-bit types")
+
+
+def new_native(runtime):
+    """A new PyOpenCL queue in a context of its own, or a new wgpu device with WebGPU's default limits."""
+    usual = get_device(runtime).native
+    if runtime == "opencl":
+        import pyopencl as cl
+
+        return cl.CommandQueue(cl.Context([usual.device]))
+    return usual.adapter.request_device_sync(required_limits=WEBGPU_DEFAULTS)
+
+
+@functools.cache
+def pretending(runtime, **changes):
+    """The usual hardware as a device of its own, whose description has these changes."""
+    usual = get_device(runtime)
+    device = type(usual)(usual.native, f"{runtime}:changed")
+    device.target = replace(usual.target, **changes)
+    return device
+
+
+def launches(plan):
+    return [line.split()[1].rstrip(":") for line in plan.explain().splitlines() if line.startswith("Launch ")]
 
 
 def integers(shape, dtype=F32, seed=0):

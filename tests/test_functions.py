@@ -6,9 +6,10 @@ import operator
 
 import numpy as np
 import pytest
-from support import BF16, BOOL, F16, F32, F64, I8, I64, assert_equal, elementwise, require, wide
+from support import BF16, BOOL, F16, F32, F64, I8, I32, I64, WITHOUT_64_BITS, assert_equal, elementwise, require, wide
 
 import tilewright as tw
+from tilewright.runtimes.registry import get_device
 
 SPECIAL = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan]
 
@@ -23,6 +24,16 @@ def dtype(request, device):
 def quiet_numpy():
     with np.errstate(all="ignore"):
         yield
+
+
+def is_ieee(device, dtype=F32):
+    """WGSL may flush subnormals, reorder arithmetic and divide inexactly. OpenCL's f32 may do the first and last."""
+    if device == "opencl" and dtype == F32:
+        from pyopencl import device_fp_config as has
+
+        wanted = has.DENORM | has.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        return get_device(device).native.device.single_fp_config & wanted == wanted
+    return device != "webgpu"
 
 
 def whole_range(dtype):
@@ -64,10 +75,12 @@ def assert_within(result, expected, tolerance, x):
     assert not wrong.any(), f"{x[wrong][:5]} give {result[wrong][:5]}, not {expected[wrong][:5]}"
 
 
-def assert_accurate(name, result, x):
+def assert_accurate(name, result, x, ieee=True):
     _, formula, conditioning = FUNCTIONS[name]
     limits, x = np.finfo(result.dtype), wide(x)
     expected, ulps, floor = formula(x), 3, float(limits.smallest_subnormal)
+    if not ieee:  # WGSL's own exp is good to 3 + 2|x| ulps, and its sqrt to about 5.
+        ulps, floor = 3 + 2 * abs(x).clip(0, 1000) if name == "exp" else 5, float(limits.tiny)
     if conditioning:  # These may also flush a subnormal intermediate result.
         ulps, floor = 8 + 2 * conditioning(x.clip(-1000, 0)), 4 * float(limits.tiny) * abs(x).clip(1, 1000)
     assert_within(result, expected, ulps * float(limits.eps) * abs(expected) + floor, x)
@@ -76,7 +89,9 @@ def assert_accurate(name, result, x):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_accuracy_over_the_whole_range(device, dtype, name):
     x = whole_range(dtype)
-    assert_accurate(name, elementwise(FUNCTIONS[name][0], x, device=device), x)
+    if not (ieee := is_ieee(device, dtype)):
+        x = x[~(abs(x) < np.finfo(dtype).tiny) | (x == 0)]
+    assert_accurate(name, elementwise(FUNCTIONS[name][0], x, device=device), x, ieee)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -100,9 +115,16 @@ def pairs(values, dtype):
     return np.array(list(itertools.product(values, repeat=2)), dtype).T.copy()
 
 
+def results_of(functions, arrays, device, **options):
+    """From as few kernels as the device's limit on arrays allows."""
+    most = getattr(get_device(device).target, "most_buffers", 256) - len(arrays) - 2
+    for first in range(0, len(functions), most):
+        group = functions[first : first + most]
+        yield from elementwise(lambda *xs, fs=group: tuple(f(*xs) for f in fs), *arrays, device=device, **options)
+
+
 def assert_all_equal(functions, formulas, arrays, device, **options):
-    results = elementwise(lambda *xs: tuple(each(*xs) for each in functions), *arrays, device=device, **options)
-    for result, formula in zip(results, formulas, strict=True):
+    for result, formula in zip(results_of(functions, arrays, device, **options), formulas, strict=True):
         assert_equal(result, formula(*arrays))
 
 
@@ -128,15 +150,35 @@ def test_selection_and_rounding(device, dtype):
         assert_equal(function(*arrays), formula(*arrays))
 
 
+def test_comparisons(device, dtype):
+    assert_all_equal(COMPARISONS, COMPARISONS, pairs(ORDINARY, dtype), device)
+
+
 def test_float_arithmetic_is_numpys_to_the_bit(device, dtype):
-    functions = [operator.add, operator.sub, operator.mul, operator.truediv, *COMPARISONS]
-    functions += [lambda x, y: 3 / x - abs(y), lambda x, y: -x * +y + 0.1, lambda x, y: (1 - x) * (y > 0)]
-    assert_all_equal(functions, functions, pairs(ORDINARY, dtype), device)
+    single = [operator.add, operator.sub, operator.mul]
+    others = [operator.truediv, lambda x, y: 3 / x - abs(y), lambda x, y: -x * +y + 0.1, lambda x, y: (1 - x) * (y > 0)]
+    x, y = pairs(ORDINARY, dtype)
+    exact = single + others if is_ieee(device, dtype) else single
+    assert_all_equal(exact, exact, (x, y), device)
+    if exact is single:  # A division is good to 2.5 ulps, and the rest may be fused or reordered.
+        sizes = [abs(x / y), abs(3 / x) + abs(y), abs(x * y) + 0.1, 1 + abs(x)]
+        for result, function, size in zip(results_of(others, (x, y), device), others, sizes, strict=True):
+            assert_within(result, function(x, y), 4 * np.finfo(dtype).eps * size, np.stack([x, y], 1))
 
 
 def test_float_floor_division_and_remainder(device, dtype):
     functions = [operator.floordiv, operator.mod, lambda x, _: 7 % x, lambda x, _: x // 2]
-    assert_all_equal(functions, functions, pairs(ORDINARY[:-2], dtype), device)
+    x, y = pairs(ORDINARY[:-2], dtype)
+    if device != "webgpu":
+        assert_all_equal(functions, functions, (x, y), device)
+        return
+    # WGSL's remainder is x - y * trunc(x / y), which rounds, and may be a whole y out if x / y is all but whole.
+    quotient, slack = wide(x) / wide(y), 4 * np.finfo(dtype).eps
+    clear = ~(abs(quotient - np.rint(quotient)) < slack * abs(quotient)) | (np.frexp(abs(y))[0] == 0.5)
+    x, y = x[clear], y[clear]
+    whole, rest = results_of(functions[:2], (x, y), device)
+    assert_equal(whole, x // y)
+    assert_within(rest, x % y, slack * np.fmax(abs(x), abs(x % y)), np.stack([x, y], 1))
 
 
 def test_zeros_keep_their_sign(device, dtype):
@@ -152,8 +194,11 @@ def test_powers(device, dtype):
     random = np.random.default_rng(0).uniform([[0], [-25]], [[30], [25]], (2, 2000)).astype(dtype)
     x, y = np.concatenate([pairs(ORDINARY, dtype), random], axis=1)
     expected, limits = np.power(wide(x), wide(y)), np.finfo(dtype)
-    ulps = 2 + (dtype == F64) * 2 * np.nan_to_num(abs(np.log(abs(expected))), posinf=0)
-    tolerance = ulps * float(limits.eps) * abs(expected) + float(limits.smallest_subnormal)
+    # Without a wider type for the logarithm, the exponential magnifies its rounding.
+    magnified = 2 if dtype == F64 else 0 if get_device(device).target.has_f64 else 4
+    ulps = max(2, magnified) + magnified * np.nan_to_num(abs(np.log(abs(expected))), posinf=0)
+    floor = limits.smallest_subnormal if is_ieee(device, dtype) else limits.tiny
+    tolerance = ulps * float(limits.eps) * abs(expected) + float(floor)
     assert_within(elementwise(operator.pow, x, y, device=device), expected, tolerance, np.stack([x, y], 1))
 
 
@@ -161,16 +206,20 @@ def test_constant_powers(device, dtype):
     x, powers = np.array(ORDINARY, dtype), [0, 1, 2, 3, 7.0, -1, -2, 0.5, 1.5]
     *results, reflected = elementwise(lambda x: (*(x**power for power in powers), 2**x), x, device=device)
     for result, expected in zip([*results, reflected], [*(x**power for power in powers), 2**x], strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-6 if dtype == F32 else 1e-13)
+        single = 1e-6 if get_device(device).target.has_f64 else 5e-5  # As above, with logarithms of up to 104.
+        np.testing.assert_allclose(result, expected, rtol=single if dtype == F32 else 1e-13)
 
 
 def test_integer_arithmetic_is_numpys(device):
-    require(device, I64)
     functions = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, *COMPARISONS]
     functions += [operator.and_, operator.or_, operator.xor, np.maximum, np.minimum]
     functions += [lambda x, y: abs(x) + ~y, lambda x, y: -(x**3) + 5 % y]
     values = [0, 1, -1, 2, -2, 7, -7, 2**31, 2**53 + 1, 2**63 - 1, -(2**63)]
-    assert_all_equal(functions, functions, pairs(values, I64), device)
+    if device in WITHOUT_64_BITS:
+        values = [*values[:7], 2**16, 2**24 + 1, 2**31 - 1, -(2**31)]
+        assert_all_equal(functions, functions, pairs(values, I32), device, dtype=I8)
+    else:
+        assert_all_equal(functions, functions, pairs(values, I64), device)
 
 
 def test_logic(device):

@@ -22,6 +22,7 @@ from support import (
     U16,
     U32,
     U64,
+    WITHOUT_64_BITS,
     assert_equal,
     elementwise,
     every_value,
@@ -48,7 +49,27 @@ PROMOTIONS = [
 def test_promotion(device, a_type, b_type, promoted):
     require(device, a_type, b_type, promoted)
     a, b = integers((13, 19), a_type), integers((19, 37), b_type)
-    assert_equal(tw.matmul(a, b, device=device), product(a, b).astype(promoted), promoted)
+    options = {}
+    if device in WITHOUT_64_BITS and promoted in INTEGERS and max(a.itemsize, b.itemsize) > 1:
+        with pytest.raises(TypeError, match=r"acc_dtype.*i32") as refusal:
+            tw.matmul(a, b, device=device)
+        assert isinstance(refusal.value, tw.UnavailableError)
+        options = {"acc_dtype": "i32"}
+    assert_equal(tw.matmul(a, b, device=device, **options), product(a, b).astype(promoted), promoted)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [(lambda x: x * 1.0, np.uint32([1, 2**31 + 256])), (lambda x: x < 3_000_000_000, np.int32([-1, 2]))],
+    ids=["operand", "scalar"],
+)
+def test_integers_beyond_i32_are_right_or_refused(device, function, x):
+    try:
+        result = elementwise(function, x, device=device, dtype=F32)
+    except (ValueError, TypeError) as refusal:
+        assert device in WITHOUT_64_BITS and "32" in str(refusal)
+    else:
+        assert_equal(result, function(wide(x)))
 
 
 @pytest.mark.parametrize("spelling", ["f16", "float16", np.float16, F16, ">f2"], ids=repr)
