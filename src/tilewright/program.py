@@ -41,6 +41,8 @@ class Launch:
     """On a CPU, how many threads are worth waking."""
     layers: int = 1
     """On a GPU, the grid's third axis."""
+    assists: bool = False
+    """Whether it only prepares for the main kernel, or tidies up after it."""
 
 
 @dataclass(frozen=True)

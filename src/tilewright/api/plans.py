@@ -68,7 +68,8 @@ class Plan:
     @property
     def name(self) -> str:
         """The main kernel's name: its family, types, transposes and tile sizes."""
-        return self._choice.program.launches[-1].kernel.name if self._choice else "empty"
+        launches = self._choice.program.launches if self._choice else ()
+        return next((launch.kernel.name for launch in launches if not launch.assists), "empty")
 
     @property
     def source(self) -> str:

@@ -116,7 +116,7 @@ def _accumulator(dtypes: Sequence[DType], promoted: DType, wanted: Any) -> DType
     if promoted.is_float:
         allowed = [F64] if promoted is F64 else [F32, F64, F16]
     else:
-        integers = [U64] if promoted in (U32, U64) else [I32, I64] if widest == 1 else [I64] + [I32] * (widest <= 4)
+        integers = [I32, I64] if widest == 1 else [U64 if promoted in (U32, U64) else I64] + [I32] * (widest <= 4)
         allowed = [*integers, F32, F64]
     if wanted is None:
         return allowed[0]

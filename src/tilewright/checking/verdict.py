@@ -32,7 +32,7 @@ class Report:
     text: str
     """Says how much was checked, and names the worst element."""
     relative_error: float = math.nan
-    """The norm of the error over the norm of the answer, where both are finite."""
+    """The norm of the error over the norm of the answer, leaving out infinities and NaNs that are right."""
     sampled: bool = False
 
     def __bool__(self) -> bool:
@@ -67,9 +67,10 @@ def check(result: Any, a: Any, b: Any, **same: Any) -> Report:
     selections = _selections(blocks, meaning.k)
     findings: list[_Finding] = []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-        for selection in selections:
+        for number, selection in enumerate(selections):
+            seen = [rows for rows, columns in selections[:number] if len(columns) == meaning.n]
+            compare = partial(_compare_piece, staging, [each.dtype for each in results], seen)
             for block in blocks.walk(selection):
-                compare = partial(_compare_piece, staging, [each.dtype for each in results])
                 findings += [each for found in threads.map(compare, _cut(block)) for each in found]
     return _report(findings, sampled=len(selections) > 1)
 
@@ -112,7 +113,9 @@ def _cut(block: Block) -> list[Block]:
     return pieces
 
 
-def _compare_piece(staging: Staging, dtypes: list[DType], block: Block) -> list[_Finding]:
+def _compare_piece(staging: Staging, dtypes: list[DType], seen: list[range], block: Block) -> list[_Finding]:
+    """The rows in `seen` were checked whole before, and are not counted again."""
+    is_new = np.array([not any(row in rows for rows in seen) for row in block.ranges[1]])[:, None]
     meaning, request, findings = staging.meaning, staging.request, []
     with np.errstate(all="ignore"):
         pairs = zip(block.sums, block.magnitudes, strict=True)
@@ -129,9 +132,10 @@ def _compare_piece(staging: Staging, dtypes: list[DType], block: Block) -> list[
                 f"{name}[{', '.join(map(str, index))}] is {got[at].item():.9g} and should be "
                 f"{answer.value[at].item():.9g} ± {tolerance[at]:.3g}"
             )
-            counted = np.isfinite(error)
-            squares = (float(np.square(each, dtype=np.float64).sum(where=counted)) for each in (error, answer.value))
-            findings.append(_Finding(float(severity[at]), worst, int((severity > 1).sum()), got.size, *squares))
+            counted, wrong = np.broadcast_to(is_new, got.shape), (severity > 1) & is_new
+            finite = counted & np.isfinite(error) | wrong
+            squares = (float(np.square(each, dtype=np.float64).sum(where=finite)) for each in (error, answer.value))
+            findings.append(_Finding(float(severity[at]), worst, int(wrong.sum()), int(counted.sum()), *squares))
     return findings
 
 

@@ -59,11 +59,14 @@ class Term:
         args = [arg.evaluate(values, library) for arg in self.args]
         if self.sort == "tuple":
             return tuple(args)
-        if self.head is operator.pow and all(isinstance(arg, int) for arg in args):
+        constants = self.sort == "operator" and all(isinstance(arg, int | float) for arg in args)
+        if self.head is operator.pow and constants:
             args = [float(arg) for arg in args]  # 9**9**9 must overflow, not fill the memory.
         try:
             return (library[self.head] if self.sort == "call" else self.head)(*args)
-        except (OverflowError, ZeroDivisionError) as error:
+        except (OverflowError, ZeroDivisionError, TypeError) as error:
+            if isinstance(error, TypeError) and not constants:
+                raise
             raise ValueError(f"epilogue: its constants cannot be computed ({error})") from None
 
     def walk(self) -> list["Term"]:

@@ -248,12 +248,12 @@ def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bo
 
 
 @cache
-def wgmma_wait(pending: int, *accumulators: Type) -> Instruction:
-    """Naming the accumulators as operands keeps the compiler from reading them before the wait."""
-    return _ptx(
-        f"wgmma_wait_{pending}",
-        f"Waits until at most {pending} groups of products are unfinished.",
-        f"wgmma.wait_group.sync.aligned {pending};",
-        *(Operand(f"d{i}", each, "update") for i, each in enumerate(accumulators)),
-        scope="warpgroup",
-    )
+def wgmma_wait(pending: int) -> Instruction:
+    summary = f"Waits until at most {pending} groups of products are unfinished."
+    return _ptx(f"wgmma_wait_{pending}", summary, f"wgmma.wait_group.sync.aligned {pending};", scope="warpgroup")
+
+
+@cache
+def take_back(accumulators: Type) -> Instruction:
+    summary = "No instruction. After a wait, it keeps the compiler from reading the sums any earlier."
+    return _ptx("take_back", summary, "", Operand("d", accumulators, "update"))

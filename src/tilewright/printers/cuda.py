@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from string import Template
 
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
@@ -46,6 +47,20 @@ INLINE f16 fma_f16(f16 x, f16 y, f16 z) {
   asm("fma.rn.f16 %0, %1, %2, %0;" : "+h"(z) : "h"(x), "h"(y));
   return z;
 }"""
+_ROUND_PAIRS = Template("""\
+template <int N> INLINE Vec<$dtype, N> round_to_$dtype(const Vec<f32, N>& x) {
+  Vec<$dtype, N> y;
+  EACH_LANE(N / 2) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.${dtype}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[2 * l + 1]), "f"(x[2 * l]));
+    y[2 * l] = pair, y[2 * l + 1] = pair >> 16;
+#else
+    y[2 * l] = f32_to_$dtype(x[2 * l]), y[2 * l + 1] = f32_to_$dtype(x[2 * l + 1]);
+#endif
+  }
+  return y;
+}""")
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };  // a CUtensorMap"
 _SHARED_ADDRESS = "INLINE u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }"
 
@@ -74,6 +89,12 @@ def print_cuda(kernel: ir.Kernel) -> str:
 
 def _constraint(dtype: DType) -> str:
     return {F32: "f", F64: "d"}.get(dtype) or {2: "h", 4: "r", 8: "l"}[dtype.size]
+
+
+def _rounds_pairs(expr: ir.Expr) -> bool:
+    """Two at a time is faster. Also, rounding a wgmma's sums one by one makes ptxas serialise it."""
+    is_cast = isinstance(expr, ir.Op) and expr.name == "cast"
+    return is_cast and expr.type.dtype.is_narrow_float and expr.type.lanes % 2 == 0
 
 
 def _loops(value: ir.Expr) -> bool:
@@ -127,12 +148,17 @@ class _CudaPrinter(CStylePrinter):
     def type_name(self, type_: Type) -> str:
         return type_.dtype.name if type_.lanes == 1 else f"Vec<{type_.dtype}, {type_.lanes}>"
 
+    def is_native(self, expr: ir.Const | ir.Op | ir.Pick) -> bool:
+        return _rounds_pairs(expr)
+
     def vector(self, type_: Type, lanes: list[str]) -> str:
         return f"{self.type_name(type_)}{{{', '.join(lanes)}}}"
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
-            case ir.Let(var, value) | ir.Assign(var, value) if value is not None and _loops(value):
+            case ir.Let(var, value) | ir.Assign(var, value) if (
+                value is not None and _loops(value) and not _rounds_pairs(value)
+            ):
                 if isinstance(statement, ir.Let):
                     self.line(f"{self.type_name(var.type)} {var.name};")
                 self.line(f"EACH_LANE({var.type.lanes}) {var.name}[l] = {self.operand(value, 'l')};")
@@ -159,6 +185,9 @@ class _CudaPrinter(CStylePrinter):
         elif op.name == "cast" and (source is F16 or dtype.is_narrow_float):
             opcode = "cvt.f32.f16" if source is F16 else f"cvt.rn.{dtype}.f32"
             name = self._unary_ptx(f"{source}_to_{dtype}", opcode, source, dtype)
+            if result.lanes > 1:
+                name = f"round_to_{dtype}"
+                self.need(_ROUND_PAIRS.substitute(dtype=dtype))
         elif op.name == "cast":
             name = dtype.name
         elif op.name in _FAST:
@@ -251,7 +280,7 @@ class _CudaPrinter(CStylePrinter):
             for key in {register, register.partition("[")[0]}:
                 numbers.setdefault(key, []).append(f"%{number}")
         text = re.sub(r"\$(\w+(?:\[\d+\])?)", lambda found: ", ".join(numbers[found[1]]), instruction.spellings["ptx"])
-        lines = [f'"{part}\\n"' for line in text.split("\n") for part in textwrap.wrap(line, 96)]
+        lines = [f'"{part}\\n"' for line in text.split("\n") for part in textwrap.wrap(line, 96)] or ['""']
         for group in (outputs, inputs):
             bindings = ", ".join(f'"{constraint}"({value})' for _, constraint, value in group)
             lines += textwrap.wrap(f": {bindings}", 100, subsequent_indent="  ")

@@ -67,9 +67,8 @@ class _WgslPrinter(CStylePrinter):
         for buffer in kernel.shared:
             storage = self.storage[buffer.name]
             row = f"array<{storage.unit_type}, {(buffer.pitch or buffer.length) // storage.lanes}>"
-            self.line(
-                f"var<workgroup> {buffer.name}: {f'array<{row}, {buffer.length // buffer.pitch}>' if buffer.pitch else row};"
-            )
+            whole = f"array<{row}, {buffer.length // buffer.pitch}>" if buffer.pitch else row
+            self.line(f"var<workgroup> {buffer.name}: {whole};")
         self.line(f"\n@compute @workgroup_size({kernel.threads})")
         with self.braces(f"fn {ENTRY_POINT}({_BUILTINS})"):
             self.block(kernel.body)
@@ -131,6 +130,8 @@ class _WgslPrinter(CStylePrinter):
             # A shader compiler may assume that there is no NaN, and so fold x != x.
             magnitude = f"(bitcast<{words}>({self.operand(op.args[0], lane)}) & {words}(0x7fffffffu))"
             return f"({magnitude} {'>' if op.name == 'ne' else '<='} {words}(0x7f800000u))", ATOM
+        if op.name == "ne" and op.args[0].type.dtype is F32:  # wgpu's != is false for NaN.
+            return f"!{self.operand(replace(op, name='eq'), lane)}", UNARY
         if op.name == "xor" and op.type.dtype is BOOL:
             return f"({self.operand(op.args[0], lane, ATOM)} != {self.operand(op.args[1], lane, ATOM)})", ATOM
         text, binding = super().operation(op, lane)

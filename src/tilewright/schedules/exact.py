@@ -21,7 +21,7 @@ def exact_program(a: Matrix, b: Matrix, batches: int, acc: DType, target: Target
     """Fills two dense stacks of matrices: `sums` with a @ b in `acc`, and `magnitudes` with |a| @ |b|."""
     (m, k), n = a.shape, b.shape[1]
     arguments = a.arguments((batches,)) | b.arguments((batches,)) | {"m": m, "n": n, "k": k}
-    arguments |= {"sums": Slot("sums"), "magnitudes": Slot("magnitudes")}
+    arguments |= {name: Slot(name, reach=(0, 8 * batches * m * n)) for name in ("sums", "magnitudes")}
     blocks = batches * ceil_div(m, _TILE) * ceil_div(n, _TILE)
     launch = Launch(_kernel(a.dtype, b.dtype, acc, target), blocks, arguments)
     return Program(("a", "b", "sums", "magnitudes"), (launch,))

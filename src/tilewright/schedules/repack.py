@@ -43,7 +43,7 @@ def repack(
         | new.arguments(distinct)
     )
     end = offset + prod(distinct) * rows * pitch * size
-    return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments), end
+    return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments, assists=True), end
 
 
 @lru_cache(KERNELS_KEPT)

@@ -163,6 +163,9 @@ def floor_divmod(w: KernelWriter, x: Value, y: Value) -> tuple[Value, Value]:
         traps = y.equals(0) | y.equals(-1) if x.dtype.kind == "int" else y.equals(0)
         divisor = w.let("divisor", select(traps, 1, y))
     rest = w.let("rest", x % divisor)
+    if x.dtype.is_float and w.target.reassociates:
+        # A shader's % is x - y * trunc(x / y): NaN for an infinite y, and out of range for a huge quotient.
+        rest = w.let("rest", select(abs(x) < abs(y), x, select(abs(rest) >= abs(y), 0, rest)))
     step_down = w.let("step_down", rest.differs(0) & ((rest < 0) ^ (y < 0)))
     if x.dtype.is_float:
         quotient = select(y.equals(0), x / y, apply("round", (x - rest) / y))

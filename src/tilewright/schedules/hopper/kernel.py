@@ -136,7 +136,9 @@ class _HopperWriter:
                     w.call(isa.NAMED_ARRIVE, 2 - consumer, 2 * WARPGROUP_THREADS)
             drain.stores.send_held(lambda number: self.steps <= number + 1)
             drain.fetch_ahead()
-            w.call(isa.wgmma_wait(0, *(each.type for each in sums)), *sums)
+            w.call(isa.wgmma_wait(0))
+            for total in sums:
+                w.call(isa.take_back(total.type), total)
             self.ring.release(position, self.lane)
             w.assign(position, position + ((self.steps + 1).cast(U32) if tiling.pingpong else 1))
             drain.finish(sums)

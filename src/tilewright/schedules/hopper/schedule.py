@@ -35,7 +35,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         yield cls(128, 256, cluster_m=2, deferred=True)
         yield cls(128, 256, deferred=True)
-        yield cls(128, 192, pingpong=True, cluster_m=2)
+        if _has_lean_epilogue(problem):
+            yield cls(128, 192, pingpong=True, cluster_m=2)
         yield cls(128, 128, pingpong=True)
         yield cls(64, 128, consumers=1)
         yield cls(64, 64, consumers=1)
@@ -94,6 +95,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         blocks = min(tiles, target.multiprocessors // self.cluster) * self.cluster
         launches.append(Launch(hopper_kernel(self, signature, target), blocks, arguments))
         return Program(problem.slots, tuple(launches), workspace)
+
+
+def _has_lean_epilogue(problem: Problem) -> bool:
+    """Whether it fits the few registers that 192 sums leave."""
+    signature = problem.signature(alignment_matters=True)
+    all_staged = len(staged_outputs(signature)) == len(signature.outputs)
+    simple = len(signature.operands) <= 2 and all(form.vector > 1 or 0 in form.steps for form in signature.operands)
+    return all_staged and simple and problem.epilogue.work <= 24
 
 
 def _preferred_axis(matrix: Matrix) -> int:

@@ -23,7 +23,7 @@ def combine(problem: Problem, partials: Slot, slabs: int, target: GpuTarget) -> 
     arguments = problem.arguments()
     arguments |= {"partials": partials, "slabs": slabs, "results": results}
     kernel = _kernel(problem.signature(alignment_matters=False), target)
-    return Launch(kernel, ceil_div(results, COMBINE_THREADS), arguments)
+    return Launch(kernel, ceil_div(results, COMBINE_THREADS), arguments, assists=True)
 
 
 @lru_cache(KERNELS_KEPT)

@@ -47,6 +47,8 @@ class Direct(Schedule[GpuTarget]):
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         yield cls(edges="overlap")
+        if target.device_class == "cpu" and min(problem.m, problem.n) >= 128:
+            yield cls(m0=8, n0=8, edges="overlap")
 
     def fault(self, problem: Problem, target: GpuTarget) -> str | None:
         if fault := size_fault(self, "m0", "n0", "k0", "threads_m", "threads_n"):

@@ -195,7 +195,7 @@ class _SimtWriter:
         def stage(source: View, width: int) -> Stage:
             source = source if isinstance(second, int) else ending_at(source, second)
             vectors = schedule.vector_loads
-            return Stage(source, (tile_k, width), gemm.acc, schedule.halves, vectors, clamped=not masked)
+            return Stage(source, (tile_k, width), gemm.acc, schedule.buffering, vectors, clamped=not masked)
 
         self.stages = [stage(gemm.a(batch).transposed.at(0, row), schedule.tile_m)]
         self.stages += [stage(b.at(0, column), schedule.tile_n) for b in gemm.bs(batch)]
@@ -205,7 +205,7 @@ class _SimtWriter:
         ]
 
         w.comment("Stage the first step.")
-        self._put(0, self._fetch(0, checked=True))
+        self._copy(0, checked=True)
         behind = None
         if schedule.lookahead:
             w.comment("The operands of each step's last outer product wait here, until after the next barrier.")
@@ -218,7 +218,7 @@ class _SimtWriter:
             if schedule.buffering != "single":
                 # Ahead of the barrier, or the compiler would save registers by starting the loads late.
                 w.comment("Fetch the next step into registers, to arrive while this one is multiplied.")
-                fetched = self._fetch(next_k, masked)
+                fetched = [each.fetch(next_k, masked) for each in self.stages]
             w.barrier()
             self._multiply(half, schedule.unroll, behind)
             if isinstance(half, Value):
@@ -227,7 +227,11 @@ class _SimtWriter:
             else:
                 w.comment("Stage the next step, once every thread is done with this one.")
                 w.barrier()
-            self._put(half, self._fetch(next_k, masked) if schedule.buffering == "single" else fetched)
+            if schedule.buffering == "single":
+                self._copy(next_k, masked)
+            else:
+                for each, patches in zip(self.stages, fetched, strict=True):
+                    each.put(half, patches)
         w.barrier()
         if behind:
             self._add(behind)
@@ -244,12 +248,9 @@ class _SimtWriter:
         name = gemm.name("local64" if schedule == LOCAL64 else "simt", f"{tile}x{tile_k}_{own}")
         return w.finish(name, gemm.summary(method))
 
-    def _fetch(self, k: Index, checked: bool) -> list[list[list[Value]]]:
-        return [stage.fetch(k, checked) for stage in self.stages]
-
-    def _put(self, half: Index, fetched: list[list[list[Value]]]) -> None:
-        for stage, patches in zip(self.stages, fetched, strict=True):
-            stage.put(half, patches)
+    def _copy(self, k: Index, checked: bool) -> None:
+        for stage in self.stages:
+            stage.copy(k, checked)
 
     def _multiply(self, half: Index, unroll: int, behind: _Fragments | None = None) -> None:
         w = self.w

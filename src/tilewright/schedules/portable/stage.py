@@ -1,6 +1,7 @@
 """An operand's way through shared memory, where it lies as [K, M or N] in the type of the sums."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from math import gcd
 
 from tilewright.ir.types import DType
@@ -11,6 +12,7 @@ from tilewright.writer.tiles import View
 from tilewright.writer.values import Index, Value, join, minimum
 
 _BANKS = 32
+_MOST_UNROLLED = 8
 
 
 def stage_pitch(width: int, halves: int, acc: DType, padded: bool) -> int:
@@ -22,10 +24,11 @@ class Stage:
     """The tile is cut into patches, which the threads take in turn."""
 
     def __init__(
-        self, source: View, shape: tuple[int, int], acc: DType, halves: int, vectors: bool, clamped: bool
+        self, source: View, shape: tuple[int, int], acc: DType, buffering: str, vectors: bool, clamped: bool
     ) -> None:
         self.w = w = source.w
         assert isinstance(w.target, GpuTarget)
+        halves, in_registers = 2 if buffering == "double" else 1, buffering != "single"
         self.acc, (self.depth, width) = acc, shape
         self.width, self.run = width, widest_run(width, acc) if vectors else 1
         pitch = stage_pitch(width, halves, acc, padded=vectors)
@@ -55,10 +58,13 @@ class Stage:
         self.digits = tuple(Digit(axis, size, step * (patch_depth, patch_width)[axis]) for axis, size, step in digits)
 
         self.count = down * across
+        self._patch = partial(Patch, source, depth=patch_depth, width=patch_width, clamped=clamped)
         self.firsts = range(0, self.count, w.threads)
-        own = self._position(minimum(w.thread_id, self.count - 1) if self.count < w.threads else w.thread_id)
-        self.places = [self._place(own, first) for first in self.firsts]
-        self.patches = [Patch(source, *place, patch_depth, patch_width, clamped) for place in self.places]
+        self.places: list[tuple[Index, Index]] = []
+        if in_registers or len(self.firsts) <= _MOST_UNROLLED:
+            own = self._position(minimum(w.thread_id, self.count - 1) if self.count < w.threads else w.thread_id)
+            self.places = [self._place(own, first) for first in self.firsts]
+        self.patches = [self._patch(*place) for place in self.places]
 
     def _position(self, number: Value) -> tuple[Index, Index]:
         k, line = position(self.digits, number)
@@ -83,12 +89,25 @@ class Stage:
         return [patch.fetch(k, checked) for patch in self.patches]
 
     def put(self, half: Index, fetched: list[list[Value]]) -> None:
-        for first, (k, line), patch, steps in zip(self.firsts, self.places, self.patches, fetched, strict=True):
+        for first, place, patch, steps in zip(self.firsts, self.places, self.patches, fetched, strict=True):
             with self._if_taking_part(first):
-                for step, vector in enumerate(patch.widened(steps, self.acc)):
-                    self.w.store(self.shared, half * self.width + line, vector, row=k + step)
+                self._store(half, place, patch.widened(steps, self.acc))
 
-    def start(self, half: Index, first: Index) -> Index:
+    def copy(self, k: Index, checked: bool) -> None:
+        """`fetch` and `put` at once, into the first half."""
+        if self.patches:
+            self.put(0, self.fetch(k, checked))
+            return
+        with self.w.loop("patch", self.w.thread_id, self.count, self.w.threads, unroll=4) as number:
+            place = self._position(number)
+            patch = self._patch(*place)
+            self._store(0, place, patch.widened(patch.fetch(k, checked), self.acc))
+
+    def _store(self, half: Index, place: tuple[Index, Index], steps: list[Value]) -> None:
+        for step, vector in enumerate(steps):
+            self.w.store(self.shared, half * self.width + place[COLUMNS], vector, row=place[ROWS] + step)
+
+    def start(self, half: Index, first: Value) -> Value:
         """Where a thread's first line is, in the half that is being multiplied."""
         return self.w.let(f"in_{self.shared.name}", half * self.width + first)
 

@@ -1,0 +1,118 @@
+"""Every CUDA schedule that the planner can choose compiles cleanly. This needs NVRTC, but no GPU."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import BF16, E4M3, F16, F32, F64, I8
+
+import tilewright as tw
+from tilewright.api.lowering import lower
+from tilewright.api.request import make_request
+from tilewright.api.staging import Staging
+from tilewright.arrays.strided import Strided
+from tilewright.ir.types import as_dtype
+from tilewright.planner.choose import choose
+from tilewright.printers.cuda import print_cuda
+from tilewright.problem import Matrix
+from tilewright.program import Slot
+from tilewright.runtimes.cuda.nvrtc import compile_cuda
+from tilewright.schedules.exact import exact_program
+from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.target import H100, cuda_target
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
+
+A100, T4 = cuda_target(80, 108, 163 << 10), cuda_target(75, 40, 64 << 10)
+
+
+def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, **same):
+    m, n, k = 256 + ragged, 512 + ragged, 128 + ragged
+
+    def factor(shape, order):
+        return np.empty(batch + shape, dtype) if order == "n" else np.empty(batch + shape[::-1], dtype).mT
+
+    a, b = factor((m, k), layout[0]), factor((k, n), layout[1])
+    shapes = {"row": (n,), "column": (m, 1), "matrix": (m, n)}
+    same |= {"up": b, "activation": tw.silu} if gated else {}
+    request = make_request(a, b, operands=[np.empty(shapes[each], dtype) for each in operands], **same)
+    staging = Staging(request, None)
+    results = [np.empty(staging.meaning.shape, each.numpy) for each in staging.meaning.dtypes]
+    arrays = staging.inputs + [Strided.from_numpy(each, "") for each in results]
+    return lower(staging.meaning, arrays, request.options.products, [16] * len(arrays))
+
+
+def faults(kernel, target):
+    log = compile_cuda(print_cuda(kernel), target.name).log
+    assert re.search(r"Used \d+ registers", log), log
+    # ptxas reports a serialised wgmma, and an ignored setmaxnreg, only as notes numbered C75xx.
+    return re.findall(r"[1-9]\d* bytes (?:spill|stack) \w+|.*C75\d\d.*|.*warning.*", log)
+
+
+def assert_clean(work, family, target=H100):
+    schedules = [schedule for _, schedule in choose(work, target, family).ranking]
+    kernels = {launch.kernel for each in schedules for launch in choose(work, target, each).program.launches}
+    assert len(kernels) >= len(schedules) > 0
+    assert all(kernel.shared_bytes <= target.shared_bytes for kernel in kernels)
+    with ThreadPoolExecutor(2) as threads:
+        found = dict(zip(kernels, threads.map(lambda kernel: faults(kernel, target), kernels), strict=True))
+    assert not {kernel.name: each for kernel, each in found.items() if each}
+
+
+GELU = {"epilogue": lambda x, bias: tw.gelu(x + bias, "tanh"), "operands": ["row"]}
+SILU = {"epilogue": lambda x, bias, y: tw.silu(x + bias) * y, "operands": ["row", "matrix"]}
+HOPPER = {
+    "bf16": lambda: problem(BF16),
+    "f16, transposed, batched": lambda: problem(F16, "tn", batch=(3,)),
+    "repacked, with a ragged output": lambda: problem(BF16, "nn", ragged=3),
+    "f32 output": lambda: problem(F16, "tt", out_dtype=F32),
+    "bias and GELU": lambda: problem(BF16, **GELU),
+    "bias, SiLU and a matrix": lambda: problem(BF16, **SILU),
+    "two results": lambda: problem(BF16, epilogue=lambda x: (x, tw.cast(tw.relu(x), I8))),
+    "gated": lambda: problem(BF16, gated=True),
+}
+PORTABLE = {
+    "f32": lambda: problem(F32),
+    "f32, ragged and batched": lambda: problem(F32, "nn", ragged=3, batch=(2,)),
+    "f64": lambda: problem(F64, "tn"),
+    "i8": lambda: problem(I8),
+    "fp8, gated": lambda: problem(E4M3, "nn", gated=True),
+    "bias and GELU": lambda: problem(F32, "tt", **GELU),
+}
+
+
+@pytest.mark.parametrize("case", HOPPER)
+def test_hopper(case):
+    assert_clean(HOPPER[case](), "hopper")
+
+
+@pytest.mark.parametrize("family", ["simt", "skinny", "direct"])
+@pytest.mark.parametrize("case", PORTABLE)
+def test_portable(case, family):
+    assert_clean(PORTABLE[case](), family)
+
+
+@pytest.mark.parametrize("target", [A100, T4], ids=lambda target: target.name)
+def test_earlier_cards_get_the_tiled_kernel(target):
+    work = problem(BF16)
+    assert "compute capability 9.0" in choose(work, target).refusals["hopper"]
+    assert_clean(work, "simt", target)
+
+
+def test_local64():
+    assert_clean(problem(F32, "nn"), "local64")
+
+
+def test_the_reference_kernel():
+    a, b = (Matrix(name, as_dtype(BF16, name), (64, 64), (64, 1), (0,), Slot(name)) for name in "ab")
+    assert not faults(exact_program(a, b, 1, as_dtype(F64, "acc"), H100).launches[0].kernel, H100)
+
+
+def test_a_serialised_wgmma_would_be_noticed():
+    work = problem(BF16)
+    source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
+    # Touching the sums while their products are in flight forces ptxas to wait after each one.
+    log = compile_cuda(source.replace("wgmma_commit();", "sums[0] += 1.0f; wgmma_commit();"), H100.name).log
+    assert re.search(r"C75\d\d", log)
