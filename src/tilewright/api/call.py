@@ -13,7 +13,7 @@ from tilewright.api.rules import Meaning
 from tilewright.arrays.kinds import Allocator, Kind
 from tilewright.arrays.strided import Strided, dense_strides
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import F32, F64, U8, DType
+from tilewright.ir.types import F32, F64, U8, U64, DType
 from tilewright.planner.choose import Choice, choose
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtimes.base import Binder, Device, Launcher
@@ -50,7 +50,8 @@ class Variant(NamedTuple):
 
 def _bits(value: Scalar, dtype: DType) -> int:
     if dtype.is_integer:
-        if not -(2 ** (dtype.bits - 1)) <= value < 2**dtype.bits:
+        # 64-bit arithmetic wraps, so it serves u64 as well.
+        if not dtype.limits[0] <= value <= (U64 if dtype.size == 8 else dtype).limits[1]:
             raise ValueError(f"epilogue: the integer {value} does not fit in {dtype.bits} bits")
         return int(value) % 2**64
     try:

@@ -61,6 +61,9 @@ def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided],
         if dtype.size == 8 and not (target.has_f64 if dtype.is_float else target.has_i64):
             narrower = "f32" if dtype.is_float else "i32"
             raise MissingTypeError(f"{name} is {dtype}, which {device.name} does not have; use {narrower}, or the CPU")
+    for name, dtype in used[1 + request.options.products : len(inputs)]:
+        if dtype is U32 and not target.has_i64:
+            raise MissingTypeError(f"{name} is u32, but epilogues on {device.name} compute in i32; use i32 or f32")
     real, integer = epilogue.real if target.has_f64 else F32, epilogue.integer if target.has_i64 else I32
     return meaning._replace(epilogue=epilogue.retyped(real, integer))
 

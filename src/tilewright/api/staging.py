@@ -14,7 +14,7 @@ from tilewright.api.rules import fit_to_device, interpret
 from tilewright.arrays.kinds import Kind
 from tilewright.arrays.lookup import ARRAY, KINDS, view_of
 from tilewright.arrays.strided import Strided
-from tilewright.ir.types import U8
+from tilewright.ir.types import I32, U8, U32
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 
@@ -126,6 +126,8 @@ class Staging:
 
     def _copy_on_device(self, source: Strided, target: Strided) -> None:
         """A product over an empty K, whose epilogue returns its operand, is a strided copy."""
+        if source.dtype is U32:  # Not every device has a wider type to carry it in.
+            source, target = replace(source, dtype=I32), replace(target, dtype=I32)
         shape, dtype = source.shape, source.dtype if source.dtype.is_float or source.dtype.size == 8 else U8
         factors = [(*shape[:-1], 0), (0, *shape[-1:])]
         a, b = (replace(source, shape=each, strides=(0,) * len(each), dtype=dtype) for each in factors)

@@ -138,8 +138,8 @@ class _Cutter:
         plain, launches = Epilogue.typed(PLAIN, acc, (), (acc,)), list[Launch]()
         for product in range(len(problem.bs)):
             for number, slab in enumerate(slabs):
-                sums, b = dense.moved((product * len(slabs) + number) * results), replace(slab.bs[product], name="b")
-                partial = replace(slab, bs=(b,), operands=(), outputs=(sums,), epilogue=plain)
+                sums = dense.moved((product * len(slabs) + number) * results)
+                partial = replace(slab, bs=(slab.bs[product],), operands=(), outputs=(sums,), epilogue=plain)
                 launches += [launch for program in self.programs(partial) for launch in program.launches]
         launches.append(combine(problem, Slot(WORKSPACE, reach=(0, size)), len(slabs), self.target))
         return Program(problem.slots, tuple(launches), size)

@@ -66,7 +66,10 @@ def _exp_parts(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     """n and q such that exp(x) = 2**n * (1 + q)."""
     whole, power = _nearest(w, x * _LOG2_E)
     high, low = _LN2_PARTS[x.dtype]
-    rest = w.let("rest", w.multiply_add(whole, -low, w.multiply_add(whole, -high, x)))
+    rough = w.multiply_add(whole, -high, x)
+    if w.target.reassociates:  # A clamp that never acts keeps a shader compiler from adding the parts first.
+        rough = _clamp(w, w.let("rough", rough), -1, 1)
+    rest = w.let("rest", w.multiply_add(whole, -low, rough))
     series = _polynomial(w, rest, [1 / math.factorial(n) for n in range(2, _EXP_TERMS[x.dtype] + 1)])
     return power, w.multiply_add(rest * rest, series, rest)
 
