@@ -114,5 +114,5 @@ def test_a_serialised_wgmma_would_be_noticed():
     work = problem(BF16)
     source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
     # Touching the sums while their products are in flight forces ptxas to wait after each one.
-    log = compile_cuda(source.replace("wgmma_commit();", "sums[0] += 1.0f; wgmma_commit();"), H100.name).log
+    log = compile_cuda(source.replace("wgmma_commit();", "sums.at[0] += 1.0f; wgmma_commit();"), H100.name).log
     assert re.search(r"C75\d\d", log)

@@ -16,6 +16,8 @@ from support import (
     I32,
     INTEGERS,
     LAYOUTS,
+    U32,
+    WITHOUT_64_BITS,
     Guarded,
     assert_close,
     assert_equal,
@@ -59,6 +61,8 @@ def test_operands_of_every_layout(device, dtype):
 def test_operands_of_every_type(device, eight_bytes):
     dtypes = [each for each in (*FLOATS, *INTEGERS, BOOL) if (each.itemsize == 8) == eight_bytes]
     require(device, *dtypes)
+    if device in WITHOUT_64_BITS:
+        dtypes.remove(U32)
     operands = [integers((13, 37), each, seed) for seed, each in enumerate(dtypes)]
     check_operands(*factors(), operands, device)
 

@@ -158,6 +158,8 @@ def test_every_narrow_value_is_decoded(device, dtype):
 @pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
 def test_every_narrow_value_is_multiplied(device, dtype):
     x = every_value(dtype)[:, None]
+    if device == "webgpu":  # It may take f32's subnormal numbers as zero.
+        x[np.abs(wide(x)) < np.finfo(F32).smallest_normal] = 0
     assert_equal(tw.matmul(x, np.ones((1, 8), dtype), out_dtype=F32, device=device), x.repeat(8, 1))
 
 

@@ -24,6 +24,7 @@ class CpuTarget:
     offset_type: ClassVar[DType] = I64
     fast_functions: ClassVar[bool] = False
     reassociates: ClassVar[bool] = False
+    flushes_subnormals: ClassVar[bool] = False
     masks_lanes: ClassVar[bool] = True
     """Vector accesses need no alignment, and take a mask for each lane."""
 
@@ -81,6 +82,11 @@ class GpuTarget:
     @property
     def reassociates(self) -> bool:
         """Whether its compiler may reorder float arithmetic."""
+        return self.api == "webgpu"
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        """Whether its arithmetic may take subnormal numbers as zero."""
         return self.api == "webgpu"
 
     @property

@@ -38,11 +38,12 @@ def unit_roundoff(dtype: DType) -> float:
     return 2.0 ** -(dtype.fraction_bits + 1)
 
 
-def tiniest(dtype: DType) -> float:
-    return 2.0 ** (1 - dtype.exponent_bias - dtype.fraction_bits)
+def tiniest(dtype: DType, flushed: bool = False) -> float:
+    """The most that underflow can lose."""
+    return 2.0 ** (1 - dtype.exponent_bias - (0 if flushed else dtype.fraction_bits))
 
 
-def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str) -> Bounded:
+def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str, flushed: bool) -> Bounded:
     """docs/accuracy.md derives this bound."""
     acc, k = meaning.acc, meaning.k
     if acc.is_integer:
@@ -51,7 +52,7 @@ def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str)
     scattered, systematic = min(k + 1, 2 * math.sqrt(k)) * unit, (k + 2) / 2 * unit
     inputs = _INPUT_ROUNDING[precision]
     scattered, systematic = scattered + inputs * min(1, 8 / math.sqrt(k + 1)), systematic + inputs
-    error = scattered * magnitudes + systematic * np.abs(sums) + k * tiniest(acc)
+    error = scattered * magnitudes + systematic * np.abs(sums) + k * tiniest(acc, flushed)
     finite = np.isfinite(sums)
     error[~finite] = 0
     # Whether a partial sum overflows depends on the order of the additions.
@@ -59,9 +60,10 @@ def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str)
 
 
 class Evaluator:
-    def __init__(self, meaning: Meaning, scalars: Sequence[Scalar], with_bounds: bool) -> None:
+    def __init__(self, meaning: Meaning, scalars: Sequence[Scalar], with_bounds: bool, flushed: bool = False) -> None:
         self._epilogue, self._scalars, self._with_bounds = meaning.epilogue, scalars, with_bounds
         self._real = meaning.epilogue.real
+        self._underflow = tiniest(self._real, flushed)
 
     def results(self, products: Sequence[Bounded], arrays: Sequence[Any]) -> list[Bounded]:
         formula, nodes = self._epilogue.formula, dict[int, Bounded]()
@@ -139,7 +141,7 @@ class Evaluator:
         if not ulps or not self._with_bounds:
             return x
         size = np.maximum(np.abs(x.low), np.abs(x.high))
-        x = _widened(x, 2 * ulps * (unit_roundoff(self._real) * size + tiniest(self._real)))
+        x = _widened(x, 2 * ulps * (unit_roundoff(self._real) * size + self._underflow))
         low, high = (np.asarray(end).astype(self._real.numpy).astype(np.float64) for end in (x.low, x.high))
         return Bounded(x.value, low, high, x.unknown)
 

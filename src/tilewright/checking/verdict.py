@@ -116,11 +116,13 @@ def _cut(block: Block) -> list[Block]:
 def _compare_piece(staging: Staging, dtypes: list[DType], seen: list[range], block: Block) -> list[_Finding]:
     """The rows in `seen` were checked whole before, and are not counted again."""
     is_new = np.array([not any(row in rows for rows in seen) for row in block.ranges[1]])[:, None]
-    meaning, request, findings = staging.meaning, staging.request, []
+    meaning, request, flushed = staging.meaning, staging.request, staging.device.target.flushes_subnormals
+    findings = []
     with np.errstate(all="ignore"):
         pairs = zip(block.sums, block.magnitudes, strict=True)
-        products = [product_bounds(*pair, meaning, request.options.precision) for pair in pairs]
-        answers = Evaluator(meaning, request.scalars, with_bounds=True).results(products, block.arrays)
+        products = [product_bounds(*pair, meaning, request.options.precision, flushed) for pair in pairs]
+        evaluator = Evaluator(meaning, request.scalars, with_bounds=True, flushed=flushed)
+        answers = evaluator.results(products, block.arrays)
         for number, (answer, dtype) in enumerate(zip(answers, dtypes, strict=True)):
             got = block.arrays[number - len(dtypes)]
             answer = Bounded(*(np.broadcast_to(each, got.shape) for each in answer))

@@ -94,6 +94,9 @@ class CStylePrinter(ABC):
     def variable(self, var: ir.Var) -> str:
         return self.name(var.name)
 
+    def lane_of(self, var: ir.Var, lane: int | str) -> str:
+        return self.component(self.variable(var), lane)
+
     def declaration(self, var: ir.Var) -> str:
         return f"{'' if var.mutable else 'const '}{self.type_name(var.type)} {self.name(var.name)}"
 
@@ -173,8 +176,7 @@ class CStylePrinter(ABC):
 
     def _expression(self, expr: ir.Expr, lane: Lane) -> Text:
         if isinstance(expr, ir.Var):
-            name = self.variable(expr)
-            return (name if lane is None or expr.type.lanes == 1 else self.component(name, lane)), ATOM
+            return (self.variable(expr) if lane is None or expr.type.lanes == 1 else self.lane_of(expr, lane)), ATOM
         if lane is None and not (self.is_native(expr) and isinstance(expr, ir.Op)):
             same = self.is_native(expr) and (isinstance(expr, ir.Const) or len(set(getattr(expr, "lanes", ()))) == 1)
             return self.vector(

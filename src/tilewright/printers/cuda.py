@@ -19,11 +19,7 @@ using f16 = u16;          using bf16 = u16;           using e4m3 = u8;      usin
 #define INLINE static __device__ __forceinline__
 #define EACH_LANE(n) _Pragma("unroll") for (int l = 0; l < n; ++l)
 
-template <class T, int N> struct Vec {
-  T lane[N];
-  __device__ __forceinline__ T& operator[](int l) { return lane[l]; }
-  __device__ __forceinline__ const T& operator[](int l) const { return lane[l]; }
-};
+template <class T, int N> struct Vec { T at[N]; };
 """
 _BITCAST = """\
 template <class To, class From> INLINE To bitcast(From from) {
@@ -53,10 +49,11 @@ template <int N> INLINE Vec<$dtype, N> round_to_$dtype(const Vec<f32, N>& x) {
   EACH_LANE(N / 2) {
 #if __CUDA_ARCH__ >= 800
     u32 pair;
-    asm("cvt.rn.${dtype}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[2 * l + 1]), "f"(x[2 * l]));
-    y[2 * l] = pair, y[2 * l + 1] = pair >> 16;
+    asm("cvt.rn.${dtype}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x.at[2 * l + 1]), "f"(x.at[2 * l]));
+    y.at[2 * l] = pair, y.at[2 * l + 1] = pair >> 16;
 #else
-    y[2 * l] = f32_to_$dtype(x[2 * l]), y[2 * l + 1] = f32_to_$dtype(x[2 * l + 1]);
+    asm("cvt.rn.$dtype.f32 %0, %1;" : "=h"(y.at[2 * l]) : "f"(x.at[2 * l]));
+    asm("cvt.rn.$dtype.f32 %0, %1;" : "=h"(y.at[2 * l + 1]) : "f"(x.at[2 * l + 1]));
 #endif
   }
   return y;
@@ -151,6 +148,10 @@ class _CudaPrinter(CStylePrinter):
     def is_native(self, expr: ir.Const | ir.Op | ir.Pick) -> bool:
         return _rounds_pairs(expr)
 
+    def component(self, vector: str, lane: int | str) -> str:
+        # An operator[] would be prettier, but inlining thousands of calls to it slows the compiler.
+        return f"{vector}.at[{lane}]"
+
     def vector(self, type_: Type, lanes: list[str]) -> str:
         return f"{self.type_name(type_)}{{{', '.join(lanes)}}}"
 
@@ -161,7 +162,7 @@ class _CudaPrinter(CStylePrinter):
             ):
                 if isinstance(statement, ir.Let):
                     self.line(f"{self.type_name(var.type)} {var.name};")
-                self.line(f"EACH_LANE({var.type.lanes}) {var.name}[l] = {self.operand(value, 'l')};")
+                self.line(f"EACH_LANE({var.type.lanes}) {var.name}.at[l] = {self.operand(value, 'l')};")
             case _:
                 super().statement(statement)
 
@@ -182,12 +183,12 @@ class _CudaPrinter(CStylePrinter):
         elif op.name == "cast" and source is BF16:
             name = "bf16_to_f32"
             self.need(f"INLINE f32 {name}(bf16 x) {{ return __uint_as_float(u32(x) << 16); }}")
+        elif result.lanes > 1:
+            name = f"round_to_{dtype}"
+            self.need(_ROUND_PAIRS.substitute(dtype=dtype))
         elif op.name == "cast" and (source is F16 or dtype.is_narrow_float):
             opcode = "cvt.f32.f16" if source is F16 else f"cvt.rn.{dtype}.f32"
             name = self._unary_ptx(f"{source}_to_{dtype}", opcode, source, dtype)
-            if result.lanes > 1:
-                name = f"round_to_{dtype}"
-                self.need(_ROUND_PAIRS.substitute(dtype=dtype))
         elif op.name == "cast":
             name = dtype.name
         elif op.name in _FAST:
@@ -267,7 +268,8 @@ class _CudaPrinter(CStylePrinter):
                 prefix = {"read": "", "write": "=", "update": "+"}[operand.access] + _constraint(kind.dtype)
                 for lane in range(kind.lanes):
                     register = name if kind.lanes == 1 else f"{name}[{lane}]"
-                    (inputs if is_read else outputs).append((register, prefix, register))
+                    value = name if kind.lanes == 1 else self.component(name, lane)
+                    (inputs if is_read else outputs).append((register, prefix, value))
             elif kind == "tensor_map":
                 parameters.append(f"const TensorMap& {name}")
                 inputs.append((name, "l", f"&{name}"))

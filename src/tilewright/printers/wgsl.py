@@ -4,6 +4,7 @@ Binding 0 is a uniform block of 32-bit words, one for each parameter: a scalar's
 buffer's first element. The buffers follow, in order.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilewright.ir.ops import COMPARISONS
 from tilewright.ir.types import BOOL, F16, F32, U32, DType, Type
 from tilewright.printers.cstyle import ATOM, UNARY, CStylePrinter, Lane, Text
 from tilewright.printers.header import header
-from tilewright.printers.wgsl_storage import Storage
+from tilewright.printers.wgsl_storage import Storage, f16_to_f32
 
 ENTRY_POINT = "main"
 _LAUNCH_VALUES = {"thread_id": "thread", "block_id": "block.x", "block_count": "blocks.x", "layer_id": "block.z"}
@@ -32,6 +33,10 @@ def print_wgsl(kernel: ir.Kernel) -> str:
     return _WgslPrinter(kernel).source()
 
 
+def _is_plain_number(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Const) and not math.isnan(expr.value)
+
+
 class _WgslPrinter(CStylePrinter):
     language = "WGSL"
     reserved = frozenset(("active", "args", "block", "blocks", "from", "patch", "shared", "target", "thread", "type"))
@@ -44,6 +49,8 @@ class _WgslPrinter(CStylePrinter):
             isinstance(each, ir.Op) and (each.name, each.type.dtype) == ("fma", F16) for each in assigned
         )
         self.bound = [each for each in kernel.parameters if isinstance(each, ir.Buffer)]
+        self.still_packed: dict[str, list[str]] = {}
+        """The lanes of loads that are unpacked where they are used. Doing it at once would wait for the load."""
         self.storage = {
             buffer.name: Storage.of(buffer, kernel, self.type_name(Type(buffer.dtype)))
             for buffer in (*self.bound, *kernel.shared)
@@ -87,7 +94,12 @@ class _WgslPrinter(CStylePrinter):
         return scalar if type_.lanes == 1 else f"vec{type_.lanes}<{scalar}>"
 
     def variable(self, var: ir.Var) -> str:
+        if var.name in self.still_packed:
+            return self.vector(var.type, self.still_packed[var.name])
         return f"args.{var.name}" if var in self.kernel.parameters else self.name(var.name)
+
+    def lane_of(self, var: ir.Var, lane: int | str) -> str:
+        return self.still_packed[var.name][int(lane)] if var.name in self.still_packed else super().lane_of(var, lane)
 
     def declaration(self, var: ir.Var) -> str:
         return f"var {self.name(var.name)}: {self.type_name(var.type)}" if var.mutable else f"let {self.name(var.name)}"
@@ -126,17 +138,27 @@ class _WgslPrinter(CStylePrinter):
             return self.wrapped(
                 (f"{value} {'<<' if op.name == 'shl' else '>>'} {count}", 0), Type(op.type.dtype, lanes)
             )
-        if op.name in ("eq", "ne") and op.args[0] is op.args[1] and op.args[0].type.dtype is F32:
-            # A shader compiler may assume that there is no NaN, and so fold x != x.
-            magnitude = f"(bitcast<{words}>({self.operand(op.args[0], lane)}) & {words}(0x7fffffffu))"
-            return f"({magnitude} {'>' if op.name == 'ne' else '<='} {words}(0x7f800000u))", ATOM
-        if op.name == "ne" and op.args[0].type.dtype is F32:  # wgpu's != is false for NaN.
-            return f"!{self.operand(replace(op, name='eq'), lane)}", UNARY
+        if op.name in COMPARISONS and op.args[0].type.dtype is F32:
+            return self._float_comparison(op, lane, words)
         if op.name == "xor" and op.type.dtype is BOOL:
             return f"({self.operand(op.args[0], lane, ATOM)} != {self.operand(op.args[1], lane, ATOM)})", ATOM
         text, binding = super().operation(op, lane)
         # Without parentheses, `a < b, c > d` would read as a template.
         return (f"({text})", ATOM) if op.name in COMPARISONS else (text, binding)
+
+    def _float_comparison(self, op: ir.Op, lane: Lane, words: str) -> Text:
+        """Shader compilers assume that there is no NaN: they fold x != x, and turn a selection into a minimum."""
+        if op.name == "ne":
+            return f"!{self.operand(replace(op, name='eq'), lane)}", UNARY
+        lanes = op.type.lanes if lane is None else 1
+        test = "is_number" + (str(lanes) if lanes > 1 else "")
+        given, verdict = (self.type_name(Type(dtype, lanes)) for dtype in (F32, BOOL))
+        body = f"return (bitcast<{words}>(x) & {words}(0x7fffffffu)) <= {words}(0x7f800000u);"
+        self.need(f"fn {test}(x: {given}) -> {verdict} {{ {body} }}")
+        terms = [f"{test}({self.operand(arg, lane)})" for arg in dict.fromkeys(op.args) if not _is_plain_number(arg)]
+        if not (terms and op.name == "eq" and op.args[0] is op.args[1]):
+            terms.insert(0, f"({super().operation(op, lane)[0]})")
+        return f"({' & '.join(terms)})", ATOM
 
     def wrapped(self, text: Text, type_: Type) -> Text:
         is_narrow = type_.dtype.is_integer and type_.dtype.size < 4
@@ -151,7 +173,7 @@ class _WgslPrinter(CStylePrinter):
         if op.name not in ("cast", "bitcast"):
             return f"{op.name}({', '.join(args)})"
         if op.name == "cast" and source.dtype is F16 and not self.has_f16:
-            return f"unpack2x16float({args[0]}).x"
+            return f16_to_f32(args[0])
         if op.name == "bitcast" and self.has_f16 and result.dtype is F16:
             lanes = [args[0]] if result.lanes == 1 else [f"({args[0]})[{lane}]" for lane in range(result.lanes)]
             return self.vector(result, [f"f16(unpack2x16float({lane}).x)" for lane in lanes])
@@ -173,23 +195,22 @@ class _WgslPrinter(CStylePrinter):
         return f"u32({base}{self.operand(element.index, 0, 12)})"
 
     def load(self, load: ir.Load) -> None:
-        if load.mask is None:
-            self.line(f"{self.declaration(load.var)} = {self._loaded(load)};")
-            return
-        # Inside a loop, wgpu does not clear a variable again unless it is given a value.
-        self.line(f"var {self.name(load.var.name)} = {self.type_name(load.var.type)}();")
-        with self.braces(f"if ({self.whole(load.mask)})"):
-            self.line(f"{self.variable(load.var)} = {self._loaded(load)};")
-
-    def _loaded(self, load: ir.Load) -> str:
         storage, index, type_ = self._storage(load.source), self._index(load.source), load.var.type
-        if type_.lanes != storage.lanes or storage.atomic:
+        name, is_one_unit = self.name(load.var.name), type_.lanes == storage.lanes and not storage.atomic
+        if is_one_unit:
+            text, held = storage.unit(index), storage.unit_type
+        else:
             lanes = [storage.element(f"({index} + {lane}u)" if lane else index) for lane in range(type_.lanes)]
-            return lanes[0] if type_.lanes == 1 else self.vector(type_, lanes)
-        if not storage.packed:
-            return storage.unit(index)
-        self.line(f"let {load.var.name}_packed = {storage.unit(index)};")
-        return self.vector(type_, storage.unpack(f"{load.var.name}_packed"))
+            text, held = lanes[0] if type_.lanes == 1 else self.vector(type_, lanes), self.type_name(type_)
+        if load.mask is None:
+            self.line(f"let {name} = {text};")
+        else:
+            # Inside a loop, wgpu does not clear a variable again unless it is given a value.
+            self.line(f"var {name} = {held}();")
+            with self.braces(f"if ({self.whole(load.mask)})"):
+                self.line(f"{name} = {text};")
+        if is_one_unit and storage.packed:
+            self.still_packed[load.var.name] = storage.unpack(name)
 
     def store(self, store: ir.Store) -> str:
         storage, index, count = (self._storage(store.target), self._index(store.target), store.value.type.lanes)

@@ -1,9 +1,17 @@
 """How WGSL sees a buffer. It has no pointer casts, and no element narrower than 32 bits but an optional f16."""
 
+import re
 from dataclasses import dataclass
 
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import DType
+
+
+def f16_to_f32(bits: str) -> str:
+    """Either half of a word converts in place, with no need to extract it."""
+    if half := re.fullmatch(r"extractBits\(([\w\[\]]+), (0|16)u, 16u\)", bits):
+        return f"unpack2x16float({half[1]}).{'x' if half[2] == '0' else 'y'}"
+    return f"unpack2x16float({bits}).x"
 
 
 @dataclass(frozen=True)

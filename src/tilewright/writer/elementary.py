@@ -165,7 +165,8 @@ def floor_divmod(w: KernelWriter, x: Value, y: Value) -> tuple[Value, Value]:
         # The machine traps on a zero divisor, and on the least integer over -1.
         traps = y.equals(0) | y.equals(-1) if x.dtype.kind == "int" else y.equals(0)
         divisor = w.let("divisor", select(traps, 1, y))
-    rest = w.let("rest", x % divisor)
+    # Vulkan leaves the remainder of negative integers undefined, but not their quotient.
+    rest = w.let("rest", x % divisor if x.dtype.is_float else x - x // divisor * divisor)
     if x.dtype.is_float and w.target.reassociates:
         # A shader's % is x - y * trunc(x / y): NaN for an infinite y, and out of range for a huge quotient.
         rest = w.let("rest", select(abs(x) < abs(y), x, select(abs(rest) >= abs(y), 0, rest)))

@@ -1,6 +1,7 @@
 """A warp's epilogue, chunk by chunk, with its operands fetched ahead of their use."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tilewright.isa import hopper as isa
 from tilewright.layout import COLUMNS, ROWS
@@ -9,7 +10,7 @@ from tilewright.schedules.hopper.config import CHUNK, WARP, WARP_ROWS, Tiling
 from tilewright.schedules.hopper.stores import Stores
 from tilewright.schedules.output import Operands, Output
 from tilewright.writer.tiles import Tile, View
-from tilewright.writer.values import Value
+from tilewright.writer.values import Value, ceil_div
 
 _LAYOUT = isa.warp_accumulator_layout(CHUNK)
 _CHUNK_REGISTERS = CHUNK // 2
@@ -31,7 +32,12 @@ class Drain:
         self.gemm, self.tiling = gemm, tiling
         self.width = tiling.tile_n // len(gemm.signature.bs)
         self.strips = range(0, tiling.consumer_rows, isa.WGMMA_M)
-        self.chunks = [(row, column) for row in self.strips for column in range(0, self.width, CHUNK)]
+        self.spare_registers = tiling.registers[1] - tiling.sum_registers - _WORKING_REGISTERS
+        self.rolled = self.spare_registers <= 0 and not tiling.deferred and gemm.signature.epilogue.work > 0
+        """Whether the strips share one copy of the epilogue, which halves the time to compile the largest tiles.
+        Those have no registers to fetch ahead into, so a loop costs them little."""
+        rows = [0] if self.rolled else self.strips
+        self.chunks = [(row, column) for row in rows for column in range(0, self.width, CHUNK)]
         self.stores = Stores(gemm, tiling, self.chunks)
 
     def enter(self, warp: Value, lane: Value) -> None:
@@ -45,9 +51,8 @@ class Drain:
         for view in output.operands.values():
             line = _LINE_BYTES // view.buffer.dtype.size
             if view.is_contiguous(COLUMNS) and view.is_broadcast(ROWS):
-                sector = line // 4
-                for across in range(0, self.width, sector * WARP):
-                    view.prefetch(0, column + across + self.lane * sector % self.width, into_l1=True)
+                share = ceil_div(self.width, WARP)
+                view.prefetch(0, column + self.lane * share, into_l1=True)
             elif view.is_contiguous(COLUMNS):
                 lines = view.at(row + self.lane % WARP_ROWS, column + self.lane // WARP_ROWS * line)
                 for down in self.strips:
@@ -65,13 +70,24 @@ class Drain:
     def _fetch(self, finished: int, at_least: int) -> None:
         # A finished chunk frees the registers of its sums, or half of them if its results are held.
         freed = finished * _CHUNK_REGISTERS // (2 if self.stores.deferred else 1)
-        spare = self.tiling.registers[1] - self.tiling.sum_registers - _WORKING_REGISTERS + freed
-        room = spare // max(1, sum(map(_registers_for, self.output.operands.values())))
+        room = (self.spare_registers + freed) // max(1, sum(map(_registers_for, self.output.operands.values())))
         for row, column in self.chunks[len(self.fetched) : finished + max(room, at_least)]:
             self.fetched.append(self.output.at(row, column).fetch(_LAYOUT))
 
     def finish(self, sums: Sequence[Value]) -> None:
         """`sums` has one wgmma result for each 64 rows."""
+        if not self.rolled:
+            self._finish_chunks(sums)
+            return
+        w, (column, row, *batch) = self.gemm.w, self.corner
+        with w.loop("strip", 0, self.tiling.consumer_rows, isa.WGMMA_M) as down:
+            self.output, self.corner = self.output.at(down, 0), (column, row + down, *batch)
+            self._finish_chunks(sums)
+            w.comment("Move the next strip's sums up.")
+            for upper, lower in pairwise(sums):
+                w.assign(upper, lower)
+
+    def _finish_chunks(self, sums: Sequence[Value]) -> None:
         for chunk, (row, column) in enumerate(self.chunks):
             self.gemm.w.comment(f"Finish the chunk at row {row}, column {column}.")
             self._fetch(finished=chunk, at_least=1)

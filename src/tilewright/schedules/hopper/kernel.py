@@ -41,7 +41,7 @@ class _HopperWriter:
         self.tiles = w.scalar("tiles", I32)
         self.steps = w.let("steps", ceil_div(self.gemm.k, TILE_K))
         self.warp = w.result("warp", isa.FROM_FIRST_LANE, w.thread_id // WARP)
-        self.lane = w.let("lane", w.thread_id % WARP)
+        self.lane = w.let("lane", w.thread_id & WARP - 1)
         self.first_tile = w.let("first_tile", w.block_id // tiling.cluster)
         self.clusters = w.let("clusters", w.block_count // tiling.cluster)
         self.rank_m = w.let("rank_m", w.block_id % tiling.cluster_m)

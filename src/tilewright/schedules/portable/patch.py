@@ -51,9 +51,7 @@ class Patch:
 
     def widened(self, steps: Sequence[Value], dtype: DType) -> list[Value]:
         w = self.lines[0].w
-        return [
-            step if step.dtype is dtype else w.let("widened", convert(w, w.let("raw", step), dtype)) for step in steps
-        ]
+        return [step if step.dtype is dtype else w.let("widened", convert(w, step, dtype)) for step in steps]
 
 
 def ending_at(source: View, k: Value) -> View:
