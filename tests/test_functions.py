@@ -207,7 +207,8 @@ def test_constant_powers(device, dtype):
     *results, reflected = elementwise(lambda x: (*(x**power for power in powers), 2**x), x, device=device)
     for result, expected in zip([*results, reflected], [*(x**power for power in powers), 2**x], strict=True):
         single = 1e-6 if get_device(device).target.has_f64 else 5e-5  # As above, with logarithms of up to 104.
-        np.testing.assert_allclose(result, expected, rtol=single if dtype == F32 else 1e-13)
+        flushed = np.finfo(F32).smallest_normal * get_device(device).target.flushes_subnormals
+        np.testing.assert_allclose(result, expected, rtol=single if dtype == F32 else 1e-13, atol=flushed)
 
 
 def test_integer_arithmetic_is_numpys(device):
