@@ -24,6 +24,7 @@ from tilewright.epilogue.functions import (
     where,
 )
 from tilewright.errors import KernelError, UnavailableError
+from tilewright.isa.table import instruction
 from tilewright.runtimes.registry import devices
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "exp",
     "gated_matmul",
     "gelu",
+    "instruction",
     "leaky_relu",
     "log",
     "matmul",

@@ -38,7 +38,7 @@ class GpuTarget:
     """A device of any GPU interface. The defaults are the least that WebGPU promises."""
 
     name: str
-    api: Literal["cuda", "opencl", "webgpu"]
+    api: Literal["cuda", "hip", "opencl", "webgpu"]
     device_class: DeviceClass = "discrete"
     multiprocessors: int = 16
     shared_bytes: int = 16 << 10
@@ -58,8 +58,14 @@ class GpuTarget:
     native_floats: tuple[DType, ...] = ()
     capability: int = 0
     """90 for CUDA's compute capability 9.0."""
+    matrix_cores: str = ""
+    """The architecture whose matrix instructions it has, if any."""
 
     masks_lanes: ClassVar[bool] = False
+
+    @property
+    def warp_lanes(self) -> int:
+        return 64 if self.matrix_cores.startswith("gfx9") else 32
 
     @property
     def native_widening(self) -> tuple[DType, ...]:
@@ -73,7 +79,7 @@ class GpuTarget:
     @property
     def offset_type(self) -> DType:
         """For strides and offsets. With 32 bits, larger work is cut into pieces."""
-        return I64 if self.api == "cuda" else I32
+        return I64 if self.api in ("cuda", "hip") else I32
 
     @property
     def fast_functions(self) -> bool:
@@ -95,6 +101,11 @@ class GpuTarget:
         return self.api == "webgpu"
 
 
+def nvidia_matrix_cores(capability: int) -> str:
+    """Later cards keep Hopper's mma.sync, but not all of them keep its f64 rate."""
+    return "sm_90" if capability == 90 else "sm_80" if capability >= 80 else ""
+
+
 def cuda_target(capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:
     return GpuTarget(
         name="sm_90a" if capability == 90 else f"sm_{capability}",
@@ -109,9 +120,35 @@ def cuda_target(capability: int, multiprocessors: int, shared_bytes: int) -> Gpu
         has_f64=True,
         native_floats=(F16, BF16) if capability >= 80 else (F16,),
         capability=capability,
+        matrix_cores=nvidia_matrix_cores(capability),
+    )
+
+
+def hip_target(architecture: str, multiprocessors: int) -> GpuTarget:
+    return GpuTarget(
+        name=architecture,
+        api="hip",
+        multiprocessors=multiprocessors,
+        shared_bytes=64 << 10,
+        most_threads=1024,
+        most_blocks=2**21,  # HIP counts the threads of a launch in 32 bits.
+        most_buffers=256,
+        reach_bytes=1 << 62,
+        has_f64=True,
+        native_floats=(F16,),
+        matrix_cores=architecture,
     )
 
 
 Target: TypeAlias = CpuTarget | GpuTarget
 
 H100 = cuda_target(90, multiprocessors=132, shared_bytes=227 * 1024)
+FLAGSHIPS = {
+    "sm_80": cuda_target(80, multiprocessors=108, shared_bytes=163 * 1024),
+    "sm_90": H100,
+    "gfx90a": hip_target("gfx90a", 110),
+    "gfx942": hip_target("gfx942", 304),
+    "gfx1100": hip_target("gfx1100", 96),
+    "gfx1200": hip_target("gfx1200", 32),
+}
+"""A card of each architecture: A100, H100, half an MI250X, MI300X, RX 7900 XTX and RX 9060 XT."""

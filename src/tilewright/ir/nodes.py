@@ -6,7 +6,7 @@ line that wrote them, so that an error can point there.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -113,6 +113,8 @@ Argument: TypeAlias = Expr | Element | TensorMap
 
 # ---- Instructions
 
+Scope: TypeAlias = Literal["thread", "warp", "warpgroup", "cluster"]
+
 
 @dataclass(frozen=True, slots=True)
 class Operand:
@@ -131,8 +133,10 @@ class Instruction:
     summary: str
     operands: tuple[Operand, ...]
     spellings: Mapping[str, str] = field(hash=False)
-    scope: Literal["thread", "warp", "warpgroup", "cluster"] = "thread"
+    scope: Scope
     """The threads that must execute it together."""
+    effect: tuple[Hashable, ...]
+    """The name of the emulator's rule for it, and then that rule's constants."""
 
 
 # ---- Statements

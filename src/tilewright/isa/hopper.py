@@ -1,10 +1,10 @@
 """Hopper's asynchronous machinery: mbarriers, clusters, the copy engine (TMA) and wgmma."""
 
 from functools import cache
-from typing import Literal
 
 from tilewright.ir.nodes import Instruction, Operand
 from tilewright.ir.types import F32, I32, U16, U32, DType, Type
+from tilewright.isa.ptx import integer, ptx
 from tilewright.layout import COLUMNS, ROWS, Digit, Layout
 
 SWIZZLE_BYTES = 128
@@ -13,87 +13,74 @@ SWIZZLE_ATOM_BYTES = 8 * SWIZZLE_BYTES
 WGMMA_M, WGMMA_K = 64, 16
 
 
-def _ptx(
-    name: str,
-    summary: str,
-    text: str,
-    *operands: Operand,
-    scope: Literal["thread", "warp", "warpgroup", "cluster"] = "thread",
-) -> Instruction:
-    return Instruction(name, summary, operands, {"ptx": text}, scope)
-
-
-def _int(name: str) -> Operand:
-    return Operand(name, Type(I32))
-
-
 _BARRIER = Operand("barrier", "shared", "update")
 _MAP = Operand("map", "tensor_map")
 
 # ---- Warps, clusters and grids
 
-ELECT = _ptx(
+ELECT = ptx(
     "elect",
     "1 in one lane of the warp, always the same one, and 0 in the rest.",
     "{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.s32 $chosen, 1, 0, p;\n}",
     Operand("chosen", Type(I32), "write"),
     scope="warp",
 )
-FROM_FIRST_LANE = _ptx(
+FROM_FIRST_LANE = ptx(
     "from_first_lane",
     "Lane 0's value, which the compiler then knows to be uniform.",
     "shfl.sync.idx.b32 $uniform, $value, 0, 31, 0xffffffff;",
     Operand("uniform", Type(I32), "write"),
-    _int("value"),
+    integer("value"),
     scope="warp",
 )
-WARP_SYNC = _ptx("warp_sync", "The lanes of a warp meet.", "bar.warp.sync 0xffffffff;", scope="warp")
-NAMED_SYNC = _ptx(
+WARP_SYNC = ptx("warp_sync", "The lanes of a warp meet.", "bar.warp.sync 0xffffffff;", scope="warp")
+NAMED_SYNC = ptx(
     "named_sync",
     "Waits until `threads` threads have reached a numbered barrier.",
     "bar.sync $number, $threads;",
-    _int("number"),
-    _int("threads"),
+    integer("number"),
+    integer("threads"),
     scope="warp",
 )
-NAMED_ARRIVE = _ptx(
+NAMED_ARRIVE = ptx(
     "named_arrive",
     "Counts at a numbered barrier, without waiting.",
     "bar.arrive $number, $threads;",
-    _int("number"),
-    _int("threads"),
+    integer("number"),
+    integer("threads"),
     scope="warp",
 )
-CLUSTER_SYNC = _ptx(
+CLUSTER_SYNC = ptx(
     "cluster_sync",
     "All threads of the cluster meet.",
     "barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;",
     scope="cluster",
 )
-AWAIT_PREVIOUS_GRID = _ptx(
+AWAIT_PREVIOUS_GRID = ptx(
     "await_previous_grid", "Waits for the stream's previous kernel, and its writes.", "griddepcontrol.wait;"
 )
-ADMIT_NEXT_GRID = _ptx(
+ADMIT_NEXT_GRID = ptx(
     "admit_next_grid",
     "Lets the stream's next kernel set itself up wherever there is room.",
     "griddepcontrol.launch_dependents;",
+    effect=("hint",),
 )
 
 # ---- mbarriers
 
-MBARRIER_INIT = _ptx(
+MBARRIER_INIT = ptx(
     "mbarrier_init",
     "Sets how many arrivals complete each phase.",
     "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;",
     _BARRIER,
-    _int("arrivals"),
+    integer("arrivals"),
 )
-MBARRIER_PUBLISH = _ptx(
+MBARRIER_PUBLISH = ptx(
     "mbarrier_publish",
     "Makes new mbarriers visible to the cluster and the copy engine.",
     "fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;",
 )
-MBARRIER_WAIT = _ptx(
+MBARRIER_WAIT = ptx(
     "mbarrier_wait",
     "Waits until the phase of this parity is complete.",
     "{\n.reg .pred done;\nretry:\nmbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity;\n"
@@ -101,38 +88,42 @@ MBARRIER_WAIT = _ptx(
     _BARRIER,
     Operand("parity", Type(U32)),
 )
-MBARRIER_EXPECT = _ptx(
+MBARRIER_EXPECT = ptx(
     "mbarrier_expect",
     "Arrives, and holds the phase open until this many bytes have been copied.",
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;",
     _BARRIER,
-    _int("bytes"),
+    integer("bytes"),
 )
-MBARRIER_ARRIVE = _ptx("mbarrier_arrive", "Arrives.", "mbarrier.arrive.shared::cta.b64 _, [$barrier];", _BARRIER)
-MBARRIER_ARRIVE_AT = _ptx(
+MBARRIER_ARRIVE = ptx("mbarrier_arrive", "Arrives.", "mbarrier.arrive.shared::cta.b64 _, [$barrier];", _BARRIER)
+MBARRIER_ARRIVE_AT = ptx(
     "mbarrier_arrive_at",
     "Arrives at this barrier's twin in another block of the cluster.",
     "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, $barrier, $rank;\n"
     "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}",
     _BARRIER,
-    _int("rank"),
+    integer("rank"),
 )
 
 # ---- The copy engine
 
-PREFETCH_TENSOR_MAP = _ptx(
-    "prefetch_tensor_map", "Fetches a tensor map ahead of its use.", "prefetch.tensormap [$map];", _MAP
+PREFETCH_TENSOR_MAP = ptx(
+    "prefetch_tensor_map",
+    "Fetches a tensor map ahead of its use.",
+    "prefetch.tensormap [$map];",
+    _MAP,
+    effect=("hint",),
 )
-ASYNC_FENCE = _ptx(
+ASYNC_FENCE = ptx(
     "async_fence",
     "Makes this thread's shared-memory stores visible to the copy engine.",
     "fence.proxy.async.shared::cta;",
 )
-TMA_STORE_COMMIT = _ptx("tma_store_commit", "Closes a group of stores.", "cp.async.bulk.commit_group;")
+TMA_STORE_COMMIT = ptx("tma_store_commit", "Closes a group of stores.", "cp.async.bulk.commit_group;")
 
 
 def _coordinates(rank: int) -> tuple[str, list[Operand]]:
-    operands = [_int(f"x{axis}") for axis in range(rank)]
+    operands = [integer(f"x{axis}") for axis in range(rank)]
     return "[$map, {" + ", ".join(f"${each.name}" for each in operands) + "}]", operands
 
 
@@ -142,37 +133,46 @@ def tma_load(rank: int, multicast: bool) -> Instruction:
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = (Operand("target", "shared", "write"), _BARRIER, _MAP, *coordinates)
     if multicast:
-        return _ptx(
+        return ptx(
             f"tma_multicast_{rank}d",
             "Copies a box, zero past the edges, to each block of the cluster whose bit is set.",
             f"{opcode}.multicast::cluster\n[$target], {box}, [$barrier], $blocks;",
             *operands,
             Operand("blocks", Type(U16)),
+            effect=("tma_load",),
         )
     summary = "Copies a box, zero past the edges, into shared memory."
-    return _ptx(f"tma_load_{rank}d", summary, f"{opcode}\n[$target], {box}, [$barrier];", *operands)
+    return ptx(
+        f"tma_load_{rank}d", summary, f"{opcode}\n[$target], {box}, [$barrier];", *operands, effect=("tma_load",)
+    )
 
 
 @cache
 def tma_store(rank: int) -> Instruction:
     box, coordinates = _coordinates(rank)
-    return _ptx(
+    return ptx(
         f"tma_store_{rank}d",
         "Copies a box out of shared memory, clipped at the edges.",
         f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [$source];",
         Operand("source", "shared"),
         _MAP,
         *coordinates,
+        effect=("tma_store",),
     )
 
 
 @cache
 def tma_store_wait(pending: int) -> Instruction:
     summary = f"Waits until at most {pending} of this thread's store groups still read shared memory."
-    return _ptx(f"tma_store_wait_{pending}", summary, f"cp.async.bulk.wait_group.read {pending};")
+    return ptx(
+        f"tma_store_wait_{pending}",
+        summary,
+        f"cp.async.bulk.wait_group.read {pending};",
+        effect=("tma_store_wait", pending),
+    )
 
 
-STORE_MATRICES = _ptx(
+STORE_MATRICES = ptx(
     "store_matrices",
     "Stores a warp's 16x16 piece of 16-bit results. Lane i names row i % 16, from column i / 16 * 8.",
     "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$pairs};",
@@ -184,30 +184,29 @@ STORE_MATRICES = _ptx(
 
 @cache
 def round_pairs(dtype: DType) -> Instruction:
-    return _ptx(
+    return ptx(
         f"round_pairs_{dtype}",
         f"Rounds eight values to {dtype}, two to a register.",
         "\n".join(f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(4)),
         Operand("pairs", Type(U32, 4), "write"),
         Operand("values", Type(F32, 8)),
+        effect=("round_pairs", dtype),
     )
 
 
 # ---- Matrix cores
 
-SHARED_ADDRESS = _ptx(
+SHARED_ADDRESS = ptx(
     "address_of",
     "The byte address of a place in shared memory.",
     "mov.u32 $address, $place;",
     Operand("address", Type(U32), "write"),
     Operand("place", "shared"),
 )
-WGMMA_FENCE = _ptx(
+WGMMA_FENCE = ptx(
     "wgmma_fence", "Hands the accumulators to the matrix cores.", "wgmma.fence.sync.aligned;", scope="warpgroup"
 )
-WGMMA_COMMIT = _ptx(
-    "wgmma_commit", "Closes a group of products.", "wgmma.commit_group.sync.aligned;", scope="warpgroup"
-)
+WGMMA_COMMIT = ptx("wgmma_commit", "Closes a group of products.", "wgmma.commit_group.sync.aligned;", scope="warpgroup")
 
 
 def descriptor_fields(leading_bytes: int) -> int:
@@ -234,7 +233,7 @@ def warp_accumulator_layout(n: int) -> Layout:
 @cache
 def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bool) -> Instruction:
     shape = f"m{WGMMA_M}n{n}k{WGMMA_K}"
-    return _ptx(
+    return ptx(
         f"wgmma_{shape}" + ("" if accumulate else "_first"),
         f"Starts d {'+=' if accumulate else '='} a @ b, with both operands in shared memory.",
         f"{{\n.reg .b64 a, b;\nmov.b64 a, {{$a, {_DESCRIPTOR_HIGH:#x}}};\nmov.b64 b, {{$b, {_DESCRIPTOR_HIGH:#x}}};\n"
@@ -244,16 +243,23 @@ def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bo
         Operand("a", Type(U32)),
         Operand("b", Type(U32)),
         scope="warpgroup",
+        effect=("wgmma", f"wgmma.{shape}.f32.{dtype}", a_along_k, b_along_k),
     )
 
 
 @cache
 def wgmma_wait(pending: int) -> Instruction:
     summary = f"Waits until at most {pending} groups of products are unfinished."
-    return _ptx(f"wgmma_wait_{pending}", summary, f"wgmma.wait_group.sync.aligned {pending};", scope="warpgroup")
+    return ptx(
+        f"wgmma_wait_{pending}",
+        summary,
+        f"wgmma.wait_group.sync.aligned {pending};",
+        scope="warpgroup",
+        effect=("wgmma_wait", pending),
+    )
 
 
 @cache
 def take_back(accumulators: Type) -> Instruction:
     summary = "No instruction. After a wait, it keeps the compiler from reading the sums any earlier."
-    return _ptx("take_back", summary, "", Operand("d", accumulators, "update"))
+    return ptx("take_back", summary, "", Operand("d", accumulators, "update"))

@@ -12,4 +12,4 @@ def prefetch(space: Literal["global", "shared"], level: Literal[1, 2]) -> Instru
     if space == "global":
         spellings["ptx"] = f"prefetch.global.L{level} [$place];"
     summary = f"Starts to fetch a line into the level-{level} cache."
-    return Instruction(f"prefetch_l{level}", summary, (Operand("place", space),), spellings)
+    return Instruction(f"prefetch_l{level}", summary, (Operand("place", space),), spellings, "thread", ("hint",))

@@ -1,0 +1,101 @@
+"""What matrix cores compute, to the bit where that is known. Each rule gives c + a @ b for stacks of matrices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Rule: TypeAlias = Callable[[Array, Array, Array], Array]
+
+_NO_EXPONENT = -10_000
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def _two_sum(x: Array, y: Array) -> tuple[Array, Array]:
+    total = x + y
+    part = total - x
+    return total, (x - (total - part)) + (y - part)
+
+
+def _sum_to_odd(x: Array, y: Array) -> Array:
+    """x + y in f64, with what is lost kept as a sticky last bit, so that rounding again is harmless."""
+    total, lost = _two_sum(x, y)
+    nudged = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudged, np.nextafter(total, np.copysign(np.inf, lost)), total)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    spread = x * (2.0**27 + 1)
+    high = spread - (spread - x)
+    return high, x - high
+
+
+def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+    """x * y + z with one rounding. In f64 that holds unless the product nearly overflows or underflows."""
+    if z.dtype != np.float64:
+        product = x.astype(np.float64) * y
+        total = product + z
+        # Rounding twice matters only if the first lands on a tie of the second, which ends in 28 zeros.
+        if ((total.view(np.int64) & 0x0FFFFFFF == 0) & (total != total.astype(z.dtype))).any():
+            total = _sum_to_odd(product, z.astype(np.float64))
+        return np.asarray(total, z.dtype)
+    (x_high, x_low), (y_high, y_low), product = _halves(x), _halves(y), x * y
+    product_lost = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
+    total, lost = _two_sum(z, product)
+    correction = _sum_to_odd(lost, product_lost)
+    return np.where(np.isfinite(correction) & (correction != 0), total + correction, total)
+
+
+def chained(a: Array, b: Array, c: Array) -> Array:
+    """One fused multiply-add after another, in the order of K."""
+    for k in range(a.shape[-1]):
+        c = fused_multiply_add(a[..., :, k, None], b[..., None, k, :], c)
+    return c
+
+
+def rounded_once(a: Array, b: Array, c: Array) -> Array:
+    """Exact for integers, which wrap. For floats it is an ideal, from which a card may differ in the last bits."""
+    total = np.matmul(a.astype(np.float64), b.astype(np.float64)) + c
+    return np.asarray(total.astype(np.int64) if c.dtype.kind == "i" else total).astype(c.dtype)
+
+
+def _exponents(x: Array) -> Array:
+    """As encoded, so that a subnormal number has that of the least normal one."""
+    exponents = np.maximum(np.frexp(x.astype(np.float64))[1] - 1, ml_dtypes.finfo(x.dtype).minexp)
+    return np.where(x == 0, _NO_EXPONENT, exponents).astype(np.int16)
+
+
+def _toward_zero(x: Array) -> Array:
+    near = x.astype(np.float32)
+    return np.where((np.abs(near) > np.abs(x)) & (np.abs(x) < 2.0**128), np.nextafter(near, np.float32(0)), near)
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """NVIDIA's rule, from Microsoft's MMA-Sim and the models of Khattak and Mikaitis.
+
+    A block's exact products and the sum so far are cut to a fixed point, `fraction_bits` below the
+    largest exponent among them, and added exactly. The total is then cut to f32, or rounded to f16.
+    """
+
+    block: int
+    fraction_bits: int
+
+    def __call__(self, a: Array, b: Array, c: Array) -> Array:
+        if a.dtype == np.float32:
+            a, b = ((each.view(np.uint32) & _TF32_BITS).view(np.float32) for each in (a, b))
+        # With K ahead of both M and N, NumPy reduces whole matrices at a time.
+        left, right = a.swapaxes(-1, -2)[..., :, :, None], b[..., :, None, :]
+        for k in range(0, a.shape[-1], self.block):
+            x, y = (np.ascontiguousarray(each[..., k : k + self.block, :, :]) for each in (left, right))
+            largest = np.maximum((_exponents(x) + _exponents(y)).max(axis=-3), _exponents(c))
+            scale = np.ldexp(1.0, self.fraction_bits - np.maximum(largest, -300))
+            terms = x.astype(np.float64) * y.astype(np.float64)
+            terms *= scale[..., None, :, :]
+            total = (np.trunc(terms, out=terms).sum(axis=-3) + np.trunc(c * scale)) / scale + 0.0
+            c = _toward_zero(total) if c.dtype == np.float32 else total.astype(c.dtype)
+        return c

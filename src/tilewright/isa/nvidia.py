@@ -1,0 +1,58 @@
+"""NVIDIA's matrix instructions: mma.sync, and wgmma as the table shows it."""
+
+from collections.abc import Iterator
+
+from tilewright.ir.types import BF16, F16, F32, F64, I8, I32, U8, DType
+from tilewright.isa.arithmetic import Aligned, Rule, chained, rounded_once
+from tilewright.isa.matrix import Fragment, MatrixInstruction
+from tilewright.layout import COLUMNS, ROWS, Digit
+
+_TYPES = {"f16": F16, "bf16": BF16, "tf32": F32, "f32": F32, "f64": F64, "s8": I8, "u8": U8, "s32": I32}
+# m, k, and the types of the sums and of the factors. n is always 8.
+_AMPERE = (
+    *((16, k, "f32", factors) for k in (16, 8) for factors in ("f16", "bf16")),
+    *((16, k, "f16", "f16") for k in (16, 8)),
+    *((16, k, "f32", "tf32") for k in (8, 4)),
+    *((16, k, "s32", factors) for k in (32, 16) for factors in ("s8", "u8")),
+    (8, 4, "f64", "f64"),
+)
+_HOPPER = tuple((16, k, "f64", "f64") for k in (8, 16, 4))
+
+
+def _rule(arch: str, dtype: DType) -> Rule:
+    if dtype.is_integer or dtype is F64:
+        return chained if dtype is F64 else rounded_once
+    return Aligned(32 // dtype.size, 25) if arch == "sm_90" else Aligned(16 // dtype.size, 24)
+
+
+def _fragments(m: int, n: int, k: int, dtype: DType, acc: DType) -> dict[str, Fragment]:
+    """Four neighbouring lanes share a row of A, or a column of B, a word each. A warp has at most 16 rows."""
+    run = max(1, 4 // dtype.size)
+    rows, warps, halves = Digit(ROWS, 8, 1), Digit(ROWS, max(1, m // 16), 16), Digit(ROWS, min(m, 16) // 8, 8)
+
+    def along_k(axis: int) -> tuple[Digit, Digit, Digit]:
+        return Digit(axis, run, 1), Digit(axis, 4, run), Digit(axis, k // (4 * run), 4 * run)
+
+    (a_word, a_lanes, a_rest), (b_word, b_lanes, b_rest) = along_k(COLUMNS), along_k(ROWS)
+    sums = (Digit(COLUMNS, 2, 1), halves, Digit(COLUMNS, n // 8, 8))
+    return {
+        "a": Fragment(dtype.numpy, (a_lanes, rows, warps), (a_word, halves, a_rest)),
+        "b": Fragment(dtype.numpy, (b_lanes, Digit(COLUMNS, 8, 1)), (b_word, b_rest)),
+        "d": Fragment(acc.numpy, (Digit(COLUMNS, 4, 2), rows, warps), sums),
+    }
+
+
+def instructions(arch: str) -> Iterator[MatrixInstruction]:
+    """For each type, the fastest comes first."""
+    for m, k, sums, factors in (_HOPPER if arch == "sm_90" else ()) + _AMPERE:
+        shape, dtype = f"m{m}n8k{k}", _TYPES[factors]
+        text = f"mma.sync.aligned.{shape}.row.col.{sums}.{factors}.{factors}.{sums}\n{{$d}}, {{$a}}, {{$b}}, {{$d}};"
+        fragments = _fragments(m, 8, k, dtype, _TYPES[sums])
+        name = f"mma.{shape}.{sums}.{factors}"
+        yield MatrixInstruction(name, arch, m, 8, k, fragments, {"ptx": text}, _rule(arch, dtype))
+    for dtype in (F16, BF16) if arch == "sm_90" else ():
+        for n in range(8, 257, 8):
+            fragments = _fragments(64, n, 16, dtype, F32)
+            del fragments["b"]
+            # Being asynchronous, it is spelled in `tilewright.isa.hopper`, beside its fences.
+            yield MatrixInstruction(f"wgmma.m64n{n}k16.f32.{dtype}", arch, 64, n, 16, fragments, {}, _rule(arch, dtype))
