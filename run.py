@@ -4,17 +4,38 @@ python3 run.py test [pytest's arguments]
 python3 run.py bench [options]       or any other command of `tilewright`
 """
 
+from __future__ import annotations
+
 import hashlib
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import venv
+from ctypes.util import find_library
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+CONSTRAINTS = ROOT / "constraints.txt"
+
+# What the tests use, by its package in Debian and Ubuntu: what it is, and whether it is here, however it came.
+SYSTEM_PACKAGES = {
+    "pocl-opencl-icd": ("OpenCL on the CPU", lambda: any(Path("/etc/OpenCL/vendors").glob("*pocl*"))),
+    "oclgrind": ("OpenCL's race detector", lambda: shutil.which("oclgrind")),
+    "mesa-vulkan-drivers": ("WebGPU on the CPU", lambda: any(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*"))),
+    "libvulkan1": ("the Vulkan loader", lambda: find_library("vulkan")),
+    "libclblast1": ("the benchmark's OpenCL peer", lambda: find_library("clblast")),
+    "clang-19": ("a compiler for AMD GPUs", lambda: shutil.which("clang-19")),
+    "lld-19": ("its linker", lambda: shutil.which("ld.lld-19")),
+    "llvm-19": ("its disassembler", lambda: shutil.which("llvm-objdump-19")),
+}
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def run(*command: str | Path) -> None:
@@ -22,23 +43,80 @@ def run(*command: str | Path) -> None:
         sys.exit(status)
 
 
-def install(extras: str) -> None:
-    """Does nothing if these extras are already there for the present requirements."""
-    constraints = ROOT / "constraints.txt"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + constraints.read_bytes()).hexdigest()
-    stamp = ENVIRONMENT / f"installed-{extras or 'base'}"
-    if stamp.exists() and stamp.read_text() == wanted:
+def missing_packages() -> list[str]:
+    return [name for name, (_, is_present) in SYSTEM_PACKAGES.items() if not is_present()]
+
+
+def as_root() -> list[str] | None:
+    """What to put before a command that needs root, or None if there is no way."""
+    if os.geteuid() == 0:
+        return []
+    if shutil.which("sudo") is None:
+        return None
+    return ["sudo"] if sys.stdin.isatty() else ["sudo", "--non-interactive"]
+
+
+def apt_install(packages: list[str]) -> None:
+    """Installs those that it can. The caller finds out which."""
+    if shutil.which("apt-get") is None or (prefix := as_root()) is None:
         return
-    print(f"Installing Tilewright into {ENVIRONMENT} ...", file=sys.stderr)
-    if shutil.which("pip", path=PROGRAMS) is None:
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    project = f"{ROOT}[{extras}]" if extras else ROOT
-    run(PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--constraint", constraints, "--editable", project)
-    stamp.write_text(wanted)
+    say(f"Installing with {'sudo ' * bool(prefix)}apt-get, for the tests: {' '.join(packages)}")
+    if prefix and subprocess.call([*prefix, "true"]):
+        return
+    apt = [*prefix, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
+    subprocess.call([*apt, "update"])  # If it fails, the old lists may still do.
+    # One package that this release lacks would stop them all.
+    offered = [
+        name
+        for name in packages
+        if subprocess.run(["apt-get", "install", "--simulate", name], capture_output=True).returncode == 0
+    ]
+    if offered:
+        subprocess.call(
+            [*apt, "install", "--no-install-recommends", "--no-remove", *offered], stdout=subprocess.DEVNULL
+        )
+
+
+def install_system_packages() -> None:
+    if missing := missing_packages():
+        apt_install(missing)
+    if missing := missing_packages():
+        say("These are missing, and could not be installed. The names are those of Debian and Ubuntu.")
+        for name in missing:
+            say(f"  {name}: {SYSTEM_PACKAGES[name][0]}")
+        say(f"Tests that cannot do without them will {'fail, since CI is set' if os.environ.get('CI') else 'skip'}.")
+
+
+def create_environment() -> None:
+    if shutil.which("pip", path=PROGRAMS):
+        return
+    if importlib.util.find_spec("ensurepip") is None:
+        sys.exit("This Python cannot make a virtual environment. On Debian and Ubuntu: apt-get install python3-venv")
+    venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+
+
+def install(extras: list[str]) -> bool:
+    """Whether Tilewright is now there with these extras. It does nothing if they were, for today's requirements."""
+    wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes() + CONSTRAINTS.read_bytes()).hexdigest()
+    present = {stamp.name for stamp in ENVIRONMENT.glob("installed-*") if stamp.read_text() == wanted}
+    stamps = {f"installed-{name}" for name in ("base", *extras)}
+    if stamps <= present or "installed-dev" in present:  # `dev` includes every other extra.
+        return True
+    suffix = f"[{','.join(extras)}]" if extras else ""
+    say(f"Installing tilewright{suffix} into {ENVIRONMENT} ...")
+    create_environment()
+    pip = [PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--constraint", CONSTRAINTS.name]
+    if subprocess.call([*pip, "--editable", f".{suffix}"], cwd=ROOT, stdout=sys.stderr):
+        return False
+    for stamp in stamps:
+        (ENVIRONMENT / stamp).write_text(wanted)
+    return True
 
 
 def test(arguments: list[str]) -> None:
-    install("dev")
+    install_system_packages()
+    if not install(["dev"]):
+        sys.exit("The tests' requirements could not be installed.")
     os.chdir(ROOT)
     if not arguments:
         run(PROGRAMS / "ruff", "check")
@@ -46,6 +124,29 @@ def test(arguments: list[str]) -> None:
         run(PROGRAMS / "mypy")
         run(PROGRAMS / "lint-imports")
     run(PROGRAMS / "pytest", *(arguments or ["--numprocesses=auto", "--maxprocesses=8", "--quiet"]))
+
+
+def extras_for(arguments: list[str]) -> list[str]:
+    """What a command needs to find the best device."""
+    extras = ["opencl", "webgpu"]
+    if shutil.which("nvidia-smi"):
+        # PyTorch is there only to be the peer: it brings cuBLAS.
+        extras += ["cuda", "torch"] if arguments[0] == "bench" else ["cuda"]
+    if any(argument.partition("=")[0] == "--plot" for argument in arguments):
+        extras.append("plot")
+    return extras
+
+
+def command(arguments: list[str]) -> None:
+    extras = extras_for(arguments)
+    if not install(extras):
+        # An extra may have no wheel for this platform, and the rest are of use without it.
+        if not install([]):
+            sys.exit("Tilewright could not be installed.")
+        for extra in extras:
+            if not install([extra]):
+                say(f"Going on without the {extra} extra.")
+    run(PROGRAMS / "python", "-m", "tilewright", *arguments)
 
 
 def main() -> None:
@@ -57,10 +158,11 @@ def main() -> None:
     if arguments[0] == "test":
         test(arguments[1:])
     else:
-        # PyTorch is there only to be the peer: it brings cuBLAS.
-        install("cuda,torch" if shutil.which("nvidia-smi") else "")
-        run(PROGRAMS / "python", "-m", "tilewright", *arguments)
+        command(arguments)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
