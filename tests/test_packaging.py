@@ -1,0 +1,62 @@
+"""The wheel is pure Python, is complete, and works away from the checkout."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import tilewright as tw
+
+ROOT = Path(__file__).resolve().parent.parent
+PRODUCT = """
+import sys
+import numpy as np
+import tilewright as tw
+
+a = np.ones((256, 256), np.float32)
+assert (tw.matmul(a, a, epilogue=lambda acc: tw.relu(acc - 1)) == 255).all()
+assert not {"cuda", "matplotlib", "pyopencl", "torch", "wgpu"} & set(sys.modules), "an extra was imported"
+print(tw.__file__)
+"""
+
+
+def python(*arguments, **options):
+    process = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def test_the_wheel(tmp_path):
+    # Unless the build backend is installed, `build` fetches it with pip.
+    isolation = ["--no-isolation"] if importlib.util.find_spec("hatchling") else []
+    python("-m", "build", "--wheel", *isolation, "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    site, metadata = tmp_path / "site", f"tilewright-{tw.__version__}.dist-info"
+    with zipfile.ZipFile(tmp_path / f"tilewright-{tw.__version__}-py3-none-any.whl") as wheel:
+        names = set(wheel.namelist())
+        wheel.extractall(site)
+
+    assert {name.partition("/")[0] for name in names} == {"tilewright", metadata}
+    assert {"tilewright/runtimes/cpu/pool.ll", "tilewright/py.typed", f"{metadata}/licenses/LICENSE"} <= names
+    assert not {Path(name).suffix for name in names} & {".so", ".pyd", ".dll", ".dylib", ".pyc"}
+    assert "Root-Is-Purelib: true" in (site / metadata / "WHEEL").read_text()
+    assert "tilewright = tilewright.cli:main" in (site / metadata / "entry_points.txt").read_text()
+
+    # Two threads, so that the pool's code is needed.
+    away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site), "TILEWRIGHT_THREADS": "2"}}
+    assert Path(python("-c", PRODUCT, **away).strip()).is_relative_to(site)
+
+
+def test_every_requirement_is_pinned_but_those_that_pytorch_chooses():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line and line[0] != "#"]
+
+    def names(*groups):
+        return {re.match(r"[\w-]+", requirement)[0] for group in groups for requirement in group}
+
+    assert all(re.fullmatch(r"[\w-]+==[\w.]+", line) for line in lines)
+    assert names(lines) == names(project["dependencies"], *extras.values()) - names(extras["cuda"]) - {"tilewright"}
