@@ -1,0 +1,77 @@
+"""The README and the pages under docs/: examples run, links lead somewhere, and nothing public is left out."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import tilewright as tw
+from tilewright.cli import app
+
+ROOT = Path(__file__).resolve().parent.parent
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+every_page = pytest.mark.parametrize("page", [ROOT / "README.md", *DOCS], ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return FENCE.sub("", read(page))
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [target for target in targets if not re.match(r"[a-z]+:", target)]
+
+
+@every_page
+def test_the_examples_run(page, request, tmp_path, monkeypatch):
+    """A page's examples share their variables, and run in order."""
+    text, namespace = read(page), {"__name__": "__main__"}
+    blocks = [block for block in FENCE.finditer(text) if block[1] == "python"]
+    assert len(blocks) == text.count("```python"), "a block is indented or not closed, and would not be run"
+    for runtime in ("opencl", "webgpu"):
+        if any(f'"{runtime}' in block[2] for block in blocks):
+            request.getfixturevalue(runtime)
+    monkeypatch.chdir(tmp_path)
+    for block in blocks:
+        # The padding makes a traceback show the page's own lines.
+        exec(compile("\n" * text.count("\n", 0, block.start(2)) + block[2], page, "exec"), namespace)
+
+
+@every_page
+def test_links_resolve(page):
+    broken = []
+    for link in links(page):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    assert {f"docs/{page.name}" for page in DOCS} <= set(links(ROOT / "README.md"))
+
+
+def test_every_public_name_is_documented():
+    text = "\n".join(map(read, DOCS))
+    names = [*tw.__all__, *(f"schedules.{name}" for name in tw.schedules.__all__)]
+    assert not [name for name in names if not re.search(rf"\btw\.{re.escape(name)}\b", text)]
+
+
+def test_every_command_and_option_is_documented():
+    text, commands = "\n".join(map(read, DOCS)), typer.main.get_command(app).commands
+    options = {name for command in commands.values() for option in command.params for name in option.opts}
+    words = [f"tilewright {name}" for name in commands] + [name for name in options if name.startswith("--")]
+    assert not [word for word in words if not re.search(rf"{word}(?![\w-])", text)]
