@@ -6,6 +6,7 @@ from tilewright.api.plans import Plan, plan
 from tilewright.arrays.array import Array
 from tilewright.checking.answer import reference
 from tilewright.checking.verdict import Report, check
+from tilewright.emulator.traffic import watch_memory
 from tilewright.epilogue.functions import (
     cast,
     clip,
@@ -58,5 +59,6 @@ __all__ = [
     "sqrt",
     "tanh",
     "to_device",
+    "watch_memory",
     "where",
 ]

@@ -1,6 +1,7 @@
 """The rules for shapes and types: what a call means, whatever the device."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from tilewright.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, D
 from tilewright.runtimes.base import Device
 
 PRECISIONS = ("full", "split", "tf32")
+_SMALLEST_TILE = 64
 
 
 class Meaning(NamedTuple):
@@ -52,6 +54,7 @@ def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Stride
 def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided], device: Device) -> Meaning:
     """Refuses the types that the device lacks. Where it has no 64-bit arithmetic, the epilogue runs in 32."""
     target, epilogue = device.target, meaning.epilogue
+    _require_affordable(meaning, request, device)
     if target.has_f64 and target.has_i64:
         return meaning
     used = [(name, view.dtype) for name, view in zip(request.names, inputs, strict=True)]
@@ -66,6 +69,18 @@ def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided],
             raise MissingTypeError(f"{name} is u32, but epilogues on {device.name} compute in i32; use i32 or f32")
     real, integer = epilogue.real if target.has_f64 else F32, epilogue.integer if target.has_i64 else I32
     return meaning._replace(epilogue=epilogue.retyped(real, integer))
+
+
+def _require_affordable(meaning: Meaning, request: Request, device: Device) -> None:
+    # However short a side is, a tile's worth of it is worked on.
+    sides = [max(side, _SMALLEST_TILE) for side in (meaning.m, meaning.n, meaning.k)]
+    work = prod(meaning.batch) * prod(sides) * request.options.products * (0 not in meaning.shape)
+    if device.most_multiply_adds and work > device.most_multiply_adds:
+        shape = "×".join(map(str, (*meaning.batch, meaning.m, meaning.n, meaning.k)))
+        raise ValueError(
+            f"{shape} is too large for {device.name}, which takes about {device.most_multiply_adds:,} multiply-adds; "
+            "sizes are run-time arguments, so a smaller product with the same schedule runs the same kernel"
+        )
 
 
 def _product_shape(

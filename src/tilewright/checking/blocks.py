@@ -16,7 +16,6 @@ from tilewright.ir.types import F64, I64, U64
 from tilewright.problem import Matrix
 from tilewright.program import Slot
 from tilewright.schedules.exact import exact_program
-from tilewright.target import GpuTarget
 
 Selection: TypeAlias = tuple[range, range]
 """Some rows and some columns, of every matrix in the batch."""
@@ -52,7 +51,7 @@ class Blocks:
     def __init__(self, staging: Staging, results: Sequence[Strided] = ()) -> None:
         meaning, self._products = staging.meaning, staging.request.options.products
         self._device, self._stream = staging.device, staging.stream
-        self.on_gpu = isinstance(target := self._device.target, GpuTarget) and target.api == "cuda"
+        self.on_gpu = self._device.name.startswith("cuda")
         self.exact_type = F64 if meaning.acc.is_float else U64 if meaning.acc is U64 else I64
         m, n, k = meaning.m, meaning.n, meaning.k
         self.shape = (*(meaning.batch or (1,)), m, n)

@@ -28,7 +28,7 @@ def copy_wait(pending: int) -> Instruction:
 def load_matrices(transposed: bool) -> Instruction:
     return ptx(
         "load_matrices" + "_transposed" * transposed,
-        "Loads four squares of 8 rows by 16 bytes, a word of each to each lane. Lane i names row i % 8 of square i / 8.",
+        "Loads four squares of 8 rows by 16 bytes. Lane i names row i % 8 of square i / 8, and gets a word of each.",
         f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$words}}, [$row];",
         Operand("words", Type(U32, 4), "write"),
         Operand("row", "shared"),

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from tilewright.ir.types import as_dtype
 
 Array: TypeAlias = NDArray[Any]
 Rule: TypeAlias = Callable[[Array, Array, Array], Array]
@@ -65,7 +66,7 @@ def rounded_once(a: Array, b: Array, c: Array) -> Array:
 
 def _exponents(x: Array) -> Array:
     """As encoded, so that a subnormal number has that of the least normal one."""
-    exponents = np.maximum(np.frexp(x.astype(np.float64))[1] - 1, ml_dtypes.finfo(x.dtype).minexp)
+    exponents = np.maximum(np.frexp(x.astype(np.float64))[1] - 1, 1 - as_dtype(x.dtype, "x").exponent_bias)
     return np.where(x == 0, _NO_EXPONENT, exponents).astype(np.int16)
 
 

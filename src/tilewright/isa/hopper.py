@@ -243,7 +243,7 @@ def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bo
         Operand("a", Type(U32)),
         Operand("b", Type(U32)),
         scope="warpgroup",
-        effect=("wgmma", f"wgmma.{shape}.f32.{dtype}", a_along_k, b_along_k),
+        effect=("wgmma", f"wgmma.{shape}.f32.{dtype}", a_along_k, b_along_k, accumulate),
     )
 
 

@@ -40,7 +40,8 @@ class Fragment:
     def places(self) -> NDArray[np.int64]:
         """[lane, slot, 2]."""
         lanes = [position(self.lanes, lane) for lane in range(prod(digit.size for digit in self.lanes))]
-        return np.array(lanes)[:, None] + np.array([position(self.slots, slot) for slot in range(self.size)])
+        slots = [position(self.slots, slot) for slot in range(self.size)]
+        return np.array([[(row + down, column + across) for down, across in slots] for row, column in lanes])
 
     @cached_property
     def _holders(self) -> NDArray[np.int64]:

@@ -1,9 +1,14 @@
-"""OpenCL C 1.2, with no extension but f64's. Each buffer is followed by the offset of its first element."""
+"""OpenCL C 1.2. Each buffer is followed by the offset of its first element.
+
+Only matrix-core kernels go beyond the standard: they have inline PTX, or AMD's builtins.
+"""
 
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BOOL, F16, F32, F64, I32, UNSIGNED, DType, Type
+from tilewright.printers.amdgcn import REINTERPRET, builtin_statements
 from tilewright.printers.cstyle import CStylePrinter
 from tilewright.printers.header import header
+from tilewright.printers.inline_ptx import asm_statement
 
 _LAUNCH_VALUES = {
     "thread_id": "get_local_id(0)",
@@ -11,6 +16,7 @@ _LAUNCH_VALUES = {
     "block_count": "get_num_groups(0)",
     "layer_id": "get_group_id(2)",
 }
+_SPACES = {"global": "__global", "shared": "__local"}
 _FLOAT_FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod", "min": "fmin", "max": "fmax"}
 _HALF_TO_FLOAT = "float f16_to_f32(ushort bits) { return vload_half(0, (const half*)&bits); }"
 _FLOAT_TO_HALF = "ushort f32_to_f16(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }"
@@ -91,7 +97,7 @@ class _OpenclPrinter(CStylePrinter):
 
     def _place(self, element: ir.Element, moved: Type, qualifier: str) -> str:
         place = f"{element.buffer.name}[{self.whole(element.flat)}]"
-        space = "__global" if element.buffer.space == "global" else "__local"
+        space = _SPACES[element.buffer.space]
         return place if moved.lanes == 1 else f"*({space} {qualifier}{self.type_name(moved)}*)&{place}"
 
     def load(self, load: ir.Load) -> None:
@@ -105,3 +111,48 @@ class _OpenclPrinter(CStylePrinter):
 
     def barrier(self) -> str:
         return "barrier(CLK_LOCAL_MEM_FENCE);"
+
+    def special(self, statement: ir.Call | ir.Roles) -> None:
+        if not isinstance(statement, ir.Call) or statement.instruction.scope not in ("thread", "warp"):
+            return super().special(statement)
+        instruction, formals, arguments = statement.instruction, [], []
+        for operand, arg in zip(instruction.operands, statement.args, strict=True):
+            if isinstance(arg, ir.TensorMap):
+                return super().special(statement)
+            if isinstance(arg, ir.Element):
+                formals.append(f"{_SPACES[arg.buffer.space]} const void* {operand.name}")
+                arguments.append(f"&{arg.buffer.name}[{self.whole(arg.flat)}]")
+            else:
+                changes = operand.access != "read"
+                formals.append(f"{self.type_name(arg.type)}{'*' * changes} {operand.name}")
+                arguments.append("&" * changes + self.whole(arg))
+        body = self._builtin(instruction) if "amdgcn" in instruction.spellings else self._assembly(instruction)
+        signature = f"static inline void {instruction.name}({', '.join(formals) or 'void'})"
+        self.need(f"\n// {instruction.summary}\n{signature} {{\n  {body}\n}}")
+        return self.line(f"{instruction.name}({', '.join(arguments)});")
+
+    def _builtin(self, instruction: ir.Instruction) -> str:
+        self.need("#pragma OPENCL EXTENSION cl_khr_fp16 : enable", REINTERPRET)
+        return builtin_statements(instruction, "half", "*d")
+
+    def _assembly(self, instruction: ir.Instruction) -> str:
+        """An `asm` cannot write a vector's component, so results pass through an array."""
+
+        def register(operand: ir.Operand, lane: int) -> str:
+            name, kind = operand.name, operand.kind
+            if not isinstance(kind, Type):
+                return f"({'uint' if kind == 'shared' else 'ulong'})(size_t){name}"
+            if operand.access != "read":
+                return f"{name}_lanes[{lane}]"
+            return name if kind.lanes == 1 else self.component(name, lane)
+
+        lines = [asm_statement(instruction, register)]
+        for operand in instruction.operands:
+            name, kind = operand.name, operand.kind
+            if isinstance(kind, Type) and operand.access != "read":
+                lanes = range(kind.lanes)
+                given = [f"*{name}"] if kind.lanes == 1 else [self.component(f"(*{name})", lane) for lane in lanes]
+                start = f" = {{{', '.join(given)}}}" if operand.access == "update" else ""
+                lines.insert(0, f"{self.type_name(Type(kind.dtype))} {name}_lanes[{kind.lanes}]{start};")
+                lines.append(f"*{name} = {self.vector(kind, [register(operand, lane) for lane in lanes])};")
+        return "\n  ".join(lines)

@@ -51,6 +51,8 @@ class Device(ABC):
     """The PyOpenCL queue or the wgpu device that it works through."""
     shares_buffers = True
     """Whether one launch may write a buffer that it also reaches through another parameter."""
+    most_multiply_adds: int | None = None
+    """In one product, if it is too slow for more."""
 
     def __repr__(self) -> str:
         return f"<device {self.name}: {self.description}>"

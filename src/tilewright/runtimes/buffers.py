@@ -1,4 +1,4 @@
-"""Memory for interfaces that give handles rather than pointers: OpenCL and WebGPU.
+"""Memory for interfaces that give handles rather than pointers: OpenCL, WebGPU and the emulator.
 
 Each buffer gets a range of made-up addresses, so that views, alignment and overlap work as everywhere.
 """
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import UnavailableError
 from tilewright.ir import nodes as ir
-from tilewright.program import Launch, Program, Slot
+from tilewright.program import Launch, Program, Slot, TensorShape
 from tilewright.runtimes.base import FORKED, KERNELS_LOADED, Allocation, Binder, Device
 
 _OFFSET_BITS = 44
@@ -30,6 +30,7 @@ class Range(NamedTuple):
     buffer: Any
     offset: int
     reach: tuple[int, int]
+    tensor: TensorShape | None = None
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class BufferDevice(Device):
     """All work goes to one in-order queue, so a freed buffer can be handed out again at once."""
 
     largest_buffer: int
+    reuses_buffers = True
 
     def __init__(self) -> None:
         self._process = os.getpid()
@@ -95,7 +97,7 @@ class BufferDevice(Device):
             self._collect()
             entry = next((each for each in self._pool if each.size == size), None)
             if entry is None:
-                entry = _Entry(self.create_buffer(size), size, reusable=True)
+                entry = _Entry(self.create_buffer(size), size, self.reuses_buffers)
             else:
                 self._pool.remove(entry)
             return self._register(entry)
@@ -159,16 +161,16 @@ class BufferDevice(Device):
     def _run(self, program: Program, compiled: list[Any], words: tuple[int, ...]) -> None:
         def argument(launch: Launch, parameter: ir.Parameter) -> int | Range:
             given = launch.arguments[parameter.name]
-            if not isinstance(given, Slot):
-                assert isinstance(given, int)
+            if isinstance(given, int):
                 return given
+            given, tensor = (given, None) if isinstance(given, Slot) else (given.base, given)
             word = words[program.position(given)]
             if isinstance(parameter, ir.Var):
                 return word
             if given.reach == (0, 0):  # An empty matrix, which may have no memory at all.
                 return Range(self._placeholder, 0, (0, 16))
             buffer, offset = self.resolve(word)
-            return Range(buffer, offset + given.offset, given.reach)
+            return Range(buffer, offset + given.offset, given.reach, tensor)
 
         self.check_process()
         self.enqueue(

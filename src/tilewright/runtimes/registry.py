@@ -8,6 +8,7 @@ import threading
 from typing import Any
 
 from tilewright.errors import UnavailableError
+from tilewright.isa.table import architecture
 from tilewright.runtimes.base import Device
 
 _MODULES = {"cpu": "cpu.device", "cuda": "cuda.device", "opencl": "opencl", "webgpu": "webgpu"}
@@ -16,7 +17,7 @@ _lock = threading.RLock()
 
 
 def _runtime(name: str) -> Any:
-    return importlib.import_module(f"tilewright.runtimes.{_MODULES[name]}")
+    return importlib.import_module(f"tilewright.runtimes.{_MODULES.get(name, 'emulated')}")
 
 
 def get_device(name: object, argument: str = "device") -> Device:
@@ -37,12 +38,13 @@ def get_device(name: object, argument: str = "device") -> Device:
     return _opened[text]
 
 
-def _parse(text: str, argument: str) -> tuple[str, int]:
+def _parse(text: str, argument: str) -> tuple[str, int | str]:
     if text.partition(":")[0] == "emulator":
-        raise UnavailableError(f"{argument}: this version has no emulator; it runs on {', '.join(_MODULES)}")
+        return "emulator", architecture(text.partition(":")[2], f"{argument}: emulator:ARCH")
     if not (parts := re.fullmatch(rf"({'|'.join(_MODULES)})(?::([0-9]{{1,4}}))?", text)):
         raise ValueError(
-            f"{argument}: expected one of {', '.join(_MODULES)}, with an optional :INDEX, but got {text!r}"
+            f"{argument}: expected one of {', '.join(_MODULES)}, with an optional :INDEX, or emulator:ARCH, "
+            f"but got {text!r}"
         )
     return parts[1], int(parts[2] or 0)
 
@@ -59,7 +61,10 @@ def _callers_own(native: object, runtime: str) -> Device:
 
 
 def devices() -> list[Device]:
-    """The devices that work here, the CPU first. Each has a `name` that `device=` takes, and a `description`."""
+    """The devices that work here, the CPU first. Each has a `name` that `device=` takes, and a `description`.
+
+    The emulators work everywhere, and are not listed.
+    """
     found = []
     for runtime in _MODULES:
         with contextlib.suppress(UnavailableError):

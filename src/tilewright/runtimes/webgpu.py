@@ -156,7 +156,7 @@ class WebgpuDevice(BufferDevice):
             if isinstance(argument, int):
                 words.append(argument % 2**32)
             elif isinstance(parameter, ir.Buffer):
-                buffer, offset, (first, end) = argument
+                buffer, offset, (first, end), _ = argument
                 start = (offset + first) // self._binding_alignment * self._binding_alignment
                 size = min(-(-(offset + end) // 16) * 16, buffer.size) - start
                 words.append((offset - start) // parameter.dtype.size)

@@ -36,13 +36,15 @@ def repack(
     old, new = replace(source, name="source"), replace(copy, name="copy")
     kernel = _kernel(old.form(alignment_matters=False), len(batch), target)
     blocks = prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
+    size_in_all = prod(distinct) * rows * pitch * size
     arguments = (
         {"rows": rows, "columns": columns}
         | batch_arguments(distinct)
         | old.arguments(distinct)
         | new.arguments(distinct)
+        | {"copy": replace(copy.base, reach=(0, size_in_all))}
     )
-    end = offset + prod(distinct) * rows * pitch * size
+    end = offset + size_in_all
     return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments, assists=True), end
 
 

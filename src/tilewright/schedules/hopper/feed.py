@@ -1,6 +1,7 @@
 """An operand's way from global memory to the matrix cores: tensor maps, stages and descriptors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import I64, U16, U32
@@ -21,7 +22,11 @@ def tensor_shape(matrix: Matrix, batch: tuple[int, ...]) -> TensorShape:
     lines = matrix.transposed if matrix.contiguous_axis == ROWS else matrix
     extents = [extent if stride else 1 for extent, stride in zip(batch, matrix.batch_strides, strict=True)]
     strides = [stride or VECTOR_BYTES for stride in matrix.batch_strides]
-    return TensorShape(matrix.base, (*lines.shape[::-1], *extents), (*lines.strides[::-1], *strides))
+    return TensorShape(
+        replace(matrix.base, reach=matrix.reach(batch)),
+        (*lines.shape[::-1], *extents),
+        (*lines.strides[::-1], *strides),
+    )
 
 
 class Feed:

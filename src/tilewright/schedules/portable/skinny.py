@@ -54,7 +54,8 @@ class Skinny(Schedule[GpuTarget]):
         elements = problem.k * self.columns * len(problem.bs)
         share, size = elements / self.threads, sum_type(problem.acc).size
         instructions = 100 + share * (1 + 2 * self.rows) * size / 4
-        round_trips, streamed = 2 + share / MOST_LANES / self.loads, elements * problem.bs[0].dtype.size
+        # Starting, adding up the slices and storing each take about as long as a trip to memory.
+        round_trips, streamed = 3 + share / MOST_LANES / self.loads, elements * problem.bs[0].dtype.size
         return launch_seconds(target, self._blocks(problem), self.threads, instructions, round_trips, streamed)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
