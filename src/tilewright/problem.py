@@ -53,7 +53,12 @@ class Matrix:
         return replace(self, base=base, alignment=gcd(self.alignment, offset))
 
     def reach(self, batch: tuple[int, ...]) -> tuple[int, int]:
-        return span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
+        """Its own bytes; or, if its base says so, more, such as the padding of a copy."""
+        return (
+            self.base.reach
+            if any(self.base.reach)
+            else span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
+        )
 
     def without_idle_strides(self) -> Matrix:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular form."""

@@ -64,6 +64,11 @@ class GpuTarget:
     masks_lanes: ClassVar[bool] = False
 
     @property
+    def copies_async(self) -> bool:
+        """Whether it has cp.async, and with that ldmatrix."""
+        return self.matrix_cores.startswith("sm_")
+
+    @property
     def warp_lanes(self) -> int:
         return 64 if self.matrix_cores.startswith("gfx9") else 32
 
@@ -104,6 +109,12 @@ class GpuTarget:
 def nvidia_matrix_cores(capability: int) -> str:
     """Later cards keep Hopper's mma.sync, but not all of them keep its f64 rate."""
     return "sm_90" if capability == 90 else "sm_80" if capability >= 80 else ""
+
+
+def amd_matrix_cores(name: str) -> str:
+    """From a name such as "gfx942:sramecc+:xnack-". A generation's chips share their instructions."""
+    generations = {"gfx90a": "gfx90a", "gfx94": "gfx942", "gfx95": "gfx942", "gfx11": "gfx1100", "gfx120": "gfx1200"}
+    return next((architecture for start, architecture in generations.items() if start in name), "")
 
 
 def cuda_target(capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:

@@ -14,7 +14,8 @@ from tilewright.arrays.kinds import Allocator, Kind
 from tilewright.arrays.strided import Strided, dense_strides
 from tilewright.epilogue.trace import Scalar
 from tilewright.ir.types import F32, F64, U8, U64, DType
-from tilewright.planner.choose import Choice, choose
+from tilewright.planner.choose import Choice
+from tilewright.planner.trial import choose_and_load
 from tilewright.problem import VECTOR_BYTES
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
@@ -108,10 +109,10 @@ class Call:
         alignments = tuple([math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses])
         if (variant := self._variants.get(alignments)) is None:
             problem = lower(self.meaning, self._arrays, self.options.products, alignments)
-            choice = choose(problem, self.device.target, self.options.schedule)
+            choice, bind = choose_and_load(problem, self.device, self.options.schedule)
             size = choice.program.workspace_bytes
             workspace = self.kind.allocator((size,), U8, self.place) if size else None
-            variant = self._variants[alignments] = Variant(choice, self.device.load(choice.program), workspace)
+            variant = self._variants[alignments] = Variant(choice, bind, workspace)
         return variant
 
     def run(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:

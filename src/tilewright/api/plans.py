@@ -84,7 +84,7 @@ class Plan:
         lines = [f"{meaning.m}×{meaning.n}×{meaning.k}{batch} on {self._device.name} ({self._device.description})"]
         if self._choice is None:
             return f"{lines[0]}\nThe result is empty, so nothing is launched."
-        program, ranking, refusals = self._choice
+        _, program, ranking, refusals = self._choice
         for launch in program.launches:
             kernel = launch.kernel
             shape = f"on {launch.workers} threads" if self._device.is_host else f"of {kernel.threads} threads"

@@ -60,13 +60,13 @@ class Region:
         self._all_defined = np.iinfo(bits).max
 
     def addresses(self, indices: Array) -> Array:
-        return self.address + (self.start + indices) * self.dtype.size
+        return np.asarray(self.address + (self.start + indices) * self.dtype.size)
 
     def cells(self, indices: Array) -> Array:
         places = self.start + indices
         if self.cells_each == 1:
             return places
-        return (places[..., None] * self.cells_each + np.arange(self.cells_each)).reshape(len(indices), -1)
+        return np.reshape(places[..., None] * self.cells_each + np.arange(self.cells_each), (len(indices), -1))
 
     def require_aligned(self, firsts: Array, size: int, threads: Array) -> None:
         if (wrong := self.addresses(firsts) % size != 0).any():
@@ -89,7 +89,7 @@ class Region:
             text = f"read {self.name}[{indices[undefined][0]}], which nothing has written yet"
             text += " (if another lane is meant to, they race, and a barrier is missing)" * self.is_shared
             raise FaultError("uninitialised read", _among(access.threads, undefined), text)
-        return self._bits[self.start + indices].view(self.dtype.numpy)
+        return self._bits.take(self.start + indices).view(self.dtype.numpy)
 
     def write(self, indices: Array, values: Array, access: Access, parties: Parties) -> None:
         self._require_inside(indices, access, "write")

@@ -1,7 +1,6 @@
 """AMD's matrix instructions: MFMA on CDNA's waves of 64 lanes, and WMMA on RDNA's of 32."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -27,14 +26,6 @@ _CDNA2 = (
 _CDNA3 = ((32, 16, "i32", "i8", "_i8"), (16, 32, "i32", "i8", "_i8"), (16, 32, "f32", "fp8_fp8", "_fp8_fp8"))
 
 
-def _mirrored(fragment: Fragment) -> Fragment:
-    """B is held as A's transpose is."""
-    lanes, slots = (
-        tuple(digit._replace(axis=1 - digit.axis) for digit in digits) for digits in (fragment.lanes, fragment.slots)
-    )
-    return Fragment(fragment.dtype, lanes, slots)
-
-
 def _typedef(name: str, element: str, count: int) -> str:
     return f"typedef {element} {name}{f' __attribute__((ext_vector_type({count})))' * (count > 1)};"
 
@@ -49,7 +40,7 @@ def _instruction(
         f"const Sums sums = __builtin_amdgcn_{call.format('AS(Factor, $a), AS(Factor, $b), AS(Sums, $d)')};",
         "$d = AS(__typeof__($d), sums);",
     )
-    fragments: dict[str, Any] = {"a": a, "b": _mirrored(a), "d": d}
+    fragments = {"a": a, "b": a.transposed, "d": d}
     side, rule = a.lanes[0].size, chained if factors in ("f32", "f64") else rounded_once
     return MatrixInstruction(name, arch, side, side, k, fragments, {"amdgcn": "\n".join(lines)}, rule)
 

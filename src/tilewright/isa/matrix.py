@@ -30,6 +30,16 @@ class Fragment:
         return prod(digit.size for digit in self.slots)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self._holders.shape
+        return rows, columns
+
+    @property
+    def transposed(self) -> Fragment:
+        lanes, slots = (tuple(each._replace(axis=1 - each.axis) for each in part) for part in (self.lanes, self.slots))
+        return Fragment(self.dtype, lanes, slots)
+
+    @property
     def registers(self) -> Type:
         """Elements narrower than a word are packed, the first in the lowest bits."""
         if self.dtype.itemsize < 4:

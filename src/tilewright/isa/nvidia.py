@@ -42,12 +42,23 @@ def _fragments(m: int, n: int, k: int, dtype: DType, acc: DType) -> dict[str, Fr
     }
 
 
+def _with_factors_as_bits(text: str, fragments: dict[str, Fragment]) -> str:
+    """tf32 is held in f32 values, but PTX takes it only from untyped registers."""
+    for name in "ab":
+        slots = range(fragments[name].size)
+        moves = "".join(f"mov.b32 {name}{slot}, ${name}[{slot}];\n" for slot in slots)
+        registers = ", ".join(f"{name}{slot}" for slot in slots)
+        text = f".reg .b32 {registers};\n{moves}" + text.replace(f"{{${name}}}", f"{{{registers}}}")
+    return f"{{\n{text}\n}}"
+
+
 def instructions(arch: str) -> Iterator[MatrixInstruction]:
     """For each type, the fastest comes first."""
     for m, k, sums, factors in (_HOPPER if arch == "sm_90" else ()) + _AMPERE:
         shape, dtype = f"m{m}n8k{k}", _TYPES[factors]
         text = f"mma.sync.aligned.{shape}.row.col.{sums}.{factors}.{factors}.{sums}\n{{$d}}, {{$a}}, {{$b}}, {{$d}};"
         fragments = _fragments(m, 8, k, dtype, _TYPES[sums])
+        text = _with_factors_as_bits(text, fragments) if factors == "tf32" else text
         name = f"mma.{shape}.{sums}.{factors}"
         yield MatrixInstruction(name, arch, m, 8, k, fragments, {"ptx": text}, _rule(arch, dtype))
     for dtype in (F16, BF16) if arch == "sm_90" else ():

@@ -10,21 +10,26 @@ from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.mma.schedule import Mma
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.portable.simt import LOCAL64, Simt
 from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
 from tilewright.target import CpuTarget, GpuTarget, Target
 
 _PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
+_ALIASES = {"hopper": "wgmma"}
 
 
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
         return Packed, CpuSkinny
-    return (Hopper, Simt, GpuSkinny, Direct) if target.api == "cuda" else (Simt, GpuSkinny, Direct)
+    portable = (Simt, GpuSkinny, Direct)
+    return {"cuda": (Hopper, Mma, *portable), "webgpu": portable}.get(target.api, (Mma, *portable))
 
 
 class Choice(NamedTuple):
+    problem: Problem
+    """As the schedules saw it, which may be transposed."""
     program: Program
     ranking: list[tuple[float, Schedule[Any]]]
     """The valid candidates with their costs, the chosen one first."""
@@ -53,7 +58,7 @@ def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
     program = (
         program_in_pieces(best, problem, target) if isinstance(target, GpuTarget) else best.program(problem, target)
     )
-    return Choice(program, ranking, refusals)
+    return Choice(problem, program, ranking, refusals)
 
 
 def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedule[Any]]:
@@ -63,7 +68,7 @@ def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedu
         return [wanted]
     if isinstance(wanted, str) and wanted in presets:
         return [presets[wanted]]
-    chosen = [family for family in present if wanted in (None, family.family)]
+    chosen = [family for family in present if wanted in (None, family.family, _ALIASES.get(family.family))]
     if not chosen:
         names = ", ".join(map(repr, [family.family for family in present] + list(presets)))
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")

@@ -17,7 +17,7 @@ Lane: TypeAlias = int | str | None
 Text: TypeAlias = tuple[str, int]
 """An expression, and how tightly it binds."""
 
-ATOM, UNARY, _CONDITIONAL = 15, 14, 2
+ATOM, UNARY, _COMPARISON, _CONDITIONAL = 15, 14, 9, 2
 _INFIX = {
     "mul": ("*", 13),
     "div": ("/", 13),
@@ -200,7 +200,7 @@ class CStylePrinter(ABC):
     def operation(self, op: ir.Op, lane: Lane) -> Text:
         dtype = op.type.dtype
         if op.name == "select":
-            condition, then, otherwise = (self.operand(arg, lane, _CONDITIONAL + 1) for arg in op.args)
+            condition, then, otherwise = (self.operand(arg, lane, _COMPARISON) for arg in op.args)
             return f"{condition} ? {then} : {otherwise}", _CONDITIONAL
         if op.name == "neg":
             return f"-{self.operand(op.args[0], lane, ATOM)}", UNARY

@@ -76,7 +76,7 @@ class _CudaPrinter(CppPrinter):
         return name
 
     def instruction_body(self, instruction: ir.Instruction) -> str:
-        return asm_statement(instruction, self._register)
+        return asm_statement("asm", instruction, self._register)
 
     def _register(self, operand: ir.Operand, lane: int) -> str:
         if isinstance(operand.kind, Type):

@@ -12,7 +12,7 @@ def constraint(dtype: DType) -> str:
     return {F32: "f", F64: "d"}.get(dtype) or {2: "h", 4: "r", 8: "l"}[dtype.size]
 
 
-def asm_statement(instruction: Instruction, register: Callable[[Operand, int], str]) -> str:
+def asm_statement(keyword: str, instruction: Instruction, register: Callable[[Operand, int], str]) -> str:
     """`register` spells a lane of an operand; or, for one in memory, its address, which if shared has 32 bits."""
     # Each register of the assembly: its name in the spelling, its constraint and its value.
     outputs: list[tuple[str, str, str]] = []
@@ -37,4 +37,4 @@ def asm_statement(instruction: Instruction, register: Callable[[Operand, int], s
     body = "".join(f"\n    {line}" for line in [*lines, ': "memory"'])
     if len(body) < 110:
         body = body.replace("\n    ", " ").strip()
-    return f"asm volatile({body});"
+    return f"{keyword} volatile({body});"

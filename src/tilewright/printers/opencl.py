@@ -3,6 +3,8 @@
 Only matrix-core kernels go beyond the standard: they have inline PTX, or AMD's builtins.
 """
 
+from math import gcd
+
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BOOL, F16, F32, F64, I32, UNSIGNED, DType, Type
 from tilewright.printers.amdgcn import REINTERPRET, builtin_statements
@@ -37,7 +39,8 @@ class _OpenclPrinter(CStylePrinter):
         with self.braces(f"void {kernel.name}({parameters})"):
             for buffer in kernel.shared:
                 element = self.type_name(Type(buffer.dtype))
-                self.line(f"__local {element} {buffer.name}[{buffer.length}] __attribute__((aligned(16)));")
+                aligned = f"__attribute__((aligned({max(16, gcd(buffer.byte_offset, 128))})))"
+                self.line(f"__local {element} {buffer.name}[{buffer.length}] {aligned};")
             for parameter in kernel.parameters:
                 if isinstance(parameter, ir.Buffer):
                     self.line(f"{parameter.name} += {parameter.name}_base;")
@@ -146,7 +149,7 @@ class _OpenclPrinter(CStylePrinter):
                 return f"{name}_lanes[{lane}]"
             return name if kind.lanes == 1 else self.component(name, lane)
 
-        lines = [asm_statement(instruction, register)]
+        lines = [asm_statement("__asm__", instruction, register)]
         for operand in instruction.operands:
             name, kind = operand.name, operand.kind
             if isinstance(kind, Type) and operand.access != "read":

@@ -17,7 +17,7 @@ from tilewright.printers.opencl import print_opencl
 from tilewright.program import Launch
 from tilewright.runtimes.base import classify, install_hint
 from tilewright.runtimes.buffers import BufferDevice, Range
-from tilewright.target import GpuTarget
+from tilewright.target import GpuTarget, amd_matrix_cores, nvidia_matrix_cores
 
 try:
     import pyopencl as cl
@@ -73,7 +73,15 @@ def _describe(device: Any) -> GpuTarget:
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
         has_f64="cl_khr_fp64" in device.extensions,
         native_floats=(F16,),
+        matrix_cores=_matrix_cores(device),
     )
+
+
+def _matrix_cores(device: Any) -> str:
+    """Those that it should have. Whether its compiler can reach them is found out by trying."""
+    if "cl_nv_device_attribute_query" in device.extensions:
+        return nvidia_matrix_cores(10 * device.compute_capability_major_nv + device.compute_capability_minor_nv)
+    return amd_matrix_cores(device.name)
 
 
 def _bits_type(parameter: ir.Parameter) -> Any:

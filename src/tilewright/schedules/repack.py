@@ -1,5 +1,6 @@
 """Copies a matrix of any strides into the workspace, with aligned and padded lines."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -7,7 +8,7 @@ from math import prod
 from tilewright.ir.nodes import Kernel
 from tilewright.ir.types import I64
 from tilewright.layout import COLUMNS, ROWS, Layout
-from tilewright.problem import VECTOR_BYTES, Form, Matrix, batch_arguments
+from tilewright.problem import VECTOR_BYTES, Form, Matrix, Problem, batch_arguments
 from tilewright.program import WORKSPACE, Launch, Slot
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import matrix_view, split_batch
@@ -20,7 +21,26 @@ _ROWS = 32
 _LINE_BYTES = 128
 
 
-def repack(
+def nearest_axis(matrix: Matrix) -> int:
+    """The axis along which its elements lie closest together."""
+    if matrix.contiguous_axis is not None:
+        return matrix.contiguous_axis
+    return ROWS if abs(matrix.strides[ROWS]) < abs(matrix.strides[COLUMNS]) else COLUMNS
+
+
+def with_repacked_factors(
+    problem: Problem, axes: Sequence[int], suits: Callable[[Matrix, int], bool], target: GpuTarget
+) -> tuple[Problem, list[Launch], int]:
+    """Copies each factor that does not suit its axis. Gives the new problem, the launches and the workspace's size."""
+    matrices, launches, workspace = list(problem.matrices), [], 0
+    for place, axis in enumerate(axes):
+        if not suits(matrices[place], axis):
+            matrices[place], launch, workspace = _repack(matrices[place], problem.batch, axis, workspace, target)
+            launches.append(launch)
+    return problem.with_matrices(matrices), launches, workspace
+
+
+def _repack(
     matrix: Matrix, batch: tuple[int, ...], axis: int, offset: int, target: GpuTarget
 ) -> tuple[Matrix, Launch, int]:
     """The copy, contiguous along `axis`, at `offset` in the workspace; its launch; and where it ends."""
@@ -32,17 +52,17 @@ def repack(
     batch_strides = tuple(
         prod(distinct[place + 1 :]) * rows * pitch * (extent > 1) for place, extent in enumerate(distinct)
     )
-    copy = Matrix(matrix.name, matrix.dtype, source.shape, (pitch, 1), batch_strides, Slot(WORKSPACE, offset))
+    size_in_all = prod(distinct) * rows * pitch * size
+    base = Slot(WORKSPACE, offset, reach=(0, size_in_all))
+    copy = Matrix(matrix.name, matrix.dtype, source.shape, (pitch, 1), batch_strides, base)
     old, new = replace(source, name="source"), replace(copy, name="copy")
     kernel = _kernel(old.form(alignment_matters=False), len(batch), target)
     blocks = prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
-    size_in_all = prod(distinct) * rows * pitch * size
     arguments = (
         {"rows": rows, "columns": columns}
         | batch_arguments(distinct)
         | old.arguments(distinct)
         | new.arguments(distinct)
-        | {"copy": replace(copy.base, reach=(0, size_in_all))}
     )
     end = offset + size_in_all
     return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments, assists=True), end

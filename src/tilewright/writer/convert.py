@@ -3,9 +3,12 @@
 A narrow float that the target lacks is decoded and encoded with integer operations.
 """
 
+import operator
+from functools import reduce
+
 from tilewright.ir.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, U16, U32, UNSIGNED, DType
 from tilewright.writer.kernel import KernelWriter
-from tilewright.writer.values import Value, apply, maximum, minimum, select
+from tilewright.writer.values import Value, apply, join, maximum, minimum, select
 
 _F32_INFINITY = 0x7F800000
 
@@ -23,6 +26,15 @@ def convert(w: KernelWriter, value: Value, dtype: DType) -> Value:
     if dtype.is_float or value.dtype is BOOL:
         return value.cast(dtype)
     return _round_to_integer(w, value, dtype) if value.dtype.is_float else _saturate(value, dtype)
+
+
+def pack_words(value: Value) -> Value:
+    """Elements narrower than 32 bits, side by side in words, the first in the lowest bits. Others stay as they are."""
+    if (count := 4 // value.dtype.size) <= 1:
+        return value
+    bits = [value[lane].bitcast(UNSIGNED[value.dtype.bits]).cast(U32) for lane in range(value.lanes)]
+    shifted = [each << lane % count * value.dtype.bits for lane, each in enumerate(bits)]
+    return join([reduce(operator.or_, shifted[first : first + count]) for first in range(0, value.lanes, count)])
 
 
 def _saturate(value: Value, dtype: DType) -> Value:

@@ -91,17 +91,17 @@ class View:
     def prefetch(self, row: Index, column: Index, into_l1: bool = False) -> None:
         hint = prefetch(self.buffer.space, 1 if into_l1 else 2)
         # A CPU ignores a hint outside its memory, which is cheaper than checking.
-        inside = None if self.w.target.masks_lanes else self._mask(row, column, 1)
+        inside = None if self.w.target.masks_lanes else self.mask(row, column, 1)
         with nullcontext() if inside is None else self.w.when(inside):
             self.w.call(hint, element(self.buffer, self.index(row, column)))
 
     def read(self, row: Index, column: Index, lanes: int = 1) -> Value:
         """`lanes` neighbours in a row."""
         if self.is_broadcast(COLUMNS):
-            return self.w.load(self.buffer, self.index(row, 0), 1, self._mask(row, column, 1)).splat(lanes)
+            return self.w.load(self.buffer, self.index(row, 0), 1, self.mask(row, column, 1)).splat(lanes)
         piece = self._widest_access(lanes)
         starts = [column + lane for lane in range(0, lanes, piece)]
-        return join([self.w.load(self.buffer, self.index(row, at), piece, self._mask(row, at, piece)) for at in starts])
+        return join([self.w.load(self.buffer, self.index(row, at), piece, self.mask(row, at, piece)) for at in starts])
 
     def write(self, row: Index, column: Index, value: Value) -> None:
         piece = self._widest_access(value.lanes)
@@ -109,7 +109,7 @@ class View:
             value = self.w.let(f"to_{self.buffer.name}", value)
         for lane in range(0, value.lanes, piece):
             at = column + lane
-            self.w.store(self.buffer, self.index(row, at), value[lane : lane + piece], self._mask(row, at, piece))
+            self.w.store(self.buffer, self.index(row, at), value[lane : lane + piece], self.mask(row, at, piece))
 
     def load(self, layout: Layout) -> Tile:
         """This thread's registers of a tile. The view's origin is the thread's own."""
@@ -131,7 +131,8 @@ class View:
             return lanes
         return max(piece for piece in (1, 2, 4, 8, 16) if lanes % piece == 0 and piece <= self.vector)
 
-    def _mask(self, row: Index, column: Index, lanes: int) -> Value | None:
+    def mask(self, row: Index, column: Index, lanes: int) -> Value | None:
+        """Whether an access lies inside. None stands for "always"."""
         rows, columns = self.extents
         row_inside = None if rows is None else rows > row
         if columns is None:

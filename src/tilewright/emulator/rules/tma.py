@@ -17,7 +17,7 @@ __all__ = ["async_fence", "tma_load", "tma_store", "tma_store_commit", "tma_stor
 
 def swizzled(region: Region, addresses: Array) -> Array:
     """The elements at these byte addresses, after the 128-byte swizzle: bits 7 to 9 are XORed into bits 4 to 6."""
-    return ((addresses ^ (addresses >> 7 & 7) << 4) - region.address) // region.dtype.size
+    return np.asarray(((addresses ^ (addresses >> 7 & 7) << 4) - region.address) // region.dtype.size)
 
 
 def _each_thread(team: Team) -> Iterator[Array]:

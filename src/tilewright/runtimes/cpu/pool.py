@@ -17,6 +17,7 @@ from tilewright.runtimes.cpu.jit import Library
 _RECORD_WORDS = 16
 _LOCK, _SCRATCH, _POOL = 1, 2, 3
 _MOST_WORKERS = 1024
+_SPINS = 16_000
 _THREAD_FAILED = c_ulong(-1).value
 
 
@@ -25,8 +26,7 @@ def _library() -> Library:
     machine = platform.machine().lower()
     x86, arm = machine in ("x86_64", "amd64"), machine in ("aarch64", "arm64")
     relax = "call void @llvm.x86.sse2.pause()" if x86 else "call void @llvm.aarch64.isb(i32 15)" if arm else ""
-    # About half a millisecond: long enough to bridge the Python between two products.
-    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(relax=relax, spins=16_000)
+    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(relax=relax, spins=_SPINS)
     library = Library(source)
     library.keep_forever()
     return library

@@ -15,6 +15,13 @@ TASK_CYCLES = 400
 _CYCLES_WORTH_A_THREAD = 15_000
 
 
+STRAGGLE = 0.0
+
+
+def makespan(tasks: int, threads: int, cycles_each: float) -> float:
+    return (-(-tasks // threads) + STRAGGLE * (threads > 1)) * cycles_each
+
+
 def useful_threads(cycles: float, target: CpuTarget) -> int:
     return max(1, min(target.threads, int(cycles / _CYCLES_WORTH_A_THREAD)))
 

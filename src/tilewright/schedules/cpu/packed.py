@@ -17,7 +17,14 @@ from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Problem, Signature
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, MOST_BLOCKS, Schedule
-from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, LINE_BYTES, TASK_CYCLES, finish_rows, useful_threads
+from tilewright.schedules.cpu.common import (
+    CYCLES_PER_SECOND,
+    LINE_BYTES,
+    TASK_CYCLES,
+    finish_rows,
+    makespan,
+    useful_threads,
+)
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
@@ -103,7 +110,7 @@ class Packed(Schedule[CpuTarget]):
             for down in range(fewest_down, min(ceil_div(m, self.rows), fewest_down + threads) + 1):
                 rows = ceil_div(m, down * self.grain) * self.grain
                 count = problem.batches * ceil_div(m, rows) * ceil_div(n, columns)
-                total = ceil_div(count, threads) * cycles(rows, columns)
+                total = makespan(count, threads, cycles(rows, columns))
                 options.append(_Tasks(total, rows, columns, count, min(threads, count)))
         return min(options)
 

@@ -22,6 +22,7 @@ from tilewright.writer.values import Index, Value, ceil_div, constant, minimum
 
 _WIDEST_TASK = 4096
 _TASK_GRAIN = 16
+_SHARES = 1
 _REGISTERS = 8
 """Each inner loop keeps this many vectors live, shared between rows of A and streams through B."""
 _STREAM_CYCLES_PER_BYTE = 1 / 12
@@ -61,7 +62,7 @@ class Skinny(Schedule[CpuTarget]):
         per_column = len(problem.bs) * (problem.k * size * per_byte + 2 * self.rows)
         passes = problem.batches * ceil_div(problem.m, self.rows)
         threads = useful_threads(passes * (problem.n * per_column + TASK_CYCLES), target)
-        across = ceil_div(ceil_div(problem.n, _WIDEST_TASK) * passes, threads) * threads // passes
+        across = ceil_div(ceil_div(problem.n, _WIDEST_TASK) * passes, threads * _SHARES) * threads * _SHARES // passes
         columns = ceil_div(problem.n, across * _TASK_GRAIN) * _TASK_GRAIN
         count = passes * ceil_div(problem.n, columns)
         cycles = ceil_div(count, threads) * (min(columns, problem.n) * per_column + TASK_CYCLES)

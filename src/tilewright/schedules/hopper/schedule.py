@@ -6,7 +6,6 @@ from typing import ClassVar, Self
 
 from tilewright.ir.types import BF16, F16, F32
 from tilewright.isa.hopper import WGMMA_M
-from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Matrix, Problem
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import Schedule
@@ -15,7 +14,7 @@ from tilewright.schedules.hopper.config import CHUNK, TILE_K, Tiling
 from tilewright.schedules.hopper.feed import tensor_shape
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.stores import staged_outputs
-from tilewright.schedules.repack import repack
+from tilewright.schedules.repack import nearest_axis, with_repacked_factors
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -80,13 +79,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
         # The matrices of a gated product share one wgmma, so they must be contiguous along the same axis.
-        axes = [_preferred_axis(problem.a)] + [_preferred_axis(problem.bs[0])] * len(problem.bs)
-        matrices, launches, workspace = list(problem.matrices), [], 0
-        for place, axis in enumerate(axes):
-            if not _suits_tma(matrices[place], axis):
-                matrices[place], launch, workspace = repack(matrices[place], problem.batch, axis, workspace, target)
-                launches.append(launch)
-        problem = problem.with_matrices(matrices)
+        axes = [nearest_axis(problem.a)] + [nearest_axis(problem.bs[0])] * len(problem.bs)
+        problem, launches, workspace = with_repacked_factors(problem, axes, _suits_tma, target)
 
         signature, tiles = problem.signature(alignment_matters=True), self._tiles(problem)
         mapped = [problem.a, *problem.bs, *(problem.outputs[number] for number in staged_outputs(signature))]
@@ -103,12 +97,6 @@ def _has_lean_epilogue(problem: Problem) -> bool:
     all_staged = len(staged_outputs(signature)) == len(signature.outputs)
     simple = len(signature.operands) <= 2 and all(form.vector > 1 or 0 in form.steps for form in signature.operands)
     return all_staged and simple and problem.epilogue.work <= 24
-
-
-def _preferred_axis(matrix: Matrix) -> int:
-    if matrix.contiguous_axis is not None:
-        return matrix.contiguous_axis
-    return ROWS if abs(matrix.strides[ROWS]) < abs(matrix.strides[COLUMNS]) else COLUMNS
 
 
 def _suits_tma(matrix: Matrix, axis: int) -> bool:

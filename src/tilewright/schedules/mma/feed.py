@@ -1,0 +1,71 @@
+"""From global memory into the stages: by asynchronous copies where there are any, or else through registers."""
+
+from collections.abc import Iterator, Sequence
+
+from tilewright.ir.types import I32
+from tilewright.isa import ampere
+from tilewright.schedules.mma.stage import Stages
+from tilewright.writer.kernel import element
+from tilewright.writer.values import Index, Value, constant, select
+
+
+class RegisterFeed:
+    """The next step is loaded when this one starts, and stored just before its barrier."""
+
+    def __init__(self, operands: Sequence[Stages], tile_k: int, stages: int) -> None:
+        self.w, self.operands, self.tile_k = operands[0].w, operands, tile_k
+
+    def start(self) -> None:
+        self.enter_step(-self.tile_k)
+        self.complete(0)
+
+    def enter_step(self, k: Index) -> None:
+        self._fetched = [each.source(k + self.tile_k).load(each.copy_layout) for each in self.operands]
+
+    def complete(self, stage: Index) -> None:
+        for each, tile in zip(self.operands, self._fetched, strict=True):
+            for row, column, vector in tile.items():
+                self.w.store(each.shared, each.copy_cursor.index(stage, row, column), vector)
+
+    def refill(self, stage: Value, k: Value) -> Iterator[None]:
+        return iter(())
+
+    def leave(self) -> None:
+        pass
+
+
+class AsyncFeed:
+    """Every stage but the one being multiplied is on its way. Past the end of K, copies bring only zeros."""
+
+    def __init__(self, operands: Sequence[Stages], tile_k: int, stages: int) -> None:
+        self.w, self.operands, self.tile_k, self.stages = operands[0].w, operands, tile_k, stages
+
+    def start(self) -> None:
+        for stage in range(self.stages):
+            list(self._copy(stage, stage * self.tile_k))
+        self.w.call(ampere.copy_wait(self.stages - 1))
+
+    def enter_step(self, k: Index) -> None:
+        pass
+
+    def complete(self, stage: Index) -> None:
+        self.w.call(ampere.copy_wait(self.stages - 2))
+
+    def refill(self, stage: Value, k: Value) -> Iterator[None]:
+        """Writes one copy each time that it is advanced, so that they can go between the products."""
+        return self._copy(stage, k + self.stages * self.tile_k)
+
+    def leave(self) -> None:
+        self.w.call(ampere.copy_wait(0))
+
+    def _copy(self, stage: Index, k: Index) -> Iterator[None]:
+        for each in self.operands:
+            source = each.source(k)
+            for row, column in each.copy_layout.offsets:
+                inside = source.mask(row, column, each.vector)
+                assert inside is not None
+                target = element(each.shared, each.copy_cursor.index(stage, row, column))
+                size = select(inside, constant(ampere.COPY_BYTES, I32), 0)
+                self.w.call(ampere.COPY, target, element(source.buffer, source.index(row, column)), size)
+                yield
+        self.w.call(ampere.COPY_COMMIT)

@@ -1,0 +1,67 @@
+"""An operand in shared memory: swizzled stages, in whichever order it has in global memory."""
+
+from typing import TypeVar
+
+from tilewright.layout import COLUMNS, Layout
+from tilewright.problem import VECTOR_BYTES
+from tilewright.writer.tiles import View
+from tilewright.writer.values import Index, Value
+
+_BANKS_BYTES = 128
+_Number = TypeVar("_Number", bound=Index)
+
+
+class Stages:
+    """`lines` rows of A or columns of B, by `depth` of K, from a view whose axes are [M or N, K].
+
+    Rows and columns here are those of memory: a row is contiguous. Its pieces are permuted by XOR with
+    the row's number, so that reading down a column meets every bank.
+    """
+
+    def __init__(self, source: View, lines: int, depth: int, count: int) -> None:
+        self.w = w = source.w
+        self.along_k, self.dtype = source.is_contiguous(COLUMNS), source.buffer.dtype
+        self.rows, self.width = self.oriented(lines, depth)
+        self.shared = w.shared(f"{source.buffer.name}_stages", self.dtype, count * lines * depth, _BANKS_BYTES)
+        self.vector = VECTOR_BYTES // self.dtype.size
+        self._piece = max(self.vector, 4)  # Four neighbouring lanes read neighbouring elements.
+        self._period = _BANKS_BYTES // self.dtype.size // self._piece
+        """The pattern repeats after this many rows, and pieces."""
+
+        across = self.width // self.vector
+        self.copy_layout = Layout.spread((self.rows, self.width), (w.threads // across, across), self.vector)
+        row, column = self.copy_layout.origin(w.thread_id)
+        own = w.let("copy_row", row), w.let("copy_column", column)
+        self._source = (source if self.along_k else source.transposed).at(*own)
+        self.copy_cursor = Cursor(self, *own, self.copy_layout.offsets)
+
+    def oriented(self, line: _Number, k: _Number) -> tuple[_Number, _Number]:
+        """As a row and a column."""
+        return (line, k) if self.along_k else (k, line)
+
+    def source(self, k: Index) -> View:
+        """From this thread's first vector of the step at `k`."""
+        return self._source.at(*self.oriented(0, k))
+
+    def swizzled(self, row: Value, column: Value) -> Value:
+        pieces = min(self._period, self.width // self._piece)
+        return row * self.width + (column ^ (row // (self._period // pieces) & pieces - 1) * self._piece)
+
+    def within_pattern(self, row: int, column: int) -> tuple[int, int]:
+        return row % self._period, column % (self._period * self._piece)
+
+
+class Cursor:
+    """A thread's accesses at fixed distances from its own place. Those a whole pattern apart share an address."""
+
+    def __init__(self, stages: Stages, row: Value, column: Value, offsets: tuple[tuple[int, int], ...]) -> None:
+        self._stages = stages
+        self._starts = {
+            near: stages.w.let(f"in_{stages.shared.name}", stages.swizzled(row + near[0], column + near[1]))
+            for near in dict.fromkeys(stages.within_pattern(*offset) for offset in offsets)
+        }
+
+    def index(self, stage: Index, row: int, column: int) -> Value:
+        stages, near = self._stages, self._stages.within_pattern(row, column)
+        far = (row - near[0]) * stages.width + column - near[1]
+        return self._starts[near] + stage * (stages.rows * stages.width) + far

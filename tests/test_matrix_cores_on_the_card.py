@@ -1,0 +1,133 @@
+"""The instruction table and the emulator against a real NVIDIA card, bit for bit."""
+
+import numpy as np
+import pytest
+from support import BF16, F16, F32, F64, I8, I32, assert_equal, check_product, factors, normal
+
+import tilewright as tw
+from tilewright.ir.nodes import Operand
+from tilewright.ir.types import U16, U32, Type
+from tilewright.isa import hopper
+from tilewright.isa.ptx import ptx
+from tilewright.isa.table import instructions
+from tilewright.program import Launch, Program, Slot
+from tilewright.runtimes.registry import get_device
+from tilewright.writer.kernel import KernelWriter, element
+from tilewright.writer.values import join
+
+pytestmark = pytest.mark.gpu
+
+TRIALS = 24
+
+
+def arch():
+    return get_device("cuda").target.matrix_cores or pytest.skip("this card has no mma.sync")
+
+
+def own(name):
+    return instructions(arch()).get(name) or pytest.skip(f"{arch()} has no {name}")
+
+
+def random(shape, dtype, seed):
+    """Floats have many magnitudes, zeros among them, so that every part of the rounding rule is met."""
+    generator = np.random.default_rng(seed)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return generator.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    scales = 2.0 ** generator.integers(-16, 3, shape) * (generator.random(shape) > 0.1)
+    return (generator.standard_normal(shape) * scales).astype(dtype)
+
+
+def run_on_slots(w, **arrays):
+    """Launches a block for each trial, and gives what is then in `d`."""
+    there = {name: tw.to_device(array, "cuda") for name, array in arrays.items()}
+    launch = Launch(w.finish("slots", "One instruction."), TRIALS, {name: Slot(name) for name in there})
+    get_device("cuda").load(Program(tuple(there), (launch,)))(tuple(x._memory.address for x in there.values()), 0)()
+    return there["d"].numpy()
+
+
+def load_slots(w, name, fragment):
+    dtype, lanes = fragment.registers
+    buffer, first = w.buffer(name, dtype, name == "d"), w.let("first", (w.block_id * w.threads + w.thread_id) * lanes)
+    value = w.variable(f"own_{name}", join([w.load(buffer, first + lane) for lane in range(lanes)]))
+    return value, lambda: [w.store(buffer, first + lane, value[lane]) for lane in range(lanes)]
+
+
+def assert_same_bits(result, expected):
+    np.testing.assert_array_equal(result.view(f"u{result.itemsize}"), expected.view(f"u{result.itemsize}"))
+
+
+@pytest.mark.parametrize("name", [name for name in instructions("sm_90") if name.startswith("mma")])
+def test_each_mma_has_the_tables_layouts_and_bits(name):
+    instruction = own(name)
+    w = KernelWriter(get_device("cuda").target, 32)
+    (a, _), (b, _), (d, store) = (load_slots(w, x, instruction.fragments[x]) for x in "abd")
+    w.call(instruction.in_place, d, a, b)
+    store()
+    slots = {
+        x: random((TRIALS, *instruction.layout(x).shape[:2]), instruction.fragments[x].dtype, seed)
+        for seed, x in enumerate("abd")
+    }
+    expected = np.array([instruction(*each) for each in zip(*slots.values(), strict=True)])
+    assert_same_bits(run_on_slots(w, **slots), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_each_wgmma_has_the_tables_layouts_and_bits(dtype):
+    """The shipped kernel reads A from shared memory, so this spells the form that takes it from registers."""
+    for n in range(8, 257, 8) if dtype == "f16" else (8, 112, 256):
+        instruction = own(f"wgmma.m64n{n}k16.f32.{dtype}")
+        text = (
+            "{\n.reg .b64 b;\nmov.b64 b, {$b, 0x40000040};\nwgmma.fence.sync.aligned;\n"
+            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{dtype}.{dtype}\n{{$d}},\n{{$a}}, b, 1, 1, 1, 0;\n"
+            "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;\n}"
+        )
+        sums = Operand("d", instruction.fragments["d"].registers, "update")
+        wgmma = ptx("wgmma", "", text, sums, Operand("a", Type(U32, 4)), Operand("b", Type(U32)))
+        w = KernelWriter(get_device("cuda").target, 128)
+        staged = w.shared("staged", U16, n * 64, 1024)
+        with w.loop("at", w.thread_id, n * 16, 128) as at:
+            value = w.load(w.buffer("b", U16), w.block_id * (n * 16) + at)
+            w.store(staged, at % n * 64 + (at // n ^ at % n % 8 * 8), value)
+        w.call(hopper.ASYNC_FENCE)
+        w.barrier()
+        (a, _), (d, store) = (load_slots(w, x, instruction.fragments[x]) for x in "ad")
+        w.call(wgmma, d, a, w.result("address", hopper.SHARED_ADDRESS, element(staged, 0)) >> 4 & 0x3FFF | 1 << 16)
+        store()
+        shapes = {"a": (128, 8), "b": (16, n), "d": (128, n // 2)}
+        slots = {x: random((TRIALS, *shapes[x]), F32 if x == "d" else instruction.dtype, ord(x)) for x in "abd"}
+        expected = np.array([instruction(*each) for each in zip(*slots.values(), strict=True)])
+        assert_same_bits(run_on_slots(w, **slots), expected)
+
+
+@pytest.mark.parametrize("schedule", ["mma", "wgmma"])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("size", [(136, 264, 256), (67, 131, 1001), (64, 72, 4096)], ids=str)
+def test_the_emulator_predicts_every_bit(schedule, dtype, size):
+    if arch() != "sm_90":
+        pytest.skip("only Hopper's arithmetic is confirmed")
+    m, n, k = size
+    for a, b in [
+        (normal((m, k), dtype), normal((k, n), dtype)),
+        (random((m, k), dtype, 1), random((n, k), dtype, 2).T),
+    ]:
+        on = {
+            each: tw.matmul(a, b, out_dtype=F32, schedule=schedule, device=each) for each in ("cuda", "emulator:sm_90")
+        }
+        assert_same_bits(*on.values())
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F64, I8], ids=str)
+@pytest.mark.parametrize("runtime", ["cuda", "opencl"])
+def test_each_mma_candidate(runtime, dtype):
+    arch()
+    if not any(each.name == f"{runtime}:0" and each.target.matrix_cores for each in tw.devices()):
+        pytest.skip(f"{runtime}:0 has no matrix cores")
+    result = I32 if dtype == I8 else dtype
+    assert tw.plan(*factors(2048, 2048, 512, F64), device=runtime).name.startswith("mma")
+    for _, schedule in tw.plan(*factors(256, 256, 64, dtype), device=runtime, schedule="mma")._choice.ranking:
+        for layouts in [("padded", "padded columns"), ("padded columns", "padded")]:
+            for size in [(272, 528, 656), (131, 77, 93)]:
+                check_product(*factors(*size, dtype), runtime, (*layouts, "padded"), result, schedule=schedule)
+        a, b = factors(264, 520, 136, dtype)
+        assert_equal(tw.matmul(a, b, device=runtime, schedule=schedule), (a.astype(F64) @ b.astype(F64)).astype(result))
