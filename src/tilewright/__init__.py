@@ -6,6 +6,8 @@ from tilewright.api.plans import Plan, plan
 from tilewright.arrays.array import Array
 from tilewright.checking.answer import reference
 from tilewright.checking.verdict import Report, check
+from tilewright.custom.writer import KernelWriter
+from tilewright.emulator.lanes import run_lanes
 from tilewright.emulator.traffic import watch_memory
 from tilewright.epilogue.functions import (
     cast,
@@ -33,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "KernelError",
+    "KernelWriter",
     "Plan",
     "Report",
     "UnavailableError",
@@ -53,6 +56,7 @@ __all__ = [
     "reference",
     "relu",
     "round",
+    "run_lanes",
     "schedules",
     "sigmoid",
     "silu",

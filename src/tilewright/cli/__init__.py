@@ -8,6 +8,7 @@ from tilewright.cli.bench import bench
 from tilewright.cli.check import check
 from tilewright.cli.devices import devices
 from tilewright.cli.ladder import ladder
+from tilewright.cli.layout import layout
 from tilewright.cli.matmul import matmul
 from tilewright.errors import KernelError, UnavailableError
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, matmul, check, bench, ladder):
+for command in (devices, matmul, check, bench, ladder, layout):
     app.command()(command)
 
 

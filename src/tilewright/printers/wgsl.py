@@ -73,7 +73,7 @@ class _WgslPrinter(CStylePrinter):
             )
         for buffer in kernel.shared:
             storage = self.storage[buffer.name]
-            row = f"array<{storage.unit_type}, {(buffer.pitch or buffer.length) // storage.lanes}>"
+            row = f"array<{storage.unit_type}, {-(-(buffer.pitch or buffer.length) // storage.lanes)}>"
             whole = f"array<{row}, {buffer.length // buffer.pitch}>" if buffer.pitch else row
             self.line(f"var<workgroup> {buffer.name}: {whole};")
         self.line(f"\n@compute @workgroup_size({kernel.threads})")
