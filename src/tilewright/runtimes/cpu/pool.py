@@ -17,7 +17,8 @@ from tilewright.runtimes.cpu.jit import Library
 _RECORD_WORDS = 16
 _LOCK, _SCRATCH, _POOL = 1, 2, 3
 _MOST_WORKERS = 1024
-_SPINS = 16_000
+_SPINS = 100_000
+"""A few milliseconds: enough to bridge a straggler and the Python between two products. Waking costs far more."""
 _THREAD_FAILED = c_ulong(-1).value
 
 

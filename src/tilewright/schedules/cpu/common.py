@@ -6,7 +6,7 @@ from tilewright.layout import COLUMNS, ROWS, Layout
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
 from tilewright.writer.tiles import View
-from tilewright.writer.values import Value
+from tilewright.writer.values import Value, ceil_div
 
 LINE_BYTES = 64
 CYCLES_PER_SECOND = 3e9
@@ -15,11 +15,10 @@ TASK_CYCLES = 400
 _CYCLES_WORTH_A_THREAD = 15_000
 
 
-STRAGGLE = 0.0
-
-
 def makespan(tasks: int, threads: int, cycles_each: float) -> float:
-    return (-(-tasks // threads) + STRAGGLE * (threads > 1)) * cycles_each
+    """Among many threads some are always slowed, and the rest end by waiting for them. Small tasks shorten that."""
+    straggling = min(1.5, max(0, threads - 2) / 8)
+    return (ceil_div(tasks, threads) + straggling) * cycles_each
 
 
 def useful_threads(cycles: float, target: CpuTarget) -> int:

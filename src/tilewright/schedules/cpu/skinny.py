@@ -11,7 +11,7 @@ from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Problem, Signature
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, MOST_BLOCKS, Schedule
-from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, TASK_CYCLES, finish_rows, useful_threads
+from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, TASK_CYCLES, finish_rows, makespan, useful_threads
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
@@ -22,10 +22,10 @@ from tilewright.writer.values import Index, Value, ceil_div, constant, minimum
 
 _WIDEST_TASK = 4096
 _TASK_GRAIN = 16
-_SHARES = 1
 _REGISTERS = 8
 """Each inner loop keeps this many vectors live, shared between rows of A and streams through B."""
 _STREAM_CYCLES_PER_BYTE = 1 / 12
+_PIECE_CYCLES = 24
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,15 @@ class Skinny(Schedule[CpuTarget]):
         per_column = len(problem.bs) * (problem.k * size * per_byte + 2 * self.rows)
         passes = problem.batches * ceil_div(problem.m, self.rows)
         threads = useful_threads(passes * (problem.n * per_column + TASK_CYCLES), target)
-        across = ceil_div(ceil_div(problem.n, _WIDEST_TASK) * passes, threads * _SHARES) * threads * _SHARES // passes
-        columns = ceil_div(problem.n, across * _TASK_GRAIN) * _TASK_GRAIN
-        count = passes * ceil_div(problem.n, columns)
-        cycles = ceil_div(count, threads) * (min(columns, problem.n) * per_column + TASK_CYCLES)
-        return cycles, columns, count, min(threads, count)
+        # Contiguous rows are cut into a piece for each task, and each piece starts with a wait for memory.
+        setup = TASK_CYCLES + problem.k * _PIECE_CYCLES * (problem.bs[0].contiguous_axis != ROWS)
+        fewest, options = ceil_div(ceil_div(problem.n, _WIDEST_TASK) * passes, threads), []
+        for each in (fewest, 2 * fewest, 4 * fewest, 8 * fewest):
+            columns = ceil_div(problem.n, each * threads // passes * _TASK_GRAIN) * _TASK_GRAIN
+            count = passes * ceil_div(problem.n, columns)
+            cycles = makespan(count, threads, min(columns, problem.n) * per_column + setup)
+            options.append((cycles, columns, count, min(threads, count)))
+        return min(options)
 
 
 @lru_cache(KERNELS_KEPT)
