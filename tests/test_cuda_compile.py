@@ -4,15 +4,11 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
+from kernels import problem
 from support import BF16, E4M3, F16, F32, F64, I8
 
 import tilewright as tw
-from tilewright.api.lowering import lower
-from tilewright.api.request import make_request
-from tilewright.api.staging import Staging
-from tilewright.arrays.strided import Strided
 from tilewright.ir.types import as_dtype
 from tilewright.planner.choose import choose
 from tilewright.printers.cuda import print_cuda
@@ -26,22 +22,6 @@ from tilewright.target import H100, cuda_target
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
 A100, T4 = cuda_target(80, 108, 163 << 10), cuda_target(75, 40, 64 << 10)
-
-
-def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, **same):
-    m, n, k = 256 + ragged, 512 + ragged, 128 + ragged
-
-    def factor(shape, order):
-        return np.empty(batch + shape, dtype) if order == "n" else np.empty(batch + shape[::-1], dtype).mT
-
-    a, b = factor((m, k), layout[0]), factor((k, n), layout[1])
-    shapes = {"row": (n,), "column": (m, 1), "matrix": (m, n)}
-    same |= {"up": b, "activation": tw.silu} if gated else {}
-    request = make_request(a, b, operands=[np.empty(shapes[each], dtype) for each in operands], **same)
-    staging = Staging(request, None)
-    results = [np.empty(staging.meaning.shape, each.numpy) for each in staging.meaning.dtypes]
-    arrays = staging.inputs + [Strided.from_numpy(each, "") for each in results]
-    return lower(staging.meaning, arrays, request.options.products, [16] * len(arrays))
 
 
 def faults(kernel, target):
@@ -73,6 +53,14 @@ HOPPER = {
     "two results": lambda: problem(BF16, epilogue=lambda x: (x, tw.cast(tw.relu(x), I8))),
     "gated": lambda: problem(BF16, gated=True),
 }
+MMA = {
+    "f16": lambda: problem(F16),
+    "bf16, transposed, ragged and batched": lambda: problem(BF16, "tn", ragged=3, batch=(2,)),
+    "f64": lambda: problem(F64, "nn"),
+    "i8": lambda: problem(I8),
+    "bias, SiLU and a matrix": lambda: problem(BF16, **SILU),
+    "gated": lambda: problem(F16, gated=True),
+}
 PORTABLE = {
     "f32": lambda: problem(F32),
     "f32, ragged and batched": lambda: problem(F32, "nn", ragged=3, batch=(2,)),
@@ -94,11 +82,17 @@ def test_portable(case, family):
     assert_clean(PORTABLE[case](), family)
 
 
-@pytest.mark.parametrize("target", [A100, T4], ids=lambda target: target.name)
-def test_earlier_cards_get_the_tiled_kernel(target):
+@pytest.mark.parametrize("case", MMA)
+def test_mma(case):
+    assert_clean(MMA[case](), "mma")
+
+
+@pytest.mark.parametrize(("target", "family"), [(A100, "mma"), (T4, "simt")], ids=["sm_80", "sm_75"])
+def test_earlier_cards(target, family):
     work = problem(BF16)
     assert "compute capability 9.0" in choose(work, target).refusals["hopper"]
-    assert_clean(work, "simt", target)
+    assert choose(work, target).ranking[0][1].family == family
+    assert_clean(work, family, target)
 
 
 def test_local64():
@@ -116,3 +110,9 @@ def test_a_serialised_wgmma_would_be_noticed():
     # Touching the sums while their products are in flight forces ptxas to wait after each one.
     log = compile_cuda(source.replace("wgmma_commit();", "sums.at[0] += 1.0f; wgmma_commit();"), H100.name).log
     assert re.search(r"C75\d\d", log)
+
+
+def test_ptxas_wants_a_fence_before_every_group_as_the_emulator_does():
+    work = problem(BF16)
+    source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
+    assert re.search(r"C75\d\d", compile_cuda("".join(source.rsplit("wgmma_fence();", 1)), H100.name).log)

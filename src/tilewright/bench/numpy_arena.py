@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from tilewright.bench.arena import Arena, Contender
 from tilewright.bench.cases import Case, Inputs, Random, numpy_random
-from tilewright.epilogue.expression import TILEWRIGHT
+from tilewright.epilogue.expression import TILEWRIGHT, Term
 from tilewright.runtimes.base import Device
 from tilewright.target import CpuTarget
 
@@ -22,9 +22,13 @@ _SPIN_SECONDS = 0.12
 def _gelu(x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    if importlib.util.find_spec("scipy") is None:
-        raise ValueError("NumPy has no erf to compare the exact GELU with; install SciPy, or use gelu(x, tanh)")
     return 0.5 * x * (1 + importlib.import_module("scipy.special").erf(x * math.sqrt(0.5)))
+
+
+def _needs_erf(case: Case) -> bool:
+    """For the exact GELU. NumPy has none, and its users take SciPy's."""
+    terms = [term for each in (case.epilogue, case.gate) if each for term in each.root.walk()]
+    return any(term.head == "gelu" and Term("constant", "tanh") not in term.args for term in terms)
 
 
 # As a NumPy user would write them, in the array's own type.
@@ -50,6 +54,8 @@ class NumpyArena(Arena):
 
     def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
         dtype = case.dtype
+        if _needs_erf(case) and importlib.util.find_spec("scipy") is None:
+            return {}
         if dtype.size >= 4 or (dtype.is_integer and dtype.size > 1):
             return {"NumPy": lambda inputs: case.evaluate(inputs, np.matmul, _LIBRARY)}
 

@@ -49,7 +49,7 @@ def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str,
     if acc.is_integer:
         return Bounded(sums, sums, sums)
     unit = unit_roundoff(acc) * (2 if acc is F64 else 1)  # In f64 the reference rounds as well.
-    scattered, systematic = min(k + 1, 2 * math.sqrt(k)) * unit, (k + 2) / 2 * unit
+    scattered, systematic = 2 * math.sqrt(k) * unit, (k + 2) / 2 * unit
     inputs = _INPUT_ROUNDING[precision]
     scattered, systematic = scattered + inputs * min(1, 8 / math.sqrt(k + 1)), systematic + inputs
     error = scattered * magnitudes + systematic * np.abs(sums) + k * tiniest(acc, flushed)

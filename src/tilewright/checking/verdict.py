@@ -3,7 +3,7 @@
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +16,12 @@ from tilewright.checking.answer import stage
 from tilewright.checking.blocks import Block, Blocks, Selection
 from tilewright.checking.bounds import Bounded, Evaluator, product_bounds, tiniest, unit_roundoff
 from tilewright.epilogue import host
-from tilewright.ir.types import DType
+from tilewright.ir.types import F16, DType
 
 # What a full check may cost, in multiply-adds or results: some seconds' worth.
 _MOST_ON_HOST, _MOST_IN_INTEGERS, _MOST_ON_GPU, _MOST_RESULTS = 2**36, 2**31, 2**42, 2**28
+_MOST_ERROR_OF_F16_SUMS = 0.1
+_F16_LIMIT = f"The bound for long sums in f16 admits almost anything, so at most {_MOST_ERROR_OF_F16_SUMS} passes."
 _PIECE = 1 << 16
 """Elements compared at a time, so that the temporaries stay in the cache."""
 
@@ -72,7 +74,12 @@ def check(result: Any, a: Any, b: Any, **same: Any) -> Report:
             compare = partial(_compare_piece, staging, [each.dtype for each in results], seen)
             for block in blocks.walk(selection):
                 findings += [each for found in threads.map(compare, _cut(block)) for each in found]
-    return _report(findings, sampled=len(selections) > 1)
+    report = _report(findings, sampled=len(selections) > 1)
+    if report.ok and meaning.acc is F16 and report.relative_error > _MOST_ERROR_OF_F16_SUMS:
+        return replace(
+            report, ok=False, text=f"FAILED: the relative error is {report.relative_error:.2g}. {_F16_LIMIT}"
+        )
+    return report
 
 
 def _mismatch(results: list[Strided], staging: Staging) -> str | None:

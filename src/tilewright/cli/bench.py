@@ -39,6 +39,8 @@ def bench(
 ) -> None:
     """Check each product, then time it beside the best peer installed."""
     chosen = options.best_device(device)
+    if chosen.most_multiply_adds:
+        raise ValueError(f"--device: {chosen.name} has no clock; `tilewright check` runs kernels there")
     usual_shapes, usual_dtype = _usual(chosen)
     cases = options.make_cases(
         shapes or usual_shapes, dtypes or (usual_dtype,), layouts or ("nn", "nt"), epilogue, operands, gate, schedule

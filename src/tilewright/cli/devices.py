@@ -3,6 +3,7 @@
 import tilewright as tw
 from tilewright.cli.display import print_json, print_table
 from tilewright.cli.options import AsJson
+from tilewright.isa.table import ARCHITECTURES
 from tilewright.runtimes.registry import unavailable_runtimes
 
 
@@ -15,3 +16,4 @@ def devices(as_json: AsJson = False) -> None:
     print_table(("name", "description"), ((device.name, device.description) for device in found))
     for runtime, reason in unavailable_runtimes().items():
         print(f"No {runtime}: {reason}")
+    print(f"To check kernels without the card: emulator:ARCH, for {', '.join(ARCHITECTURES)}.")

@@ -40,7 +40,7 @@ class Clash(NamedTuple):
 class _Read:
     cells: Array
     access: Access
-    standing: Array
+    standing: Array | bool = True
     """Which of its cells have not been overwritten since."""
 
 
@@ -50,7 +50,7 @@ class History:
     def __init__(self, cells: int) -> None:
         self.writer = np.full(cells, _NOBODY, np.int32)
         self.epoch = np.zeros(cells, np.int32)
-        self.unfenced = np.zeros(cells, np.bool_)
+        self._unfenced = np.zeros(cells, np.bool_)
         """Written by a thread that has not yet shown that write to the engines."""
         self._write_line, self._earlier_read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
         self._lines: dict[Line, int] = {("", -1): 0}
@@ -58,6 +58,8 @@ class History:
         self._is_read = np.zeros(cells, np.bool_)
         self._claimant = np.full(cells, _NOBODY, np.int32)
         self._written: list[Array] = []
+        self._is_recent = np.zeros(cells, np.bool_)
+        """Whether a cell's last write may be unknown to some thread. This only saves time."""
 
     def _number(self, line: Line) -> int:
         return self._lines.setdefault(line, len(self._lines))
@@ -69,10 +71,10 @@ class History:
         """`cells` is [party, cell]. With `fences`, an engine sees only what threads have fenced."""
         if clash := self._after_writes(cells, access, clocks):
             return clash
-        if fences and access.by_engine and (hidden := self.unfenced[cells]).any():
+        if fences and access.by_engine and (hidden := self._unfenced[cells]).any():
             advice = "no async fence follows that, so the engine may see older data"
             return self._clash_with_write(cells, access, hidden, advice)
-        self._reads.append(_Read(cells, access, np.ones(cells.shape, np.bool_)))
+        self._reads.append(_Read(cells, access))
         self._is_read[cells] = True
         return None
 
@@ -81,11 +83,14 @@ class History:
         if clash := self._after_writes(cells, access, clocks, changes) or self._after_reads(cells, access, clocks):
             return clash
         self.writer[cells], self.epoch[cells] = access.agents[:, None], access.epochs[:, None]
-        self._write_line[cells], self.unfenced[cells] = self._number(access.line), not access.by_engine
+        self._write_line[cells], self._unfenced[cells] = self._number(access.line), not access.by_engine
         self._written.append(cells)
+        self._is_recent[cells] = True
         return None
 
     def _after_writes(self, cells: Array, access: Access, clocks: Clocks, among: Array | bool = True) -> Clash | None:
+        if not np.count_nonzero(self._is_recent.take(cells)):
+            return None
         writers = self.writer[cells]
         unordered = (writers >= 0) & (clocks.known[access.threads[:, None], writers] < self.epoch[cells])
         unordered = (unordered | (writers == EARLIER_BLOCK)) & among
@@ -118,13 +123,21 @@ class History:
                     )
                     return Clash(writers, int(places[0]), "read", agents, read.access.line)
                 # Whatever follows this write follows that read too.
-                read.standing &= ~hit
-        self._reads = [read for read in self._reads if read.standing.any()]
+                read.standing = read.standing & ~hit
+        self._reads = [read for read in self._reads if np.any(read.standing)]
         self._claimant[cells], self._is_read[cells] = _NOBODY, False
         return None
 
-    def forget_reads_of_threads(self) -> None:
-        """After all who could write here have met."""
+    def fence(self, threads: Array, clocks: Clocks) -> None:
+        """Their writes now count as made at the fence, so whoever starts an engine must know of that."""
+        cells = np.flatnonzero(self._unfenced)
+        cells = cells[np.isin(self.writer[cells], threads)]
+        self._unfenced[cells], self._is_recent[cells] = False, True
+        self.epoch[cells] = np.maximum(self.epoch[cells], clocks.now(self.writer[cells]))
+
+    def settle(self, threads: int) -> None:
+        """Forgets what threads have finished doing, once all who can reach this memory have met."""
+        self._is_recent = (self.writer >= threads) | (self.epoch == NEVER)
         self._reads, self._written = [read for read in self._reads if read.access.by_engine], []
         self._is_read[:] = False
         for read in self._reads:

@@ -60,23 +60,26 @@ class Region:
         self._all_defined = np.iinfo(bits).max
 
     def addresses(self, indices: Array) -> Array:
-        return np.asarray(self.address + (self.start + indices) * self.dtype.size)
+        return np.asarray(indices * self.dtype.size + (self.address + self.start * self.dtype.size))
+
+    def _places(self, indices: Array) -> Array:
+        return indices + self.start if self.start else indices
 
     def cells(self, indices: Array) -> Array:
-        places = self.start + indices
+        places = self._places(indices)
         if self.cells_each == 1:
             return places
         return np.reshape(places[..., None] * self.cells_each + np.arange(self.cells_each), (len(indices), -1))
 
     def require_aligned(self, firsts: Array, size: int, threads: Array) -> None:
-        if (wrong := self.addresses(firsts) % size != 0).any():
+        if np.count_nonzero(misfits := self.addresses(firsts) & size - 1):
+            wrong = misfits != 0
             text = f"move {size} bytes at {self.name}[{firsts[wrong][0]}], whose address is no multiple of that"
             raise FaultError("misaligned access", threads[wrong], text)
 
     def _require_inside(self, indices: Array, access: Access, verb: str) -> None:
         low, high = self.bounds
-        if indices.min() < low or indices.max() >= high:
-            outside = (indices < low) | (indices >= high)
+        if np.count_nonzero(outside := (indices - low).view(np.uint64) >= high - low):
             text = f"{verb} {self.name}[{indices[outside][0]}], outside its {high - low:,} elements"
             raise FaultError("out-of-bounds access", _among(access.threads, outside), text + f" from {low}" * bool(low))
 
@@ -85,16 +88,17 @@ class Region:
         self._require_inside(indices, access, "read")
         if self.history and (clash := self.history.read(self.cells(indices), access, parties.clocks, self.is_shared)):
             raise self._race("read", clash, parties)
-        if (undefined := self._defined[self.start + indices] != self._all_defined).any():
+        places = self._places(indices)
+        if np.count_nonzero(undefined := self._defined.take(places) != self._all_defined):
             text = f"read {self.name}[{indices[undefined][0]}], which nothing has written yet"
             text += " (if another lane is meant to, they race, and a barrier is missing)" * self.is_shared
             raise FaultError("uninitialised read", _among(access.threads, undefined), text)
-        return self._bits.take(self.start + indices).view(self.dtype.numpy)
+        return self._bits.take(places).view(self.dtype.numpy)
 
     def write(self, indices: Array, values: Array, access: Access, parties: Parties) -> None:
         self._require_inside(indices, access, "write")
         assert self.history
-        places, bits = self.start + indices, values.view(self._bits.dtype)
+        places, bits = self._places(indices), values.view(self._bits.dtype)
         changes = (self._bits[places] != bits).repeat(self.cells_each, axis=1)
         if clash := self.history.write(self.cells(indices), access, parties.clocks, changes):
             raise self._race("write", clash, parties)
@@ -106,7 +110,9 @@ class Region:
 
     def _race(self, verb: str, clash: Clash, parties: Parties) -> FaultError:
         earlier = f"{clash.deed} by {parties.name(clash.agents)} at {at(clash.line)}"
-        text = f"{verb} {self.name}[{clash.cell // self.cells_each - self.start}], which is {earlier}; {clash.advice}"
+        first = f"{self.name}[{clash.cell // self.cells_each - self.start}]"
+        elements = f"{first}, which is" if len(clash.threads) == 1 else f"elements such as {first}, which are"
+        text = f"{verb} {elements} {earlier}; {clash.advice}"
         return FaultError("race", clash.threads, text)
 
 

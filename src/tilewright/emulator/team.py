@@ -62,7 +62,7 @@ class Team:
             return self.variables[expr.name]
         dtype = expr.type.dtype.numpy
         if isinstance(expr, ir.Const):
-            return np.full((1, expr.type.lanes), expr.value, dtype)
+            return np.array([[expr.value] * expr.type.lanes], dtype)
         if isinstance(expr, ir.Pick):
             sources = [self.evaluate(source) for source in expr.sources]
             if len(sources) > 1:
@@ -86,8 +86,12 @@ class Team:
     def each(self, expr: ir.Argument) -> Array:
         """[active thread, lane]."""
         assert not isinstance(expr, ir.Element | ir.TensorMap)
-        value = self.evaluate(expr)
-        return value.repeat(len(self.acting), axis=0) if len(value) == 1 else value[self.active]
+        return self._of_active(self.evaluate(expr))
+
+    def _of_active(self, value: Array) -> Array:
+        if len(value) == 1:
+            return value.repeat(len(self.acting), axis=0)
+        return value if self.is_whole else value[self.active]
 
     def uniform(self, expr: ir.Argument, what: str) -> int:
         values = self.each(expr)[:, 0]
@@ -121,7 +125,12 @@ class Team:
         name = element.buffer.name
         region = self.block.shared.get(name) or self.cluster.grid.bindings[name]
         assert isinstance(region, Region)
-        return Place(region, self.each(element.flat)[:, 0].astype(np.int64))
+        indices = self.evaluate(element.index).astype(np.int64)
+        if (row := element.row) is not None:
+            indices = (
+                indices + (int(row.value) if isinstance(row, ir.Const) else self.evaluate(row)) * element.buffer.pitch
+            )
+        return Place(region, self._of_active(indices)[:, 0])
 
     def tensor(self, tensor_map: ir.Argument) -> Tensor:
         assert isinstance(tensor_map, ir.TensorMap)
@@ -141,7 +150,10 @@ class Team:
         region, size = place.region, lanes * place.region.dtype.size
         if lanes > 1:
             region.require_aligned(place.indices, size, threads)
-        traffic.note(region, place.indices, size, threads - self.block.threads[0], self.warp_lanes, self.line, write)
+        if watcher := traffic.watcher.get():
+            watcher._note(
+                region, place.indices, size, threads - self.block.threads[0], self.warp_lanes, self.line, write
+            )
         return place.indices[:, None] + np.arange(lanes)
 
     def load(self, place: Place, lanes: int, threads: Array) -> Array:

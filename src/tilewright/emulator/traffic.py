@@ -60,6 +60,7 @@ class Traffic:
         return "\n".join(map(str, self.lines)) or "Nothing ran in the emulator."
 
     def _note(self, region: Region, firsts: Array, size: int, lanes: Array, warp: int, line: Line, write: bool) -> None:
+        """Each of `lanes` moves `size` bytes, from its element of `firsts` on."""
         space = "shared" if region.is_shared else "global"
         entry = self._lines.setdefault((line, region.name, write), LineTraffic(*line, region.name, space, write))
         addresses = region.addresses(firsts)
@@ -81,21 +82,15 @@ def _distinct(groups: Array, places: Array) -> tuple[Array, Array]:
     return np.divmod(np.unique(groups.astype(np.int64) << 40 | places), 1 << 40)
 
 
-_watching: ContextVar[Traffic | None] = ContextVar("watching", default=None)
+watcher: ContextVar[Traffic | None] = ContextVar("watching", default=None)
 
 
 @contextmanager
 def watch_memory() -> Iterator[Traffic]:
     """Gathers the bank conflicts and the coalescing of all that the emulator runs inside the `with` block."""
     traffic = Traffic()
-    token = _watching.set(traffic)
+    token = watcher.set(traffic)
     try:
         yield traffic
     finally:
-        _watching.reset(token)
-
-
-def note(region: Region, firsts: Array, size: int, lanes: Array, warp: int, line: Line, write: bool) -> None:
-    """Each of `lanes` moves `size` bytes, from its element of `firsts` on."""
-    if traffic := _watching.get():
-        traffic._note(region, firsts, size, lanes, warp, line, write)
+        watcher.reset(token)

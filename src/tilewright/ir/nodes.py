@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 from tilewright.ir.types import DType, Type
@@ -253,6 +254,12 @@ class Kernel:
     @property
     def shared_bytes(self) -> int:
         return max((each.byte_offset + each.length * each.dtype.size for each in self.shared), default=0)
+
+    @cached_property
+    def rereads_outputs(self) -> bool:
+        """Whether threads might pass data through global memory, so that barriers must cover that too."""
+        sources = (each.source.buffer for each in walk(self.body) if isinstance(each, Load))
+        return any(buffer.space == "global" and buffer.writable for buffer in sources)
 
 
 def walk(block: Block) -> Iterator[Statement]:

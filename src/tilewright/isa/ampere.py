@@ -1,9 +1,9 @@
-"""What feeds `mma.sync`, from Ampere on: asynchronous copies into shared memory, and fragment loads from it."""
+"""What surrounds `mma.sync`, from Ampere on: asynchronous copies, fragment loads, and trades between lanes."""
 
 from functools import cache
 
 from tilewright.ir.nodes import Instruction, Operand
-from tilewright.ir.types import U32, Type
+from tilewright.ir.types import U32, DType, Type
 from tilewright.isa.ptx import integer, ptx
 
 COPY_BYTES = 16
@@ -22,6 +22,19 @@ COPY_COMMIT = ptx("copy_commit", "Closes a group of copies.", "cp.async.commit_g
 def copy_wait(pending: int) -> Instruction:
     summary = f"Waits until at most {pending} of this thread's groups of copies are unfinished."
     return ptx(f"copy_wait_{pending}", summary, f"cp.async.wait_group {pending};", effect=("copy_wait", pending))
+
+
+@cache
+def trade(dtype: DType) -> Instruction:
+    return ptx(
+        f"trade_{dtype}",
+        "Gives each lane the value of its neighbour: 0 with 1, 2 with 3, and so on.",
+        "shfl.sync.bfly.b32 $got, $given, 1, 31, 0xffffffff;",
+        Operand("got", Type(dtype), "write"),
+        Operand("given", Type(dtype)),
+        scope="warp",
+        effect=("trade",),
+    )
 
 
 @cache

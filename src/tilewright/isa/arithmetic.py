@@ -41,13 +41,16 @@ def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
         product = x.astype(np.float64) * y
         total = product + z
         # Rounding twice matters only if the first lands on a tie of the second, which ends in 28 zeros.
-        if ((total.view(np.int64) & 0x0FFFFFFF == 0) & (total != total.astype(z.dtype))).any():
-            total = _sum_to_odd(product, z.astype(np.float64))
-        return np.asarray(total, z.dtype)
+        rounded: Array = total.astype(z.dtype)
+        if np.count_nonzero((total.view(np.int64) & 0x0FFFFFFF == 0) & (total != rounded)):
+            return _sum_to_odd(product, z.astype(np.float64)).astype(z.dtype)
+        return rounded
     (x_high, x_low), (y_high, y_low), product = _halves(x), _halves(y), x * y
     product_lost = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
     total, lost = _two_sum(z, product)
-    correction = _sum_to_odd(lost, product_lost)
+    correction = lost + product_lost
+    if np.count_nonzero((correction.view(np.int64) << 14 == 0) & (lost != 0) & (product_lost != 0)):
+        correction = _sum_to_odd(lost, product_lost)  # Only so short a number can make a tie.
     return np.where(np.isfinite(correction) & (correction != 0), total + correction, total)
 
 

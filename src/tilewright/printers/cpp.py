@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BF16, DType, Type
-from tilewright.printers.cstyle import CStylePrinter, progression
+from tilewright.printers.cstyle import CStylePrinter, Lane, Text, progression
 from tilewright.printers.header import header
 
 _PRELUDE = """\
@@ -119,6 +120,8 @@ class CppPrinter(CStylePrinter):
         return f"{vector}.at[{lane}]"
 
     def vector(self, type_: Type, lanes: list[str]) -> str:
+        if type_.dtype.size < 4 and not type_.dtype.is_float:  # C++ has widened them, and braces may not narrow.
+            lanes = [f"{type_.dtype}({lane})" for lane in lanes]
         return f"{self.type_name(type_)}{{{', '.join(lanes)}}}"
 
     def statement(self, statement: ir.Statement) -> None:
@@ -131,6 +134,14 @@ class CppPrinter(CStylePrinter):
                 self.line(f"EACH_LANE({var.type.lanes}) {var.name}.at[l] = {self.operand(value, 'l')};")
             case _:
                 super().statement(statement)
+
+    def operation(self, op: ir.Op, lane: Lane) -> Text:
+        has_variables = all(isinstance(arg, ir.Var | ir.Pick) for arg in op.args[1:])
+        if op.name == "select" and has_variables and not op.type.dtype.is_narrow_float:
+            # Between two variables C++ would choose an address, which forces both out of their registers.
+            condition, then, otherwise = op.args
+            op = replace(op, args=(condition, ir.Op(op.type, "cast", (then,)), otherwise))
+        return super().operation(op, lane)
 
     def barrier(self) -> str:
         return "__syncthreads();"

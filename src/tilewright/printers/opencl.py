@@ -34,6 +34,7 @@ class _OpenclPrinter(CStylePrinter):
     reserved = frozenset(("half", "local", "global", "kernel", "constant", "private", "pipe", "uniform"))
 
     def source(self, kernel: ir.Kernel) -> str:
+        self.kernel = kernel
         self.line(f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))")
         parameters = ",".join(f"\n    {self._parameter(each)}" for each in kernel.parameters)
         with self.braces(f"void {kernel.name}({parameters})"):
@@ -113,7 +114,7 @@ class _OpenclPrinter(CStylePrinter):
         return f"{self._place(store.target, store.value.type, '')} = {self.whole(store.value)};"
 
     def barrier(self) -> str:
-        return "barrier(CLK_LOCAL_MEM_FENCE);"
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * self.kernel.rereads_outputs});"
 
     def special(self, statement: ir.Call | ir.Roles) -> None:
         if not isinstance(statement, ir.Call) or statement.instruction.scope not in ("thread", "warp"):

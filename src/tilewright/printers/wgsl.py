@@ -108,7 +108,7 @@ class _WgslPrinter(CStylePrinter):
         """WGSL has none."""
 
     def barrier(self) -> str:
-        return "workgroupBarrier();"
+        return "storageBarrier(); " * self.kernel.rereads_outputs + "workgroupBarrier();"
 
     def is_native(self, expr: ir.Const | ir.Op | ir.Pick) -> bool:
         unpacks = isinstance(expr, ir.Op) and expr.name == "cast" and expr.args[0].type.dtype is F16

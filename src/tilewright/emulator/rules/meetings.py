@@ -9,7 +9,16 @@ from tilewright.emulator.faults import Array, FaultError
 from tilewright.emulator.team import Team
 from tilewright.ir.nodes import Argument
 
-__all__ = ["await_previous_grid", "cluster_sync", "elect", "from_first_lane", "named_arrive", "named_sync", "warp_sync"]
+__all__ = [
+    "await_previous_grid",
+    "cluster_sync",
+    "elect",
+    "from_first_lane",
+    "named_arrive",
+    "named_sync",
+    "trade",
+    "warp_sync",
+]
 
 
 def barrier(team: Team) -> None:
@@ -20,7 +29,7 @@ def barrier(team: Team) -> None:
     team.clocks.meet(team.threads)
     for region in team.block.shared.values() if len(team.cluster.blocks) == 1 else ():
         assert region.history
-        region.history.forget_reads_of_threads()
+        region.history.settle(team.clocks.threads)
 
 
 def warp_sync(team: Team) -> None:
@@ -34,6 +43,10 @@ def elect(team: Team, chosen: Argument) -> None:
 
 def from_first_lane(team: Team, uniform: Argument, value: Argument) -> None:
     team.give(uniform, team.each(value)[:: team.warp_lanes].repeat(team.warp_lanes, axis=0))
+
+
+def trade(team: Team, got: Argument, given: Argument) -> None:
+    team.give(got, team.each(given)[np.arange(len(team.acting)) ^ 1])
 
 
 def await_previous_grid(team: Team) -> None:

@@ -98,11 +98,6 @@ def tma_store_wait(team: Team, pending: int) -> None:
 
 
 def async_fence(team: Team) -> None:
-    """The fenced writes now count as made at the fence, so whoever starts an engine must know of that."""
     for region in team.block.shared.values():
-        history = region.history
-        assert history
-        cells = np.flatnonzero(history.unfenced)
-        cells = cells[np.isin(history.writer[cells], team.acting)]
-        history.unfenced[cells] = False
-        history.epoch[cells] = np.maximum(history.epoch[cells], team.clocks.now(history.writer[cells]))
+        assert region.history
+        region.history.fence(team.acting, team.clocks)

@@ -112,4 +112,6 @@ class Stores:
             w.call(
                 isa.tma_store(self.rank), source, parcel.tensor_map, column + parcel.column, row + parcel.row, *batch
             )
-            w.call(isa.TMA_STORE_COMMIT)
+            # If a tile's parcels all fit the slots, they are waited for together, and so form one group.
+            if (parcels := len(self.chunks) * len(self.maps)) > self.slots or earlier == parcels - 1:
+                w.call(isa.TMA_STORE_COMMIT)

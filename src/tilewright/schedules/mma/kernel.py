@@ -13,12 +13,12 @@ from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.mma.config import Tiling
 from tilewright.schedules.mma.feed import AsyncFeed, RegisterFeed
+from tilewright.schedules.mma.finish import finish
 from tilewright.schedules.mma.fragments import Fragments
 from tilewright.schedules.mma.stage import Stages
 from tilewright.schedules.output import Output
 from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
-from tilewright.writer.tiles import Tile
 from tilewright.writer.values import Index, Value, constant, select
 
 _Operands: TypeAlias = list[list[Value]]
@@ -83,7 +83,8 @@ class _MmaWriter:
                 w.assign(variable, value)
             w.assign(stage, next_stage)
         feed.leave()
-        self._finish()
+        w.comment("Apply the epilogue, and store.")
+        finish(Output.open(gemm, self.batch).at(*self.corner), self.instruction, self.sums, self.lane)
 
         shape = f"{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}"
         method = (
@@ -96,17 +97,10 @@ class _MmaWriter:
         return [each.read(stage, depth) for each in self.fragments]
 
     def _multiply(self, operands: _Operands, copies: Iterator[None]) -> None:
-        for (down, across), totals in self.sums.items():
-            for total, rights in zip(totals, operands[1:], strict=True):
+        """Goes down one column of results and up the next, so that an operand always stays where it is."""
+        order = sorted(self.sums, key=lambda place: (place[1], -place[0] if place[1] % 2 else place[0]))
+        for number, (down, across) in enumerate(order):
+            for total, rights in zip(self.sums[down, across], operands[1:], strict=True):
                 self.w.call(self.instruction.in_place, total, operands[0][down], rights[across])
-            list(islice(copies, across % 2))
+            list(islice(copies, number % 2))
         list(copies)
-
-    def _finish(self) -> None:
-        self.w.comment("Apply the epilogue, and store.")
-        layout = self.instruction.fragments["d"].tile_layout
-        own_row, own_column = layout.origin(self.lane)
-        output = Output.open(self.gemm, self.batch).at(self.corner[0] + own_row, self.corner[1] + own_column)
-        for (down, across), totals in self.sums.items():
-            here = output.at(down * self.instruction.m, across * self.instruction.n)
-            here.finish([Tile.split(layout, total) for total in totals])

@@ -53,6 +53,8 @@ class Mma(Tiling, Schedule[GpuTarget]):
             lines = tile_m + tile_n * products
             depth_bytes = 128 if target.copies_async and 3 * 128 * lines <= room else 64
             stages = min(_MOST_STAGES, room // (depth_bytes * lines)) if target.copies_async else 2
+            if target.copies_async and stages < 3:
+                continue  # A smaller tile, with a stage more, is faster.
             yield cls(
                 instruction=instruction.name,
                 tile_m=tile_m,
@@ -60,7 +62,7 @@ class Mma(Tiling, Schedule[GpuTarget]):
                 tile_k=depth_bytes // size,
                 warps_m=warps_m,
                 warps_n=warps_n,
-                stages=max(2, stages),
+                stages=stages,
             )
 
     def fault(self, problem: Problem, target: GpuTarget) -> str | None:

@@ -1,0 +1,44 @@
+"""A warp's sums on their way to the epilogue."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.isa import ampere
+from tilewright.isa.matrix import MatrixInstruction
+from tilewright.layout import COLUMNS, ROWS, Digit, Layout
+from tilewright.schedules.output import Output
+from tilewright.writer.kernel import KernelWriter
+from tilewright.writer.tiles import Tile
+from tilewright.writer.values import Value, join, select
+
+_TRADED = Layout((Digit(COLUMNS, 2, 8), Digit(COLUMNS, 2, 4), Digit(ROWS, 8, 1)), (Digit(ROWS, 2, 8),), run=4)
+"""Two of NVIDIA's 16×8 results side by side, after neighbouring lanes have traded half of each."""
+TRADE = True
+
+
+def finish(
+    output: Output, instruction: MatrixInstruction, sums: Mapping[tuple[int, int], Sequence[Value]], lane: Value
+) -> None:
+    """`sums` has each product's result for each place in the warp's grid of instructions."""
+    w, layout = output.gemm.w, instruction.fragments["d"].tile_layout
+    narrow = any(form.dtype.size <= 2 and form.vector > 1 for form in output.gemm.signature.outputs)
+    trades = TRADE and narrow and instruction.arch.startswith("sm_") and instruction.acc_dtype.itemsize == 4
+    if trades:
+        w.comment("Neighbouring lanes trade halves first, so that stores fill whole sectors.")
+    output = output.at(*(_TRADED if trades else layout).origin(lane))
+    for (down, across), totals in sums.items():
+        tiles = [Tile.split(layout, total) for total in totals]
+        if trades and across % 2:
+            continue
+        if trades:
+            rights = (Tile.split(layout, total) for total in sums[down, across + 1])
+            tiles = [_traded(w, left, right, lane) for left, right in zip(tiles, rights, strict=True)]
+        output.at(down * instruction.m, across * instruction.n).finish(tiles)
+
+
+def _traded(w: KernelWriter, left: Tile, right: Tile, lane: Value) -> Tile:
+    """An even lane ends with four neighbours from the left result, and an odd lane with four from the right."""
+    odd, registers = (lane & 1).equals(1), []
+    for x, y in zip(left.registers, right.registers, strict=True):
+        got = join([w.result("traded", ampere.trade(x.dtype), select(odd, x[at], y[at])) for at in range(x.lanes)])
+        registers.append(w.let("run", join([select(odd, got, x), select(odd, y, got)])))
+    return Tile(_TRADED, tuple(registers))

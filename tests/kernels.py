@@ -1,0 +1,91 @@
+"""What the tests of kernels share: emulated devices of their own, and ways to run and to alter IR."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.api.lowering import lower
+from tilewright.api.request import make_request
+from tilewright.api.staging import Staging
+from tilewright.arrays.strided import Strided
+from tilewright.ir import nodes as ir
+from tilewright.program import Launch, Program, Slot
+from tilewright.runtimes.emulated import EmulatedDevice
+from tilewright.runtimes.registry import get_device
+from tilewright.target import FLAGSHIPS
+
+
+def opencl_target(arch):
+    """That card, as its OpenCL driver describes it."""
+    card = FLAGSHIPS[arch]
+    shared = min(card.shared_bytes, 48 << 10 if card.api == "cuda" else 64 << 10)
+    changes = {"capability": 0, "has_f16": False, "native_floats": card.native_floats[:1], "reach_bytes": 2**31}
+    return replace(card, api="opencl", shared_bytes=shared, **changes)
+
+
+class Altered(EmulatedDevice):
+    """An emulator that passes each kernel through `alter` before it runs it."""
+
+    def __init__(self, target, alter=lambda kernel: kernel):
+        super().__init__(target, "emulator:altered")
+        self.alter = alter
+
+    def command(self, compiled, launch, arguments):
+        return super().command(self.alter(compiled), launch, arguments)
+
+
+@functools.cache
+def tiny_hopper():
+    """With two multiprocessors, each persistent block gets several tiles of a small product."""
+    return Altered(replace(FLAGSHIPS["sm_90"], multiprocessors=2))
+
+
+def rewritten(kernel, change):
+    """`change` gives each statement's replacement, or None to delete it."""
+
+    def block(statements):
+        return tuple(nested(new) for each in statements if (new := change(each)) is not None)
+
+    def nested(statement):
+        if isinstance(statement, ir.For):
+            return replace(statement, body=block(statement.body))
+        if isinstance(statement, ir.If):
+            return replace(statement, then=block(statement.then), otherwise=block(statement.otherwise))
+        if isinstance(statement, ir.Roles):
+            return replace(statement, roles=tuple(replace(role, body=block(role.body)) for role in statement.roles))
+        return statement
+
+    return replace(kernel, body=block(kernel.body))
+
+
+def run(w, blocks=1, device="emulator:sm_90", **arrays):
+    """Launches what the writer holds, and gives the arrays as they are afterwards."""
+    device = get_device(device)
+    there = {name: tw.to_device(array, device) for name, array in arrays.items()}
+    slots = {name: Slot(name, reach=(0, array.nbytes)) for name, array in arrays.items()}
+    program = Program(tuple(there), (Launch(w.finish("kernel", "A test."), blocks, slots),))
+    device.load(program)(tuple(each._memory.address for each in there.values()), 0)()
+    return {name: each.numpy() for name, each in there.items()}
+
+
+def candidates(family, a, b, device, **same):
+    return [schedule for _, schedule in tw.plan(a, b, device=device, schedule=family, **same)._choice.ranking]
+
+
+def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, **same):
+    """A product with no data, for compiling its kernels."""
+    m, n, k = 256 + ragged, 512 + ragged, 128 + ragged
+
+    def factor(shape, order):
+        return np.empty(batch + shape, dtype) if order == "n" else np.empty(batch + shape[::-1], dtype).mT
+
+    a, b = factor((m, k), layout[0]), factor((k, n), layout[1])
+    shapes = {"row": (n,), "column": (m, 1), "matrix": (m, n)}
+    same |= {"up": b, "activation": tw.silu} if gated else {}
+    request = make_request(a, b, operands=[np.empty(shapes[each], dtype) for each in operands], **same)
+    staging = Staging(request, None)
+    results = [np.empty(staging.meaning.shape, each.numpy) for each in staging.meaning.dtypes]
+    arrays = staging.inputs + [Strided.from_numpy(each, "") for each in results]
+    return lower(staging.meaning, arrays, request.options.products, [16] * len(arrays))

@@ -1,0 +1,158 @@
+"""The shipped kernels, run by the emulator for each architecture."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from kernels import Altered, candidates, opencl_target, rewritten, tiny_hopper
+from support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    Guarded,
+    assert_equal,
+    check_product,
+    factors,
+    integers,
+    normal,
+    pretending,
+    product,
+    put,
+)
+
+import tilewright as tw
+from tilewright.ir import nodes as ir
+from tilewright.isa.table import ARCHITECTURES
+from tilewright.runtimes.registry import get_device
+
+MATRIX_TYPES = {
+    **dict.fromkeys(("sm_80", "sm_90"), (F16, BF16, F64, I8)),
+    "gfx90a": (F16, BF16, F32, F64),
+    "gfx942": (F16, BF16, F32, F64, I8),
+    **dict.fromkeys(("gfx1100", "gfx1200"), (F16, BF16)),
+}
+TRANSPOSES = [("padded", "padded columns", "padded"), ("padded columns", "padded", "padded")]
+HOPPER = candidates("hopper", *factors(256, 256, 64, F16), tiny_hopper())
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [(x, each) for x in MATRIX_TYPES for each in MATRIX_TYPES[x]], ids=str)
+def test_each_mma_candidate(arch, dtype):
+    device, result = f"emulator:{arch}", I32 if dtype == I8 else dtype
+    for schedule in candidates("mma", *factors(256, 256, 64, dtype), device):
+        size = schedule.tile_m + 8, schedule.tile_n - 16, 2 * schedule.tile_k + 16
+        for layouts in TRANSPOSES:
+            check_product(*factors(*size, dtype), device, layouts, result, schedule=schedule)
+    check_product(*factors(37, 45, 71, dtype), device, ("offset", "reversed", "columns"), result, schedule="mma")
+
+
+@pytest.mark.parametrize("schedule", HOPPER, ids=lambda each: f"{each.tile_m}x{each.tile_n}x{each.cluster}")
+def test_each_hopper_candidate(schedule):
+    for layouts, dtype in zip(TRANSPOSES, (F16, BF16), strict=True):
+        check_product(*factors(264, 328, 136, dtype), tiny_hopper(), layouts, schedule=schedule)
+    check_product(*factors(67, 77, 93, F16), tiny_hopper(), ("offset", "stepped", "offset"), schedule=schedule)
+
+
+@pytest.mark.parametrize("schedule", HOPPER, ids=lambda each: f"{each.tile_m}x{each.tile_n}x{each.cluster}")
+def test_each_hopper_candidate_in_place_with_batches(schedule):
+    a, b, c = integers((3, 136, 40), BF16), integers((40, 200), BF16), integers((3, 136, 200), BF16, 1)
+    out, there = Guarded(c, tiny_hopper(), "padded"), (put(a, tiny_hopper(), "padded"), put(b, tiny_hopper()))
+    tw.matmul(*there, c=out.array, out=out.array, schedule=schedule)
+    assert_equal(out.numpy(), (product(a, b) + c.astype(F64)).astype(BF16))
+
+
+@pytest.mark.parametrize(("arch", "schedule"), [("sm_90", "wgmma"), *((each, "mma") for each in ARCHITECTURES)])
+def test_a_gate_operands_and_two_results(arch, schedule):
+    a, gate, up, bias = normal((2, 70, 72), BF16), normal((72, 136), BF16), normal((136, 72), BF16).T, normal(136)
+    same = {"epilogue": lambda x, y: (x, tw.cast(tw.gelu(x + y), F32)), "operands": (bias,)}
+    results = tw.gated_matmul(a, gate, up, device=f"emulator:{arch}", schedule=schedule, **same)
+    assert tw.check(results, a, gate, up=up, activation=tw.silu, **same)
+
+
+@pytest.mark.parametrize("schedule", ["simt", "skinny", "direct", "local64"])
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+def test_the_portable_kernels(arch, schedule):
+    check_product(*factors(9, 37, 70), f"emulator:{arch}", ("padded columns", "offset", "padded"), schedule=schedule)
+
+
+def test_the_tiled_kernel_has_the_bits_of_a_real_device(opencl):
+    a, b = normal((40, 100)), normal((100, 72))
+    schedule = tw.schedules.Simt()
+    assert_equal(*(tw.matmul(a, b, schedule=schedule, device=each) for each in ("emulator:sm_90", opencl)))
+
+
+def test_hoppers_sums_are_not_those_of_fused_multiply_adds():
+    a, b = normal((64, 256), F16), normal((256, 64), F16)
+    on = {s: tw.matmul(a, b, out_dtype=F32, schedule=s, device="emulator:sm_90") for s in ("wgmma", "mma", "simt")}
+    assert_equal(on["wgmma"], on["mma"])
+    assert (on["wgmma"] != on["simt"]).mean() > 0.5
+
+
+@pytest.mark.parametrize(("arch", "word"), [("sm_80", "ldmatrix"), ("gfx942", "__builtin_amdgcn_mfma_f32_32x32x8f16")])
+def test_a_plan_shows_the_cards_own_source(arch, word):
+    plan = tw.plan(*factors(512, 512, 512, F16), device=f"emulator:{arch}")
+    assert plan.name.startswith("mma_f16_nn_")
+    assert word in plan.source
+
+
+def test_f32_is_never_given_to_tf32():
+    with pytest.raises(ValueError, match="no full-precision matrix instruction"):
+        tw.plan(*factors(), device="emulator:sm_90", schedule="mma")
+
+
+@pytest.mark.parametrize("shapes", [[(4096, 4096), (4096, 4096)], [(1, 2**26), (2**26, 1)], [(10**6, 1, 1), (1, 1)]])
+def test_a_product_too_large_is_refused(shapes):
+    with pytest.raises(ValueError, match="too large for emulator:sm_90"):
+        tw.matmul(*(np.broadcast_to(np.float16(1), shape) for shape in shapes), device="emulator:sm_90")
+
+
+@pytest.mark.parametrize("name", ["emulator", "emulator:0", "emulator:sm_70"])
+def test_an_unknown_architecture(name):
+    with pytest.raises(ValueError, match=r"device: emulator:ARCH.*gfx1200"):
+        tw.matmul(*factors(), device=name)
+
+
+def test_nvidias_matrix_core_kernels_have_no_bank_conflict():
+    for schedule, dtype in [("mma", F16), ("mma", F64), ("wgmma", F16)]:
+        with tw.watch_memory() as traffic:
+            tw.matmul(*factors(64, 64, 64, dtype), device="emulator:sm_90", schedule=schedule)
+        assert {each.excess for each in traffic.lines if each.space == "shared"} == {1}
+
+
+# ---- OpenCL's self-check
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx1200"])
+def test_opencl_uses_matrix_cores_that_pass_their_self_check(arch):
+    (a, b), device = factors(264, 136, 512, F16), Altered(replace(opencl_target(arch), multiprocessors=4))
+    plan = tw.plan(a, b, device=device)
+    assert plan.name.startswith("mma")
+    assert ("mma.sync" if arch == "sm_90" else "__builtin_amdgcn") in plan.source
+    assert_equal(plan(a, b), product(a, b).astype(F16))
+
+
+def assert_falls_back(device, reason):
+    a, b = factors(136, 72, 264, F16)
+    plan = tw.plan(a, b, device=device)
+    assert not plan.name.startswith("mma")
+    assert f"Not mma, because its kernel {reason}" in plan.explain()
+    assert_equal(plan(a, b), product(a, b).astype(F16))
+    with pytest.raises(tw.UnavailableError, match=reason):
+        tw.plan(a, b, device=device, schedule="mma")
+
+
+def test_opencl_falls_back_from_matrix_cores_that_give_wrong_answers():
+    def drop_products(statement):
+        return None if isinstance(statement, ir.Call) else statement
+
+    target = replace(opencl_target("gfx942"), multiprocessors=2)
+    assert_falls_back(Altered(target, lambda kernel: rewritten(kernel, drop_products)), "failed a self-check")
+
+
+def test_opencl_falls_back_from_a_kernel_that_does_not_build(opencl):
+    arch = "sm_90" if get_device(opencl).target.matrix_cores.startswith("gfx") else "gfx942"
+    assert_falls_back(
+        pretending(opencl, matrix_cores=arch, device_class="discrete", multiprocessors=2), "does not build"
+    )

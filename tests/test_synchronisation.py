@@ -1,0 +1,98 @@
+"""Every synchronising statement of every shipped kernel is needed, and the emulator notices when it is gone."""
+
+from dataclasses import replace
+
+import pytest
+from kernels import Altered, candidates, opencl_target, rewritten
+from support import BF16, F16, F32, F64, I8, assert_equal, integers, normal, product
+
+import tilewright as tw
+from tilewright.ir import nodes as ir
+from tilewright.schedules import Simt
+from tilewright.target import FLAGSHIPS, H100
+
+_NOT_SYNCHRONISING = {
+    *("hint", "elect", "from_first_lane", "address_of", "trade", "round_pairs"),
+    *("mma", "wgmma", "tma_load", "tma_store", "copy_async", "load_matrices", "store_matrices"),
+}
+
+
+def synchronises(statement):
+    if isinstance(statement, ir.Call):
+        return statement.instruction.effect[0] not in _NOT_SYNCHRONISING
+    return isinstance(statement, ir.Barrier)
+
+
+def survivors(target, schedule, dtype, sizes, **same):
+    """The statements whose loss the emulator misses on products of all these sizes. They share one kernel."""
+    device = Altered(target)
+    data = [(integers((m, k), dtype), integers((n, k), dtype, seed=1).T) for m, n, k in sizes]
+    # Different bits at each step, since overwriting a value with itself is no race.
+    data = data if dtype == I8 else [(normal(a.shape, dtype), normal(b.shape[::-1], dtype).T) for a, b in data]
+    plans = [tw.plan(a, b, device=device, schedule=schedule, **same) for a, b in data]
+    (kernel,) = {launch.kernel for plan in plans for launch in plan._choice.program.launches}
+    for plan, (a, b) in zip(plans, data, strict=True):
+        assert tw.check(plan(a, b), a, b, **same)
+
+    def is_noticed(doomed):
+        device.alter = lambda each: rewritten(each, lambda statement: None if statement is doomed else statement)
+        for plan, (a, b) in zip(plans, data, strict=True):
+            try:
+                plan(a, b)
+            except tw.KernelError:
+                return True
+        return False
+
+    statements = list(filter(synchronises, ir.walk(kernel.body)))
+    assert statements
+    print(f"{kernel.name}: {len(statements)} statements")
+    return [
+        (number, getattr(each, "instruction", each), each.line)
+        for number, each in enumerate(statements)
+        if not is_noticed(each)
+    ]
+
+
+def family(name, dtype, target, **same):
+    return candidates(name, integers((256, 64), dtype), integers((64, 256), dtype), Altered(target), **same)
+
+
+def fused(x):
+    return tw.relu(x) + 1
+
+
+HOPPER = [(each, None) for each in family("hopper", BF16, H100)]
+HOPPER += [(each, fused) for each, _ in HOPPER if each.tile_n == 192]
+
+
+@pytest.mark.parametrize(("schedule", "epilogue"), HOPPER, ids=lambda each: getattr(each, "tile_n", bool(each)))
+def test_hopper(schedule, epilogue):
+    """One cluster takes three tiles, of one step and of more steps than the ring holds."""
+    target = replace(H100, multiprocessors=schedule.cluster)
+    sizes = [(schedule.tile_m, 2 * schedule.tile_n + 8, k) for k in (64, 64 * 9)]
+    assert not survivors(target, schedule, BF16, sizes, epilogue=epilogue)
+
+
+MMA = [(H100, F16), (H100, F64), (FLAGSHIPS["sm_80"], I8), (opencl_target("sm_90"), F16)]
+MMA += [(FLAGSHIPS[arch], F16) for arch in ("gfx942", "gfx1100")]
+
+
+@pytest.mark.parametrize(("target", "dtype"), MMA, ids=lambda each: getattr(each, "api", None) or str(each))
+def test_mma(target, dtype):
+    for schedule in family("mma", dtype, target):
+        assert not survivors(target, schedule, dtype, [(schedule.tile_m, schedule.tile_n, schedule.tile_k * 6)])
+
+
+PORTABLE = [*family("simt", F32, H100), *family("skinny", F32, H100), "local64"]
+PORTABLE += [Simt(buffering=each) for each in ("single", "prefetch")]
+
+
+@pytest.mark.parametrize("schedule", PORTABLE, ids=lambda each: getattr(each, "family", each))
+def test_portable(schedule):
+    assert not survivors(H100, schedule, F32, [(8, 32, 200 if schedule == "local64" else 64)])
+
+
+def test_a_kernel_with_nothing_deleted_is_right():
+    a, b = integers((64, 64), F16), integers((64, 72), F16)
+    device = Altered(H100, lambda kernel: rewritten(kernel, lambda statement: statement))
+    assert_equal(tw.matmul(a, b, device=device, schedule="wgmma"), product(a, b))
