@@ -289,3 +289,9 @@ def test_cudas_reference_in_blocks(monkeypatch, a_type, b_type):
     assert_passes(tw.check(result, left, right))
     result[1, 2, 66, 130] += 1
     assert "[1, 2, 66, 130] is" in tw.check(result, left, right).text
+
+
+def test_the_loose_bound_of_long_f16_sums_does_not_pass_zeros():
+    a, b = normal((8, 4096), F16), normal((4096, 8), F16)
+    assert tw.check(tw.matmul(a, b), a, b, acc_dtype="f16")
+    assert "relative error is 1." in tw.check(np.zeros((8, 8), F16), a, b, acc_dtype="f16").text
