@@ -77,6 +77,14 @@ def test_the_portable_kernels(arch, schedule):
     check_product(*factors(9, 37, 70), f"emulator:{arch}", ("padded columns", "offset", "padded"), schedule=schedule)
 
 
+@pytest.mark.parametrize("schedule", ["wgmma", "mma", "simt", "skinny", "direct"])
+@pytest.mark.parametrize("size", [(1, 72, 16), (72, 1, 16), (1, 1, 16)], ids=str)
+def test_one_row_or_column_in_place(schedule, size):
+    (a, b), c = factors(*size, F16), integers(size[:2], F16)
+    out = tw.to_device(c, "emulator:sm_90")
+    assert_equal(tw.matmul(a, b, c=out, out=out, schedule=schedule), product(a, b) + c)
+
+
 def test_the_tiled_kernel_has_the_bits_of_a_real_device(opencl):
     a, b = normal((40, 100)), normal((100, 72))
     schedule = tw.schedules.Simt()

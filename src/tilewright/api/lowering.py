@@ -53,9 +53,12 @@ def lower(meaning: Meaning, arrays: Sequence[Strided], products: int, alignments
         (*names, *(f"scalar{number}" for number in meaning.epilogue.scalars)),
     )
     problem = _fold_batch_into_rows(_merge_batch_axes(problem))
-    # An operand's zero strides are worth knowing of, since they save loads.
+    # A broadcast operand's zero strides save loads and edge checks. One shaped like the result may be the
+    # result, and then threads past the edge must not read it.
+    operand_arrays = zip(names[first_operand:first_result], arrays[first_operand:first_result], strict=True)
+    broadcast = {name for name, array in operand_arrays if array.shape != meaning.shape}
     return problem.with_matrices(
-        [each if each in problem.operands else each.without_idle_strides() for each in problem.matrices]
+        [each if each.name in broadcast else each.without_idle_strides() for each in problem.matrices]
     )
 
 
