@@ -105,6 +105,12 @@ def test_a_plan_shows_the_cards_own_source(arch, word):
     assert word in plan.source
 
 
+@pytest.mark.parametrize("schedule", ["mma", "wgmma"])
+def test_matrix_core_schedules_take_products_with_nothing_to_multiply(schedule):
+    (a, b), c = factors(dtype=F16), integers((13, 37), F16)
+    assert_equal(tw.matmul(a, b, c=c, alpha=0, device="emulator:sm_90", schedule=schedule), c)
+
+
 def test_f32_is_never_given_to_tf32():
     with pytest.raises(ValueError, match="no full-precision matrix instruction"):
         tw.plan(*factors(), device="emulator:sm_90", schedule="mma")

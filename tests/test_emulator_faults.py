@@ -72,6 +72,45 @@ def test_writes_race_only_if_they_differ():
     fault(w, r"race in kernel: lanes 0-2 of block 0 write different values to x\[1\]")
 
 
+@pytest.mark.parametrize("lane", [0, 63])
+def test_a_write_must_follow_all_who_wrote_the_same_bits(lane):
+    w, thread, _, tile = start()
+    w.store(tile, 0, constant(1, F32))
+    w.store(tile, 0, constant(7, F32), mask=thread.equals(lane))  # here
+    fault(w, f"race in kernel: lane {lane} of block 0 write")
+
+
+def test_a_write_of_the_same_bits_does_not_hide_the_one_before():
+    w, thread, _, tile = start()
+    w.store(tile, thread, constant(1, F32))
+    w.store(tile, 63 - thread, constant(1, F32))
+    w.store(tile, 63 - thread, constant(2, F32))  # here
+    fault(w, "race in kernel: lanes 0-63 of block 0 write")
+
+
+def test_nor_does_it_hide_another_blocks():
+    w, _, x, _ = start(1)
+    w.store(x, 0, constant(5, F32))
+    w.store(x, 0, constant(6, F32), mask=w.block_id.equals(1))  # here
+    fault(w, "race .* written by another block", blocks=2)
+
+
+@pytest.mark.parametrize(("operation", "deed"), [(lambda x: 9 // x, "divide"), (lambda x: 9 << x - 1, "shift")])
+def test_undefined_arithmetic(operation, deed):
+    w, thread, x, _ = start(8)
+    with w.when(thread > 0):
+        w.store(x, thread, operation(thread).cast(F32))
+    w.store(x, thread, operation(thread).cast(F32))  # here
+    fault(w, f"undefined arithmetic in kernel: lane 0 of block 0 {deed}")
+
+
+def test_a_loop_too_long_is_refused_at_once():
+    w, *_ = start()
+    with w.loop("step", 0, 2_000_000_000):  # here
+        pass
+    fault(w, "too much to emulate")
+
+
 @pytest.mark.parametrize(("step", "deed"), [(1, "write .* read"), (-1, "read .* written")])
 def test_blocks_race_in_global_memory(step, deed):
     w, _, x, _ = start(1)

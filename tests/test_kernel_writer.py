@@ -338,3 +338,25 @@ def test_mistakes_are_refused_where_they_are_written(error, message, mistake):
     w = tw.KernelWriter("mistaken", 32)
     with pytest.raises(error, match=message):
         mistake(w, w.input("x", "f32"))
+
+
+def test_threads_count_a_loop_around_a_barrier_each_for_itself(anywhere):
+    w = tw.KernelWriter("strided", 8)
+    out, tile = w.output("out", "i32"), w.shared("tile", "i32", 8)
+    with w.loop("at", w.thread_id, 24, 8) as at:
+        w.store(tile, w.thread_id, at + w.load(tile, -1, mask=at < 0))
+        w.barrier()
+        w.store(out, at, w.load(tile, 7 - w.thread_id))
+        w.barrier()
+    w.finish().run(1, device=anywhere, out=(result := np.zeros(24, np.int32)))
+    assert np.array_equal(result, np.arange(24) ^ 7)
+
+
+def test_an_unsigned_loop_past_the_signed_range(anywhere):
+    w = tw.KernelWriter("unsigned", 1)
+    rounds = w.variable("rounds", 0, dtype="i32")
+    with w.loop("at", w.cast(0, "u32"), w.cast(3_000_000_000, "u32"), 1_000_000_000):
+        w.assign(rounds, rounds + 1)
+    w.store(w.output("out", "i32"), 0, rounds)
+    w.finish().run(1, device=anywhere, out=(result := np.zeros(1, np.int32)))
+    assert result[0] == 3

@@ -5,6 +5,7 @@ import runpy
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +205,18 @@ def test_ctrl_c_ends_busy_and_waiting_lanes():
 def test_the_example(capsys):
     runpy.run_path(Path(__file__).parent.parent / "examples" / "mfma_lanes.py", run_name="__main__")
     assert {"A", "B", "C", "D = A @ B + C", "It equals NumPy's answer."} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_a_lane_that_is_blocked_elsewhere_does_not_hold_back_an_error():
+    release = threading.Event()
+
+    def function(lane):
+        lane.barrier()
+        return release.wait() if lane.id else (time.sleep(0.05), 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        tw.run_lanes(function, lanes=2)
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("lane "):
+            thread.join()

@@ -97,7 +97,7 @@ class KernelWriter:
         self._writer.store(buffer, place, self._scopes.lower(value, "value", buffer.dtype), self._mask(mask))
 
     def barrier(self) -> None:
-        """All threads of the block meet, and then see what the others have stored in shared memory."""
+        """All threads of the block meet, and then see what the others have stored."""
         self._writer.barrier()
 
     # ---- Values

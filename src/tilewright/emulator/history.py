@@ -37,7 +37,7 @@ class Clash(NamedTuple):
 
 
 @dataclass
-class _Read:
+class _Earlier:
     cells: Array
     access: Access
     standing: Array | bool = True
@@ -54,7 +54,9 @@ class History:
         """Written by a thread that has not yet shown that write to the engines."""
         self._write_line, self._earlier_read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
         self._lines: dict[Line, int] = {("", -1): 0}
-        self._reads: list[_Read] = []
+        self._reads: list[_Earlier] = []
+        self._twins: list[_Earlier] = []
+        """Writes of the same bits as a cell's last write, and in no order with it."""
         self._is_read = np.zeros(cells, np.bool_)
         self._claimant = np.full(cells, _NOBODY, np.int32)
         self._written: list[Array] = []
@@ -69,32 +71,46 @@ class History:
 
     def read(self, cells: Array, access: Access, clocks: Clocks, fences: bool) -> Clash | None:
         """`cells` is [party, cell]. With `fences`, an engine sees only what threads have fenced."""
-        if clash := self._after_writes(cells, access, clocks):
-            return clash
+        if np.count_nonzero(unordered := self._unordered(cells, access, clocks)):
+            return self._clash_with_write(cells, access, unordered)
         if fences and access.by_engine and (hidden := self._unfenced[cells]).any():
             advice = "no async fence follows that, so the engine may see older data"
             return self._clash_with_write(cells, access, hidden, advice)
-        self._reads.append(_Read(cells, access))
+        self._reads.append(_Earlier(cells, access))
         self._is_read[cells] = True
         return None
 
     def write(self, cells: Array, access: Access, clocks: Clocks, changes: Array) -> Clash | None:
         """Two writes of the same bits do not race, so `changes` says which cells get new ones."""
-        if clash := self._after_writes(cells, access, clocks, changes) or self._after_reads(cells, access, clocks):
+        unordered = self._unordered(cells, access, clocks)
+        if np.any(unordered & changes):
+            return self._clash_with_write(cells, access, unordered & changes)
+        if clash := self._after_reads(cells, access, clocks) or self._after_twins(cells, access, clocks, changes):
             return clash
-        self.writer[cells], self.epoch[cells] = access.agents[:, None], access.epochs[:, None]
-        self._write_line[cells], self._unfenced[cells] = self._number(access.line), not access.by_engine
+        before = self.writer[cells]
+        self._keep_twins(cells, unordered & (before >= 0), before, self.epoch[cells])
+        self.writer[cells] = np.where(before == EARLIER_BLOCK, before, access.agents[:, None])
+        self.epoch[cells], self._write_line[cells] = access.epochs[:, None], self._number(access.line)
+        self._unfenced[cells], self._is_recent[cells] = not access.by_engine, True
         self._written.append(cells)
-        self._is_recent[cells] = True
+        # Of several parties that write one cell at once, it remembers only one.
+        forgotten = self.writer[cells] != access.agents[:, None]
+        self._keep_twins(cells, forgotten, access.agents[:, None], access.epochs[:, None])
         return None
 
-    def _after_writes(self, cells: Array, access: Access, clocks: Clocks, among: Array | bool = True) -> Clash | None:
-        if not np.count_nonzero(self._is_recent.take(cells)):
-            return None
+    def _keep_twins(self, cells: Array, where: Array, agents: Array, epochs: Array) -> None:
+        if np.any(where):
+            cells, agents, epochs = (np.broadcast_to(each, cells.shape)[where] for each in (cells, agents, epochs))
+            line = self._line(self._write_line[cells[0]])
+            self._twins.append(_Earlier(cells[:, None], Access(agents, agents, epochs, line)))
+
+    def _unordered(self, cells: Array, access: Access, clocks: Clocks) -> Array:
+        """Which of the cells' last writes the access is not sure to follow."""
+        if not np.count_nonzero(recent := self._is_recent.take(cells)):
+            return recent
         writers = self.writer[cells]
-        unordered = (writers >= 0) & (clocks.known[access.threads[:, None], writers] < self.epoch[cells])
-        unordered = (unordered | (writers == EARLIER_BLOCK)) & among
-        return self._clash_with_write(cells, access, unordered) if unordered.any() else None
+        unknown = (writers >= 0) & (clocks.known[access.threads[:, None], writers] < self.epoch[cells])
+        return np.asarray(unknown | (writers == EARLIER_BLOCK))
 
     def _clash_with_write(self, cells: Array, access: Access, where: Array, advice: str = "") -> Clash:
         threads, cells, where = np.broadcast_arrays(access.threads[:, None], cells, where)
@@ -111,21 +127,30 @@ class History:
             return Clash(threads, int(first), "read", np.array([EARLIER_BLOCK]), self._line(lines[lines > 0][0]))
         if not self._is_read[cells].any():
             return None
-        self._claimant[cells] = access.threads[:, None]
-        for read in self._reads:
-            writers = self._claimant[read.cells]
-            if (hit := (writers >= 0) & read.standing).any():
-                agents = read.access.agents[:, None]
-                unordered = hit & (clocks.known[writers, agents] < read.access.epochs[:, None])
-                if unordered.any():
+        self._is_read[cells] = False
+        return self._after(self._reads, "read", cells, access.threads[:, None], clocks)
+
+    def _after_twins(self, cells: Array, access: Access, clocks: Clocks, changes: Array) -> Clash | None:
+        if not self._twins:
+            return None
+        threads = np.broadcast_to(access.threads[:, None], cells.shape)
+        return self._after(self._twins, "written", cells[changes], threads[changes], clocks)
+
+    def _after(self, listed: list[_Earlier], deed: str, cells: Array, threads: Array, clocks: Clocks) -> Clash | None:
+        """Checks a write against a list, and then drops from it what the write covers."""
+        self._claimant[cells] = threads
+        for earlier in listed:
+            writers, agents = self._claimant[earlier.cells], earlier.access.agents[:, None]
+            if (hit := (writers >= 0) & earlier.standing).any():
+                if (unordered := hit & (clocks.known[writers, agents] < earlier.access.epochs[:, None])).any():
                     writers, agents, places = (
-                        each[unordered] for each in np.broadcast_arrays(writers, agents, read.cells)
+                        x[unordered] for x in np.broadcast_arrays(writers, agents, earlier.cells)
                     )
-                    return Clash(writers, int(places[0]), "read", agents, read.access.line)
-                # Whatever follows this write follows that read too.
-                read.standing = read.standing & ~hit
-        self._reads = [read for read in self._reads if np.any(read.standing)]
-        self._claimant[cells], self._is_read[cells] = _NOBODY, False
+                    return Clash(writers, int(places[0]), deed, agents, earlier.access.line)
+                # Whatever follows this write follows that access too.
+                earlier.standing = earlier.standing & ~hit
+        listed[:] = [earlier for earlier in listed if np.any(earlier.standing)]
+        self._claimant[cells] = _NOBODY
         return None
 
     def fence(self, threads: Array, clocks: Clocks) -> None:
@@ -139,7 +164,7 @@ class History:
         """Forgets what threads have finished doing, once all who can reach this memory have met."""
         self._is_recent = (self.writer >= threads) | (self.epoch == NEVER)
         self._reads, self._written = [read for read in self._reads if read.access.by_engine], []
-        self._is_read[:] = False
+        self._is_read[:], self._twins = False, []
         for read in self._reads:
             self._is_read[read.cells] = True
 
@@ -148,4 +173,4 @@ class History:
             self.writer[cells] = EARLIER_BLOCK
         for read in self._reads:
             self._earlier_read_line[read.cells], self._is_read[read.cells] = self._number(read.access.line), False
-        self._reads, self._written = [], []
+        self._reads, self._twins, self._written = [], [], []

@@ -9,6 +9,8 @@ from tilewright.emulator.rules import RULES, meetings
 from tilewright.emulator.team import Ban, Team
 from tilewright.ir import nodes as ir
 
+_MOST_ROUNDS = 1 << 20
+
 
 def run_grid(grid: Grid) -> None:
     """Runs one cluster after another. Raises KernelError at the first fault."""
@@ -77,6 +79,9 @@ def _where(team: Team, condition: Array, body: ir.Block) -> Run:
 
 def _loop(team: Team, loop: ir.For) -> Run:
     counter, running = team.evaluate(loop.start), team.active
+    rounds = (team.evaluate(loop.stop) - counter.astype(np.float64)) / np.maximum(team.evaluate(loop.step), 1)
+    if (endless := running & (rounds > _MOST_ROUNDS)[:, 0]).any():
+        raise FaultError("too much to emulate", team.threads[endless], f"loop more than {_MOST_ROUNDS:,} times")
     while (running := running & (counter < team.evaluate(loop.stop))[:, 0]).any():
         team.variables[loop.var.name] = counter
         yield from _where(team, running, loop.body)

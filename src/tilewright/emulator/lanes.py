@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import operator
 import sys
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -19,11 +19,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.emulator.faults import Array, Line, at, quoted
+from tilewright.emulator.faults import Array, Line, at, list_lanes, quoted
 from tilewright.errors import KernelError
 from tilewright.isa.matrix import MatrixInstruction
 
 _MOST_LANES = 1024
+_GRACE_SECONDS = 2
 _Result = TypeVar("_Result")
 
 
@@ -111,12 +112,6 @@ def _slots(instruction: MatrixInstruction, name: str, given: ArrayLike) -> Array
     return np.broadcast_to(values, shape).astype(np.float64)
 
 
-def _name(lanes: list[int]) -> str:
-    runs = [[lane for _, lane in run] for _, run in itertools.groupby(enumerate(lanes), lambda x: x[1] - x[0])]
-    ranges = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"lane{'s' * (len(lanes) > 1)} {', '.join(ranges)}"
-
-
 class _Run:
     def __init__(self, function: Callable[[Lane], object], count: int) -> None:
         self.inbox: _Inbox = SimpleQueue()
@@ -159,7 +154,7 @@ class _Run:
         try:
             replies = _product(instruction, operands[::-1]) if instruction else [None] * size
         except ValueError as error:
-            fault = f"{_name(list(group))} pass a wrong {error}"
+            fault = f"{list_lanes(group)} pass a wrong {error}"
             raise KernelError(f"{at(latest.line)}: {fault}{quoted(latest.line)}") from None
         for lane, reply in zip(group, replies, strict=True):
             del self.stopped[lane]
@@ -173,7 +168,9 @@ class _Run:
                 collective = state.instruction.name if state.instruction else "a barrier"
                 place = f"waiting at {collective}, {at(state.line)}{quoted(state.line)}"
             places.setdefault(place, []).append(number)
-        return "deadlock: the lanes never meet" + "".join(f"\n  {_name(who)}: {place}" for place, who in places.items())
+        return "deadlock: the lanes never meet" + "".join(
+            f"\n  {list_lanes(who)}: {place}" for place, who in places.items()
+        )
 
     def end(self) -> None:
         """A lane that is still busy may never come to a collective, so it is interrupted, as by Ctrl-C."""
@@ -182,9 +179,11 @@ class _Run:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(_Abandoned))
             lane._is_abandoned = True
             lane._replies.put(None)
+        # One that is blocked outside Python ends when that call returns, and is not waited for.
+        deadline = time.monotonic() + _GRACE_SECONDS
         for thread in self.threads:
             if thread.is_alive():
-                thread.join()
+                thread.join(max(0, deadline - time.monotonic()))
 
 
 def _product(instruction: MatrixInstruction, operands: list[tuple[Array, ...]]) -> list[Any]:

@@ -41,3 +41,9 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "fma": fused_multiply_add,
     "select": np.where,
 }
+
+PARTIAL: dict[str, tuple[Callable[[Array], Array], str]] = {
+    **dict.fromkeys(("div", "rem"), (lambda y: y == 0, "divide an integer by zero")),
+    **dict.fromkeys(("shl", "shr"), (lambda y: (y < 0) | (y >= 8 * y.itemsize), "shift by a count outside the type")),
+}
+"""The integer operations that some second arguments leave undefined, so that devices differ or crash."""

@@ -11,7 +11,7 @@ from tilewright.emulator.cluster import Block, Cluster
 from tilewright.emulator.faults import Array, FaultError, Line
 from tilewright.emulator.history import Access
 from tilewright.emulator.memory import Region, Tensor
-from tilewright.emulator.operations import OPERATIONS
+from tilewright.emulator.operations import OPERATIONS, PARTIAL
 from tilewright.ir import nodes as ir
 
 
@@ -74,6 +74,10 @@ class Team:
         args = [self.evaluate(arg) for arg in expr.args]
         if expr.name in ("cast", "bitcast"):
             return args[0].astype(dtype) if expr.name == "cast" else args[0].view(dtype)
+        if expr.name in PARTIAL and expr.type.dtype.is_integer:
+            is_undefined, deed = PARTIAL[expr.name]
+            if np.count_nonzero(wrong := is_undefined(args[1]).any(axis=1) & self.active):
+                raise FaultError("undefined arithmetic", self.threads[wrong], deed)
         return OPERATIONS[expr.name](*args)
 
     def _launch_value(self, name: str) -> Array | int:

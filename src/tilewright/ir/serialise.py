@@ -58,12 +58,12 @@ class _Serialiser:
         self.threads, self.scratch_end = kernel.threads, kernel.shared_bytes
         self.scratch: dict[ir.Var, ir.Buffer] = {}
         self.names = {each.name for each in kernel.parameters + kernel.shared + tuple(_declared(kernel.body))}
-        counters = (each.var for each in ir.walk(kernel.body) if isinstance(each, ir.For) and _has_barrier(each))
-        self.uniform = {*kernel.parameters, *counters}
+        self.uniform = set(kernel.parameters)
 
     def block(self, block: ir.Block) -> ir.Block:
         """Works backward, so that it is known at a declaration whether a later stretch needs the value."""
         serial: ir.Block = ()
+        block = tuple(itertools.chain.from_iterable(map(self._with_own_counters, block)))
         for meets, group in itertools.groupby(reversed(block), _has_barrier):
             if meets:
                 for statement in group:
@@ -71,6 +71,18 @@ class _Serialiser:
             else:
                 serial = self._stretch(tuple(group)[::-1]) + serial
         return serial
+
+    def _with_own_counters(self, loop: ir.Statement) -> ir.Block:
+        """Around a barrier all threads make as many rounds, but they may count them differently."""
+        if not (isinstance(loop, ir.For) and _has_barrier(loop)):
+            return (loop,)
+        if isinstance(loop.start, ir.Const) and isinstance(loop.step, ir.Const):
+            self.uniform.add(loop.var)
+            return (loop,)
+        var = loop.var
+        own, rounds = ir.Var(var.type, self._fresh(f"next_{var.name}"), True), ir.Var(var.type, self._fresh("round"))
+        body = (ir.Let(var, own), *loop.body, ir.Assign(own, ir.Op(var.type, "add", (var, loop.step))))
+        return ir.Let(own, loop.start), replace(loop, var=rounds, body=body)
 
     def _around_barrier(self, statement: ir.Statement) -> ir.Block:
         if isinstance(statement, ir.For):

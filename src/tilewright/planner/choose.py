@@ -72,4 +72,6 @@ def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedu
     if not chosen:
         names = ", ".join(map(repr, [family.family for family in present] + list(presets)))
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
+    if problem.k == 0 and chosen in ([Hopper], [Mma]):  # Matrix cores have no part in an epilogue alone.
+        chosen = [Direct]
     return [schedule for family in chosen for schedule in family.candidates(problem, target)]

@@ -164,10 +164,11 @@ class _LlvmPrinter:
         self._do(f"br label %{name}.before\n{name}.before:\n  br label %{name}.test\n{name}.test:")
         counter = self._emit(f"phi {kind} [{start}, %{name}.before], [%{name}.next, %{name}.step]", name)
         self._values[name] = counter
-        more = self._emit(f"icmp {'u' if loop.var.type.dtype.kind == 'uint' else 's'}lt {kind} {counter}, {stop}")
+        sign = "u" if loop.var.type.dtype.kind == "uint" else "s"
+        more = self._emit(f"icmp {sign}lt {kind} {counter}, {stop}")
         self._do(f"br i1 {more}, label %{name}.body, label %{name}.done\n{name}.body:")
         self._block(loop.body)
-        self._do(f"br label %{name}.step\n{name}.step:\n  %{name}.next = add nsw {kind} {counter}, {step}")
+        self._do(f"br label %{name}.step\n{name}.step:\n  %{name}.next = add n{sign}w {kind} {counter}, {step}")
         self._do(f"br label %{name}.test, !llvm.loop !{node}\n{name}.done:")
 
     def _branch(self, branch: ir.If) -> None:

@@ -191,6 +191,9 @@ class _WgslPrinter(CStylePrinter):
         return storage if element.row is None else replace(storage, name=f"{storage.name}[{self.whole(element.row)}]")
 
     def _index(self, element: ir.Element) -> str:
+        index, length = element.index, element.buffer.length
+        if length and isinstance(index, ir.Const) and not 0 <= index.value < length:
+            return "0u"  # It must be masked off, but WGSL refuses even that.
         base = f"args.{element.buffer.name}_base + " if element.buffer.space == "global" else ""
         return f"u32({base}{self.operand(element.index, 0, 12)})"
 

@@ -28,7 +28,7 @@ def open_device(arch: str) -> "EmulatedDevice":
 class EmulatedDevice(BufferDevice):
     target: GpuTarget
     largest_buffer = 256 << 20
-    most_multiply_adds = 1 << 30
+    most_multiply_adds = 1 << 29
     reuses_buffers = False
 
     def __init__(self, target: GpuTarget, name: str) -> None:
