@@ -1,6 +1,7 @@
 """What the CPU schedules share: the cost of threads, and the loop from sums in scratch to the output."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewright.layout import COLUMNS, ROWS, Layout
 from tilewright.schedules.output import Output
@@ -15,10 +16,24 @@ TASK_CYCLES = 400
 _CYCLES_WORTH_A_THREAD = 15_000
 
 
-def makespan(tasks: int, threads: int, cycles_each: float) -> float:
-    """Among many threads some are always slowed, and the rest end by waiting for them. Small tasks shorten that."""
-    straggling = min(1.5, max(0, threads - 2) / 8)
-    return (ceil_div(tasks, threads) + straggling) * cycles_each
+class Tasks(NamedTuple):
+    """One way to share out the result, as rectangles. Of several, the least is the best."""
+
+    finish: float
+    """When the last thread should be done, in cycles, with the waiting that only tells cuts apart."""
+    cycles: float
+    """The same on an even, quiet machine, by which families are compared."""
+    rows: int
+    columns: int
+    blocks: int
+    threads: int
+
+    @staticmethod
+    def of(rows: int, columns: int, blocks: int, threads: int, cycles_each: float, waits_each: float = 0) -> "Tasks":
+        # Among many threads some are always slowed, and the rest end by waiting for them. Small tasks shorten that.
+        rounds, straggling = ceil_div(blocks, threads), min(1.5, max(0, threads - 2) / 8)
+        finish = (rounds + straggling) * (cycles_each + waits_each)
+        return Tasks(finish, rounds * cycles_each, rows, columns, blocks, min(threads, blocks))
 
 
 def useful_threads(cycles: float, target: CpuTarget) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 from tilewright.ir.nodes import Kernel
 from tilewright.ir.types import I64
@@ -21,8 +21,8 @@ from tilewright.schedules.cpu.common import (
     CYCLES_PER_SECOND,
     LINE_BYTES,
     TASK_CYCLES,
+    Tasks,
     finish_rows,
-    makespan,
     useful_threads,
 )
 from tilewright.schedules.cpu.pack import pack
@@ -35,18 +35,11 @@ from tilewright.writer.values import Value, ceil_div, constant, maximum, minimum
 
 _PARTIAL_SUM_BYTES = 2 << 20
 """Each thread's room for sums between blocks of K, which bounds a task's area."""
-_PACK_CYCLES_PER_BYTE = 1 / 10
+_PACK_CYCLES_PER_BYTE = 1 / 4
+"""Between the 0.17 measured from the level-3 cache and the 0.34 from memory."""
 _HEIGHTS = 3
 """The microkernel also comes in lower versions, for the last rows of a task."""
 _MOST_PACKED_BYTES = 512 << 10
-
-
-class _Tasks(NamedTuple):
-    cycles: float
-    rows: int
-    columns: int
-    blocks: int
-    threads: int
 
 
 @dataclass(frozen=True)
@@ -89,7 +82,7 @@ class Packed(Schedule[CpuTarget]):
         arguments = problem.arguments() | {"task_rows": tasks.rows, "task_columns": tasks.columns}
         return Program(problem.slots, (Launch(kernel, tasks.blocks, arguments, tasks.threads),))
 
-    def _tasks(self, problem: Problem, target: CpuTarget) -> _Tasks:
+    def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         """The cut into rectangles that should finish first: few enough to pack little, enough to share evenly."""
         m, n, k, size = problem.m, problem.n, problem.k, sum_type(problem.acc).size
         products, lanes = len(problem.bs), target.vector_bytes // size
@@ -110,8 +103,7 @@ class Packed(Schedule[CpuTarget]):
             for down in range(fewest_down, min(ceil_div(m, self.rows), fewest_down + threads) + 1):
                 rows = ceil_div(m, down * self.grain) * self.grain
                 count = problem.batches * ceil_div(m, rows) * ceil_div(n, columns)
-                total = makespan(count, threads, cycles(rows, columns))
-                options.append(_Tasks(total, rows, columns, count, min(threads, count)))
+                options.append(Tasks.of(rows, columns, count, threads, cycles(rows, columns)))
         return min(options)
 
 

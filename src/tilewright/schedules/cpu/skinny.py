@@ -11,7 +11,7 @@ from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Problem, Signature
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, MOST_BLOCKS, Schedule
-from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, TASK_CYCLES, finish_rows, makespan, useful_threads
+from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, TASK_CYCLES, Tasks, finish_rows, useful_threads
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
@@ -24,8 +24,8 @@ _WIDEST_TASK = 4096
 _TASK_GRAIN = 16
 _REGISTERS = 8
 """Each inner loop keeps this many vectors live, shared between rows of A and streams through B."""
-_STREAM_CYCLES_PER_BYTE = 1 / 12
-_PIECE_CYCLES = 24
+_STREAM_CYCLES_PER_BYTE = 1 / 5
+_PIECE_CYCLES = 160
 
 
 @dataclass(frozen=True)
@@ -45,31 +45,30 @@ class Skinny(Schedule[CpuTarget]):
         return "it would need too many tasks" if problem.batches * problem.m * problem.n > MOST_BLOCKS else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
-        return self._tasks(problem.widened, target)[0] / CYCLES_PER_SECOND
+        return self._tasks(problem.widened, target).cycles / CYCLES_PER_SECOND
 
     def program(self, problem: Problem, target: CpuTarget) -> Program:
         problem = problem.widened
-        _, columns, count, threads = self._tasks(problem, target)
+        *_, columns, count, threads = self._tasks(problem, target)
         kernel = _kernel(self, problem.signature(alignment_matters=False), target)
         return Program(
             problem.slots, (Launch(kernel, count, problem.arguments() | {"task_columns": columns}, threads),)
         )
 
-    def _tasks(self, problem: Problem, target: CpuTarget) -> tuple[float, int, int, int]:
-        """The expected cycles, a task's columns, the number of tasks and the number of threads."""
+    def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         size = sum_type(problem.acc).size
         per_byte = max(_STREAM_CYCLES_PER_BYTE, self.rows / target.vector_bytes) + self.rows / 1000
         per_column = len(problem.bs) * (problem.k * size * per_byte + 2 * self.rows)
         passes = problem.batches * ceil_div(problem.m, self.rows)
         threads = useful_threads(passes * (problem.n * per_column + TASK_CYCLES), target)
         # Contiguous rows are cut into a piece for each task, and each piece starts with a wait for memory.
-        setup = TASK_CYCLES + problem.k * _PIECE_CYCLES * (problem.bs[0].contiguous_axis != ROWS)
+        waits = problem.k * _PIECE_CYCLES * (problem.bs[0].contiguous_axis != ROWS)
         fewest, options = ceil_div(ceil_div(problem.n, _WIDEST_TASK) * passes, threads), []
         for each in (fewest, 2 * fewest, 4 * fewest, 8 * fewest):
             columns = ceil_div(problem.n, each * threads // passes * _TASK_GRAIN) * _TASK_GRAIN
             count = passes * ceil_div(problem.n, columns)
-            cycles = makespan(count, threads, min(columns, problem.n) * per_column + setup)
-            options.append((cycles, columns, count, min(threads, count)))
+            cycles = min(columns, problem.n) * per_column + TASK_CYCLES
+            options.append(Tasks.of(self.rows, columns, count, threads, cycles, waits))
         return min(options)
 
 

@@ -12,7 +12,6 @@ from tilewright.writer.values import Value, join, select
 
 _TRADED = Layout((Digit(COLUMNS, 2, 8), Digit(COLUMNS, 2, 4), Digit(ROWS, 8, 1)), (Digit(ROWS, 2, 8),), run=4)
 """Two of NVIDIA's 16×8 results side by side, after neighbouring lanes have traded half of each."""
-TRADE = True
 
 
 def finish(
@@ -21,7 +20,7 @@ def finish(
     """`sums` has each product's result for each place in the warp's grid of instructions."""
     w, layout = output.gemm.w, instruction.fragments["d"].tile_layout
     narrow = any(form.dtype.size <= 2 and form.vector > 1 for form in output.gemm.signature.outputs)
-    trades = TRADE and narrow and instruction.arch.startswith("sm_") and instruction.acc_dtype.itemsize == 4
+    trades = narrow and instruction.arch.startswith("sm_") and instruction.acc_dtype.itemsize == 4
     if trades:
         w.comment("Neighbouring lanes trade halves first, so that stores fill whole sectors.")
     output = output.at(*(_TRADED if trades else layout).origin(lane))
