@@ -135,6 +135,12 @@ def test_nvidias_matrix_core_kernels_have_no_bank_conflict():
         assert {each.excess for each in traffic.lines if each.space == "shared"} == {1}
 
 
+def test_padded_copies_must_stay_within_reach():
+    device = Altered(replace(opencl_target("sm_90"), reach_bytes=1 << 20))
+    with pytest.raises(ValueError, match="padded copies"):
+        tw.plan(*factors(4096, 16, 3, F16), device=device, schedule="mma")
+
+
 # ---- OpenCL's self-check
 
 

@@ -40,6 +40,13 @@ def with_repacked_factors(
     return problem.with_matrices(matrices), launches, workspace
 
 
+def copy_bytes(matrix: Matrix, batch: tuple[int, ...], axis: int) -> int:
+    """The size of its copy, with lines along `axis`."""
+    matrices = prod(extent for extent, stride in zip(batch, matrix.batch_strides, strict=True) if stride)
+    line = ceil_div(matrix.shape[axis] * matrix.dtype.size, _LINE_BYTES) * _LINE_BYTES
+    return matrices * matrix.shape[1 - axis] * line
+
+
 def _repack(
     matrix: Matrix, batch: tuple[int, ...], axis: int, offset: int, target: GpuTarget
 ) -> tuple[Matrix, Launch, int]:
@@ -52,7 +59,7 @@ def _repack(
     batch_strides = tuple(
         prod(distinct[place + 1 :]) * rows * pitch * (extent > 1) for place, extent in enumerate(distinct)
     )
-    size_in_all = prod(distinct) * rows * pitch * size
+    size_in_all = copy_bytes(matrix, batch, axis)
     base = Slot(WORKSPACE, offset, reach=(0, size_in_all))
     copy = Matrix(matrix.name, matrix.dtype, source.shape, (pitch, 1), batch_strides, base)
     old, new = replace(source, name="source"), replace(copy, name="copy")

@@ -14,7 +14,7 @@ from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.mma.config import Tiling
 from tilewright.schedules.mma.kernel import mma_kernel
 from tilewright.schedules.portable.costs import launch_seconds
-from tilewright.schedules.repack import nearest_axis, with_repacked_factors
+from tilewright.schedules.repack import copy_bytes, nearest_axis, with_repacked_factors
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -73,8 +73,8 @@ class Mma(Tiling, Schedule[GpuTarget]):
         if problem.k == 0 or max(problem.m, problem.n, problem.k) > 2**30:
             return "K must not be empty, and M, N and K must be at most 2^30"
         reaches = [each.reach(problem.batch) for each in (problem.a, *problem.bs)]
-        if max(end - first for first, end in reaches) > target.reach_bytes // 4:
-            return "its factors stretch further than one launch can address"
+        if max(end - first for first, end in reaches) + _copied_bytes(problem) > target.reach_bytes // 4:
+            return "its factors, or their padded copies, stretch further than one launch can address"
         if (needed := self.stages * self._step_bytes(problem)) > target.shared_bytes:
             return f"it needs {needed:,} bytes of shared memory, and the device has {target.shared_bytes:,}"
         return None
@@ -91,14 +91,13 @@ class Mma(Tiling, Schedule[GpuTarget]):
         cycles = results * (steps * self.tile_k / _RATES[problem.a.dtype.size] + (4 + problem.epilogue.work) / 64)
         # Most of what a block streams comes from the level-2 cache, at twice the rate of memory.
         streamed, round_trips = steps * self._step_bytes(problem) / 2, 2 + steps / self.stages
-        return launch_seconds(target, self._blocks(problem), threads, cycles * 128 / threads, round_trips, streamed)
+        seconds = launch_seconds(target, self._blocks(problem), threads, cycles * 128 / threads, round_trips, streamed)
+        if copied := _copied_bytes(problem):
+            seconds += launch_seconds(target, target.multiprocessors, threads, 0, 2, copied / target.multiprocessors)
+        return seconds
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        factors = (problem.a, *problem.bs)
-        # Bytes cannot be transposed on their way out of shared memory.
-        along_k = [COLUMNS] + [ROWS] * len(problem.bs)
-        axes = along_k if problem.a.dtype.size == 1 else list(map(nearest_axis, factors))
-        problem, launches, workspace = with_repacked_factors(problem, axes, _moves_as_vectors, target)
+        problem, launches, workspace = with_repacked_factors(problem, _axes(problem), _moves_as_vectors, target)
 
         # A repacked line ends in zeros, up to a whole vector.
         signature, vector = problem.signature(alignment_matters=True), VECTOR_BYTES // problem.a.dtype.size
@@ -107,6 +106,17 @@ class Mma(Tiling, Schedule[GpuTarget]):
         return Program(
             problem.slots, (*launches, Launch(kernel, self._blocks(problem), problem.arguments())), workspace
         )
+
+
+def _axes(problem: Problem) -> list[int]:
+    """Along which each factor must be contiguous. Bytes cannot be transposed on their way out of shared memory."""
+    along_k = [COLUMNS] + [ROWS] * len(problem.bs)
+    return along_k if problem.a.dtype.size == 1 else [nearest_axis(each) for each in (problem.a, *problem.bs)]
+
+
+def _copied_bytes(problem: Problem) -> int:
+    factors = zip((problem.a, *problem.bs), _axes(problem), strict=True)
+    return sum(copy_bytes(each, problem.batch, axis) for each, axis in factors if not _moves_as_vectors(each, axis))
 
 
 def _moves_as_vectors(matrix: Matrix, axis: int) -> bool:
