@@ -115,4 +115,6 @@ def test_a_serialised_wgmma_would_be_noticed():
 def test_ptxas_wants_a_fence_before_every_group_as_the_emulator_does():
     work = problem(BF16)
     source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
-    assert re.search(r"C75\d\d", compile_cuda("".join(source.rsplit("wgmma_fence();", 1)), H100.name).log)
+    without = "".join(source.rsplit("wgmma_fence();", 1))
+    assert without != source
+    assert compile_cuda(without, H100.name).cubin == compile_cuda(source, H100.name).cubin  # It puts the fence back.
