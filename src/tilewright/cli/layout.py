@@ -10,7 +10,7 @@ from tilewright.cli.charts import Chart, chart, print_charts, registers_of
 from tilewright.cli.display import print_json, print_table
 from tilewright.cli.options import AsJson
 from tilewright.cli.svg import draw_svg
-from tilewright.isa.matrix import MatrixInstruction
+from tilewright.isa.matrix import MatrixInstruction, fragment_name
 from tilewright.isa.table import ARCHITECTURES, architecture, instruction, instructions
 
 
@@ -31,7 +31,7 @@ def layout(
     found = _find(name, archs)
     if operand is not None and operand.lower() not in ("a", "b", "c", "d"):
         raise ValueError(f"--operand: expected a, b or d, but got {operand!r}")
-    charts = [chart(found, each) for each in (operand.lower().replace("c", "d") if operand else found.fragments)]
+    charts = [chart(found, each) for each in (fragment_name(operand.lower()) if operand else found.fragments)]
     if svg:
         svg.write_text(draw_svg(found, charts), encoding="utf-8")
     if as_json:

@@ -1,12 +1,8 @@
 """Between the slots of a matrix instruction and its registers, where narrow elements share a word."""
 
-import operator
-from collections.abc import Sequence
-from functools import reduce
-
-from tilewright.ir.types import DTYPES, U8, U32, UNSIGNED, DType
+from tilewright.ir.types import DTYPES, U8, UNSIGNED, DType
 from tilewright.isa.matrix import Fragment
-from tilewright.writer.values import Value, join
+from tilewright.writer.values import Value
 
 
 def slot_dtype(fragment: Fragment) -> DType:
@@ -14,16 +10,8 @@ def slot_dtype(fragment: Fragment) -> DType:
     return next((dtype for dtype in DTYPES if dtype.numpy == fragment.dtype), U8)
 
 
-def pack(slots: Sequence[Value]) -> Value:
-    bits = slots[0].dtype.bits
-    if bits >= 32:
-        return join(slots)
-    each_word = 32 // bits
-    fields = [slot.bitcast(UNSIGNED[bits]).cast(U32) << at % each_word * bits for at, slot in enumerate(slots)]
-    return join([reduce(operator.or_, fields[at : at + each_word]) for at in range(0, len(fields), each_word)])
-
-
 def unpack(registers: Value, dtype: DType) -> list[Value]:
+    """The inverse of `pack_words`."""
     words = [registers[lane] for lane in range(registers.lanes)]
     if dtype.bits >= 32:
         return words

@@ -8,17 +8,17 @@ from typing import Any
 
 from tilewright.custom.arguments import whole_number
 from tilewright.custom.kernel import Kernel
-from tilewright.custom.slots import pack, slot_dtype, unpack
+from tilewright.custom.slots import slot_dtype, unpack
 from tilewright.custom.text import Names, one_line
 from tilewright.custom.values import Operand, Scopes, Value, check_vector, common_dtype
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BOOL, F64, I32, DType, Type, as_dtype
-from tilewright.isa.matrix import MatrixInstruction
+from tilewright.isa.matrix import MatrixInstruction, fragment_name
 from tilewright.layout import position
 from tilewright.target import CpuTarget
 from tilewright.writer import values as inner
-from tilewright.writer.convert import convert
+from tilewright.writer.convert import convert, pack_words
 from tilewright.writer.kernel import KernelWriter as InnerWriter
 
 _ANY_DEVICE = CpuTarget("any", vector_bytes=16, vector_registers=16, l2_bytes=0, threads=1, native_floats=())
@@ -193,7 +193,7 @@ class KernelWriter:
         self._check_instruction(instruction)
         offsets = instruction.layout(operand)[0].tolist()
         lane = self._writer.thread_id % instruction.lanes
-        origin = position(instruction.fragments[operand.replace("c", "d")].lanes, lane)
+        origin = position(instruction.fragments[fragment_name(operand)].lanes, lane)
         row, column = (
             self._writer.let(f"{operand}_{axis}", inner.constant(0, I32) + part)
             for axis, part in zip(("row", "column"), origin, strict=True)
@@ -258,9 +258,9 @@ class KernelWriter:
             raise ValueError(f"instruction: {name} needs whole waves of {lanes} lanes, but a block has {threads}")
 
     def _registers(self, instruction: MatrixInstruction, name: str, given: Operand) -> inner.Value:
-        fragment = instruction.fragments[name.replace("c", "d")]
+        fragment = instruction.fragments[fragment_name(name)]
         repeats = fragment.size if name == "c" else 1
         slots = list(given) if isinstance(given, list | tuple) else [given] * repeats
         if len(slots) != fragment.size:
             raise ValueError(f"{name}: {instruction.name} takes {fragment.size} slots, but got {len(slots)}")
-        return pack([self._scopes.scalar(slot, name, slot_dtype(fragment)) for slot in slots])
+        return pack_words(inner.join([self._scopes.scalar(slot, name, slot_dtype(fragment)) for slot in slots]))

@@ -100,7 +100,7 @@ def _move(team: Team, statement: ir.Load | ir.Store) -> None:
         loaded = np.zeros((0, lanes), dtype.numpy)
         if len(team.acting):
             loaded = team.load(team.place(statement.source), lanes, team.acting)
-        team.variables[statement.var.name] = loaded if team.is_whole else team.spread(loaded, team.active)
+        team.variables[statement.var.name] = team.spread(loaded)
     elif len(team.acting):
         team.store(team.place(statement.target), team.each(statement.value), team.acting)
     if statement.mask is not None:
@@ -111,7 +111,7 @@ def _call(team: Team, call: ir.Call) -> Run:
     instruction = call.instruction
     if instruction.scope != "thread":
         size = ir.WARPGROUP_THREADS if instruction.scope == "warpgroup" else team.warp_lanes
-        team.groups(size, "divergent instruction", instruction.name)
+        team.require_whole_groups(size, instruction.name)
     name, *constants = instruction.effect
     yield from RULES[name](team, *constants, *call.args) or ()
 

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from tilewright.emulator.faults import Array, Line, at, list_lanes, quoted
 from tilewright.errors import KernelError
-from tilewright.isa.matrix import MatrixInstruction
+from tilewright.isa.matrix import MatrixInstruction, fragment_name
 
 _MOST_LANES = 1024
 _GRACE_SECONDS = 2
@@ -103,7 +103,7 @@ def _callers_line() -> Line:
 
 def _slots(instruction: MatrixInstruction, name: str, given: ArrayLike) -> Array:
     """A copy in f64, which holds every instruction's types, so that lanes may differ in theirs."""
-    fragment, values = instruction.fragments.get(name.replace("c", "d")), np.asarray(given)
+    fragment, values = instruction.fragments.get(fragment_name(name)), np.asarray(given)
     shape = (instruction.k, instruction.n) if fragment is None else (fragment.size,)
     if not np.can_cast(values.dtype, np.float64):
         raise TypeError(f"{name}: {instruction.name} takes real numbers, but got {values.dtype}")

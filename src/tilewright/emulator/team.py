@@ -114,12 +114,14 @@ class Team:
 
     def give(self, var: ir.Argument, values: Array) -> None:
         """`assign`, with a row for each active thread."""
-        self.assign(var, values if self.is_whole else self.spread(values, self.active))
+        self.assign(var, self.spread(values))
 
-    @staticmethod
-    def spread(values: Array, rows: Array) -> Array:
-        whole = np.zeros((len(rows), values.shape[1]), values.dtype)
-        whole[rows] = values
+    def spread(self, values: Array) -> Array:
+        """From a row for each active thread to one for each of the team, with zeros for the rest."""
+        if self.is_whole:
+            return values
+        whole = np.zeros((len(self.active), values.shape[1]), values.dtype)
+        whole[self.active] = values
         return whole
 
     # ---- Memory
@@ -170,11 +172,10 @@ class Team:
 
     # ---- Acting together
 
-    def groups(self, size: int, kind: str, what: str) -> Array:
-        """The active threads as [group, thread], if each group of `size` takes part wholly or not at all."""
+    def require_whole_groups(self, size: int, what: str) -> None:
+        """Each group of `size` threads must take part wholly or not at all."""
         groups = self.threads // size
         absent = np.isin(groups, groups[self.active]) & ~self.active
         if absent.any() or len(self.acting) % size:
             others = self.cluster.parties.name(self.threads[absent]) if absent.any() else f"the rest of their {size}"
-            raise FaultError(kind, self.acting, f"reach {what} without {others}")
-        return self.acting.reshape(-1, size)
+            raise FaultError("divergent instruction", self.acting, f"reach {what} without {others}")

@@ -17,6 +17,11 @@ from tilewright.isa.arithmetic import Rule
 from tilewright.layout import COLUMNS, Digit, Layout, position
 
 
+def fragment_name(operand: str) -> str:
+    """The sums go in as c and come out as d, in one layout."""
+    return "d" if operand == "c" else operand
+
+
 @dataclass(frozen=True)
 class Fragment:
     """One operand in registers. An element's position is the sum of its lane's part and its slot's."""
@@ -130,7 +135,7 @@ class MatrixInstruction:
             raise ValueError(f'operand must be "a", "b", "c" or "d", but is {operand!r}')
         if operand == "b" and operand not in self.fragments:
             raise ValueError(f"{self.name} reads b from shared memory, so no lane holds it")
-        return self.fragments[operand.replace("c", "d")].places.copy()
+        return self.fragments[fragment_name(operand)].places.copy()
 
     def __call__(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> NDArray[Any]:
         """Takes and gives arrays [lane, slot]. A b that is read from shared memory is a plain k×n matrix.
@@ -144,7 +149,7 @@ class MatrixInstruction:
             return sums.scatter(self.rule(*matrices))
 
     def _matrix(self, name: str, given: ArrayLike) -> NDArray[Any]:
-        fragment, values = self.fragments.get(name.replace("c", "d")), np.asarray(given)
+        fragment, values = self.fragments.get(fragment_name(name)), np.asarray(given)
         shape = (self.k, self.n) if fragment is None else fragment.places.shape[:2]
         dtype = self.dtype if fragment is None else fragment.dtype
         if not np.can_cast(values.dtype, np.float64):
@@ -163,7 +168,7 @@ class MatrixInstruction:
 
     def copies_fault(self, name: str, slots: NDArray[Any]) -> str | None:
         """What is wrong, if lanes that must hold the same elements do not."""
-        fragment = self.fragments[name.replace("c", "d")]
+        fragment = self.fragments[fragment_name(name)]
         if fragment.is_replicated and fragment.scatter(fragment.gather(slots)).tobytes() != slots.tobytes():
             return f"{name}: {self.name} needs both halves of the wave to hold the same values"
         return None

@@ -37,7 +37,7 @@ class EmulatedDevice(BufferDevice):
         self.description = f"{target.name}, emulated, {target.multiprocessors} multiprocessors"
 
     def source(self, kernel: ir.Kernel) -> str:
-        return PRINTERS[self.target.api.replace("webgpu", "wgsl")](kernel)
+        return PRINTERS[self.target.api](kernel)
 
     def create_buffer(self, size: int) -> Storage:
         return Storage(size)
