@@ -21,7 +21,7 @@ from tilewright.target import H100, cuda_target
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
-A100, T4 = cuda_target(80, 108, 163 << 10), cuda_target(75, 40, 64 << 10)
+A100, T4 = cuda_target(80, 108, 163 << 10, 2e12), cuda_target(75, 40, 64 << 10, 3e11)
 
 
 def faults(kernel, target):

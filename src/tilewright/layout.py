@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -16,6 +17,10 @@ def span(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[i
         return 0, 0
     reaches = [(extent - 1) * stride * size for extent, stride in zip(shape, strides, strict=True)]
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + size
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Digit(NamedTuple):

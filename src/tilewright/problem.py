@@ -126,6 +126,10 @@ class Problem:
     epilogue: Epilogue
     slots: tuple[str, ...]
     """The names of the addresses and scalars that each call supplies, in order."""
+    precision: str = "full"
+    """How much less than IEEE products f32 factors may be given."""
+    workspace_taken: int = 0
+    """The bytes at the start of the workspace that are not its own, if it is part of a larger product."""
 
     @property
     def m(self) -> int:

@@ -41,6 +41,8 @@ class GpuTarget:
     api: Literal["cuda", "hip", "opencl", "webgpu"]
     device_class: DeviceClass = "discrete"
     multiprocessors: int = 16
+    memory_bandwidth: float = 4e11
+    """In bytes a second, by the data sheet."""
     shared_bytes: int = 16 << 10
     """The most that one block may use."""
     most_threads: int = 256
@@ -117,11 +119,12 @@ def amd_matrix_cores(name: str) -> str:
     return next((architecture for start, architecture in generations.items() if start in name), "")
 
 
-def cuda_target(capability: int, multiprocessors: int, shared_bytes: int) -> GpuTarget:
+def cuda_target(capability: int, multiprocessors: int, shared_bytes: int, memory_bandwidth: float) -> GpuTarget:
     return GpuTarget(
         name="sm_90a" if capability == 90 else f"sm_{capability}",
         api="cuda",
         multiprocessors=multiprocessors,
+        memory_bandwidth=memory_bandwidth,
         shared_bytes=shared_bytes,
         most_threads=1024,
         most_blocks=2**31 - 1,
@@ -153,9 +156,9 @@ def hip_target(architecture: str, multiprocessors: int) -> GpuTarget:
 
 Target: TypeAlias = CpuTarget | GpuTarget
 
-H100 = cuda_target(90, multiprocessors=132, shared_bytes=227 * 1024)
+H100 = cuda_target(90, multiprocessors=132, shared_bytes=227 * 1024, memory_bandwidth=3.35e12)
 FLAGSHIPS = {
-    "sm_80": cuda_target(80, multiprocessors=108, shared_bytes=163 * 1024),
+    "sm_80": cuda_target(80, multiprocessors=108, shared_bytes=163 * 1024, memory_bandwidth=2.04e12),
     "sm_90": H100,
     "gfx90a": hip_target("gfx90a", 110),
     "gfx942": hip_target("gfx942", 304),

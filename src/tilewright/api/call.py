@@ -11,9 +11,10 @@ from tilewright.api.lowering import full_strides, lower
 from tilewright.api.request import Options
 from tilewright.api.rules import Meaning
 from tilewright.arrays.kinds import Allocator, Kind
-from tilewright.arrays.strided import Strided, dense_strides
+from tilewright.arrays.strided import Strided
 from tilewright.epilogue.trace import Scalar
 from tilewright.ir.types import F32, F64, U8, U64, DType
+from tilewright.layout import dense_strides
 from tilewright.planner.choose import Choice
 from tilewright.planner.trial import choose_and_load
 from tilewright.problem import VECTOR_BYTES

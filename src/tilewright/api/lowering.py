@@ -51,6 +51,7 @@ def lower(meaning: Meaning, arrays: Sequence[Strided], products: int, alignments
         meaning.acc,
         meaning.epilogue,
         (*names, *(f"scalar{number}" for number in meaning.epilogue.scalars)),
+        meaning.precision,
     )
     problem = _fold_batch_into_rows(_merge_batch_axes(problem))
     # A broadcast operand's zero strides save loads and edge checks. One shaped like the result may be the

@@ -7,6 +7,7 @@ from tilewright.api.request import Options, Request, make_request
 from tilewright.api.staging import Staging
 from tilewright.arrays.lookup import view_of
 from tilewright.planner.choose import Choice
+from tilewright.planner.explain import explain
 
 _ARRAY_ARGUMENTS = ("c", "operands", "up")
 
@@ -84,14 +85,7 @@ class Plan:
         lines = [f"{meaning.m}×{meaning.n}×{meaning.k}{batch} on {self._device.name} ({self._device.description})"]
         if self._choice is None:
             return f"{lines[0]}\nThe result is empty, so nothing is launched."
-        _, program, ranking, refusals = self._choice
-        for launch in program.launches:
-            kernel = launch.kernel
-            shape = f"on {launch.workers} threads" if self._device.is_host else f"of {kernel.threads} threads"
-            lines.append(f"Launch {kernel.name}: {launch.blocks} blocks {shape}, {kernel.shared_bytes:,} bytes each")
-        lines += [f"Workspace: {program.workspace_bytes:,} bytes", "Candidates, by estimated time:"]
-        lines += [f"  {cost * 1e6:10.1f} µs  {schedule}" for cost, schedule in ranking]
-        return "\n".join(lines + [f"Not {family}, because {fault}." for family, fault in refusals.items()])
+        return "\n".join(lines + explain(self._choice, self._device))
 
     def __repr__(self) -> str:
         return f"<Plan {self.name} on {self._device.name}>"

@@ -28,6 +28,8 @@ class Meaning(NamedTuple):
     acc: DType
     dtypes: tuple[DType, ...]
     epilogue: Epilogue
+    precision: str
+    """As asked for if every factor and the sums are f32, and otherwise full."""
 
 
 def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided] | None) -> Meaning:
@@ -48,7 +50,8 @@ def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Stride
     arrays = [each.dtype for each in inputs[count:]]
     dtypes = _result_types(request, promoted, acc, arrays, outs)
     epilogue = Epilogue.typed(formula, acc, arrays, dtypes)
-    return Meaning(batch, m, n, k if options.reads_factors else 0, shape, acc, dtypes, epilogue)
+    precision = options.precision if {acc, *(each.dtype for each in inputs[:count])} == {F32} else "full"
+    return Meaning(batch, m, n, k if options.reads_factors else 0, shape, acc, dtypes, epilogue, precision)
 
 
 def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided], device: Device) -> Meaning:

@@ -7,8 +7,9 @@ and then given our device and type.
 import ctypes
 from typing import Any
 
-from tilewright.arrays.strided import Strided, dense_strides
+from tilewright.arrays.strided import Strided
 from tilewright.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, DType
+from tilewright.layout import dense_strides
 from tilewright.runtimes.base import DEFAULT_STREAM
 from tilewright.runtimes.buffers import BufferDevice
 from tilewright.runtimes.registry import get_device

@@ -13,14 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ir.types import DType, as_dtype
-from tilewright.layout import span
+from tilewright.layout import dense_strides, span
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import BufferDevice
 from tilewright.runtimes.registry import get_device
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(max(extent, 1) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from tilewright.arrays.kinds import Allocator, Kind, Probe, Recogniser
-from tilewright.arrays.strided import Strided, dense_strides
+from tilewright.arrays.strided import Strided
 from tilewright.errors import UnavailableError
 from tilewright.ir.types import DType, as_dtype
+from tilewright.layout import dense_strides
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 

@@ -14,6 +14,7 @@ from tilewright.schedules.mma.schedule import Mma
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.portable.simt import LOCAL64, Simt
 from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
+from tilewright.schedules.sliced import Sliced
 from tilewright.target import CpuTarget, GpuTarget, Target
 
 _PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
@@ -27,44 +28,73 @@ def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     return {"cuda": (Hopper, Mma, *portable), "webgpu": portable}.get(target.api, (Mma, *portable))
 
 
-class Choice(NamedTuple):
+class Ranking(NamedTuple):
     problem: Problem
     """As the schedules saw it, which may be transposed."""
-    program: Program
-    ranking: list[tuple[float, Schedule[Any]]]
-    """The valid candidates with their costs, the chosen one first."""
+    candidates: list[tuple[float, Schedule[Any]]]
+    """The valid ones with their costs, cheapest first."""
     refusals: dict[str, str]
     """Why each family with no valid candidate has none."""
 
 
+class Choice(NamedTuple):
+    problem: Problem
+    program: Program
+    ranking: list[tuple[float, Schedule[Any]]]
+    """The chosen one first."""
+    refusals: dict[str, str]
+    reason: str
+    """To follow "because"."""
+
+
 def choose(problem: Problem, target: Target, wanted: object = None) -> Choice:
     """`wanted` is None, the name of a family or a preset, or one schedule."""
+    problem, ranking, refusals = rank(problem, target, wanted)
+    best = ranking[0][1]
+    program = (
+        program_in_pieces(best, problem, target) if isinstance(target, GpuTarget) else best.program(problem, target)
+    )
+    among = f"it has the least estimated time of {len(ranking)} candidates"
+    reason = among if wanted is None else "it was asked for" if len(ranking) == 1 else f"{among} in {wanted!r}"
+    return Choice(problem, program, ranking, refusals, reason)
+
+
+def rank(problem: Problem, target: Target, wanted: object = None, thorough: bool = False) -> Ranking:
+    """`thorough` adds the candidates that are only worth a tuner's time."""
     if problem.outputs[0].contiguous_axis == ROWS and len(problem.bs) == 1:
         problem = problem.transposed  # Every family stores rows best.
     ranking = []
     refusals: dict[str, str] = {}
-    for schedule in _candidates(problem, target, wanted):
-        if (fault := schedule.fault(problem, target)) is None:
-            ranking.append((schedule.cost(problem, target), schedule))
-        else:
+    for schedule in _candidates(problem, target, wanted, thorough):
+        if (fault := schedule.fault(problem, target)) is not None:
             refusals.setdefault(schedule.family, fault)
+            continue
+        ranking.append((schedule.cost(problem, target), schedule))
+        if isinstance(target, GpuTarget) and not _is_single(wanted):
+            sliced = [each for each in Sliced.around(schedule, problem, target) if not each.fault(problem, target)]
+            ranking += [(each.cost(problem, target), each) for each in sliced]
     if not ranking:
         reasons = "; ".join(f"{family}: {fault}" for family, fault in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
     ranking.sort(key=lambda ranked: ranked[0])
     for _, schedule in ranking:
         refusals.pop(schedule.family, None)
-    best = ranking[0][1]
-    program = (
-        program_in_pieces(best, problem, target) if isinstance(target, GpuTarget) else best.program(problem, target)
-    )
-    return Choice(problem, program, ranking, refusals)
+    return Ranking(problem, ranking, refusals)
 
 
-def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedule[Any]]:
+def innermost(schedule: Schedule[Any]) -> Schedule[Any]:
+    """The one that multiplies."""
+    return schedule.inner if isinstance(schedule, Sliced) else schedule
+
+
+def _is_single(wanted: object) -> bool:
+    return isinstance(wanted, Schedule) or wanted in _PRESETS
+
+
+def _candidates(problem: Problem, target: Target, wanted: object, thorough: bool) -> list[Schedule[Any]]:
     present = families(target)
     presets = {name: preset for name, preset in _PRESETS.items() if isinstance(preset, present)}
-    if isinstance(wanted, present):
+    if isinstance(wanted, Schedule) and isinstance(innermost(wanted), present):
         return [wanted]
     if isinstance(wanted, str) and wanted in presets:
         return [presets[wanted]]
@@ -74,4 +104,6 @@ def _candidates(problem: Problem, target: Target, wanted: object) -> list[Schedu
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
     if problem.k == 0 and chosen in ([Hopper], [Mma]):  # Matrix cores have no part in an epilogue alone.
         chosen = [Direct]
-    return [schedule for family in chosen for schedule in family.candidates(problem, target)]
+    usual = [schedule for family in chosen for schedule in family.candidates(problem, target)]
+    rare = [schedule for family in chosen if thorough for schedule in family.rarities(problem, target)]
+    return list(dict.fromkeys(usual + rare))

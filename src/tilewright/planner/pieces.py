@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-from tilewright.epilogue.formula import PLAIN, Epilogue
 from tilewright.errors import UnavailableError
 from tilewright.ir.nodes import Buffer
-from tilewright.problem import Matrix, Problem
-from tilewright.program import WORKSPACE, Launch, Program, Slot
+from tilewright.problem import Problem
+from tilewright.program import Launch, Program
 from tilewright.schedules.base import Schedule
-from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.portable.combine import COMBINE_THREADS, combine
+from tilewright.schedules.slices import MOST_PARTIAL_BYTES, into_partials, partial_bytes
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -125,21 +124,10 @@ class _Cutter:
 
     def _summed(self, problem: Problem) -> Program | None:
         """Each slab of K stores its own sums, and a last launch adds them. None if they need too much room."""
-        slabs, acc, (m, n) = self._slabs(problem), sum_type(problem.acc), (problem.m, problem.n)
-        results = problem.batches * m * n
-        size = len(problem.bs) * len(slabs) * results * acc.size
-        if results > 1 and (size > min(self.reach, 256 << 20) or results > self.target.most_blocks * COMBINE_THREADS):
+        slabs, results = self._slabs(problem), problem.batches * problem.m * problem.n
+        too_large = partial_bytes(problem, len(slabs)) > min(self.reach, MOST_PARTIAL_BYTES)
+        if results > 1 and (too_large or results > self.target.most_blocks * COMBINE_THREADS):
             return None
-        batch_strides, stride = [], results
-        for extent in problem.batch:
-            stride //= extent
-            batch_strides.append(stride)
-        dense = Matrix("d", acc, (m, n), (n, 1), tuple(batch_strides), Slot(WORKSPACE)).without_idle_strides()
-        plain, launches = Epilogue.typed(PLAIN, acc, (), (acc,)), list[Launch]()
-        for product in range(len(problem.bs)):
-            for number, slab in enumerate(slabs):
-                sums = dense.moved((product * len(slabs) + number) * results)
-                partial = replace(slab, bs=(slab.bs[product],), operands=(), outputs=(sums,), epilogue=plain)
-                launches += [launch for program in self.programs(partial) for launch in program.launches]
-        launches.append(combine(problem, Slot(WORKSPACE, reach=(0, size)), len(slabs), self.target))
-        return Program(problem.slots, tuple(launches), size)
+        cut = into_partials(problem, slabs)
+        programs = [program for part in cut.parts for program in self.programs(part)]
+        return cut.program(problem, programs, combine(problem, cut, self.target))

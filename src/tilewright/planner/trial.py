@@ -10,7 +10,7 @@ from tilewright.epilogue.formula import PLAIN, Epilogue
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.ir.types import DType
 from tilewright.layout import ROWS
-from tilewright.planner.choose import Choice, choose
+from tilewright.planner.choose import Choice, choose, innermost
 from tilewright.problem import Matrix, Problem
 from tilewright.program import Slot
 from tilewright.runtimes.base import DEFAULT_STREAM, Binder, Device
@@ -24,7 +24,7 @@ from tilewright.target import GpuTarget
 def choose_and_load(problem: Problem, device: Device, wanted: object) -> tuple[Choice, Binder]:
     target = device.target
     choice = choose(problem, target, wanted)
-    schedule = choice.ranking[0][1]
+    schedule = innermost(choice.ranking[0][1])
     if not (isinstance(schedule, Mma) and isinstance(target, GpuTarget) and target.api == "opencl"):
         return choice, device.load(choice.program)
 

@@ -25,13 +25,22 @@ class Schedule(ABC, Generic[_Target]):
     def candidates(cls, problem: Problem, target: _Target) -> Iterator[Self]:
         """The members worth considering. Some may turn out to have a fault."""
 
+    @classmethod
+    def rarities(cls, problem: Problem, target: _Target) -> Iterator[Self]:
+        """More members, which only the tuner tries: they seldom win, and each is one more kernel to compile."""
+        return iter(())
+
+    def copies_at_once(self, problem: Problem, target: _Target) -> float:
+        """How many such products it would take to fill the device."""
+        return 1
+
     @abstractmethod
     def fault(self, problem: Problem, target: _Target) -> str | None:
         """Why it cannot run this problem on this target, or None if it can."""
 
     @abstractmethod
     def cost(self, problem: Problem, target: _Target) -> float:
-        """The time that it is expected to take, in seconds. Only the order among candidates matters."""
+        """The time that it is expected to take, in seconds."""
 
     @abstractmethod
     def program(self, problem: Problem, target: _Target) -> Program: ...

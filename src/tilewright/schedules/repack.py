@@ -32,7 +32,7 @@ def with_repacked_factors(
     problem: Problem, axes: Sequence[int], suits: Callable[[Matrix, int], bool], target: GpuTarget
 ) -> tuple[Problem, list[Launch], int]:
     """Copies each factor that does not suit its axis. Gives the new problem, the launches and the workspace's size."""
-    matrices, launches, workspace = list(problem.matrices), [], 0
+    matrices, launches, workspace = list(problem.matrices), [], problem.workspace_taken
     for place, axis in enumerate(axes):
         if not suits(matrices[place], axis):
             matrices[place], launch, workspace = _repack(matrices[place], problem.batch, axis, workspace, target)

@@ -41,6 +41,8 @@ class CudaDevice(Device):
             10 * context.attribute("COMPUTE_CAPABILITY_MAJOR") + context.attribute("COMPUTE_CAPABILITY_MINOR"),
             context.attribute("MULTIPROCESSOR_COUNT"),
             context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            # Kilohertz, bits, and two transfers a cycle.
+            context.attribute("MEMORY_CLOCK_RATE") * 1e3 * context.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 * 2,
         )
         model = checked(cu.cuDeviceGetName(256, context.device)).split(b"\0")[0].decode()
         memory = checked(cu.cuDeviceTotalMem(context.device)) / 2**30

@@ -5,10 +5,11 @@ from functools import lru_cache
 from tilewright.ir.nodes import Kernel
 from tilewright.layout import Layout
 from tilewright.problem import Problem, Signature
-from tilewright.program import Launch, Slot
+from tilewright.program import Launch
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import Gemm, split_batch
 from tilewright.schedules.output import Output
+from tilewright.schedules.slices import Slices
 from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.tiles import Tile
@@ -17,11 +18,14 @@ from tilewright.writer.values import ceil_div, constant
 COMBINE_THREADS = 64
 
 
-def combine(problem: Problem, partials: Slot, slabs: int, target: GpuTarget) -> Launch:
-    """`partials` is dense, as [product, slab, batch, M, N]."""
+def combine_seconds(problem: Problem, cut: Slices, target: GpuTarget) -> float:
+    return 2e-6 + cut.partials.reach[1] / target.memory_bandwidth
+
+
+def combine(problem: Problem, cut: Slices, target: GpuTarget) -> Launch:
     results = problem.batches * problem.m * problem.n
     arguments = problem.arguments()
-    arguments |= {"partials": partials, "slabs": slabs, "results": results}
+    arguments |= {"partials": cut.partials, "slabs": cut.count_each, "results": results}
     kernel = _kernel(problem.signature(alignment_matters=False), target)
     return Launch(kernel, ceil_div(results, COMBINE_THREADS), arguments, assists=True)
 
