@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.layout import COLUMNS, ROWS, Layout
+from tilewright.problem import Problem
+from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
 from tilewright.writer.tiles import View
@@ -14,6 +16,13 @@ CYCLES_PER_SECOND = 3e9
 TASK_CYCLES = 400
 """What it costs to claim and set up a task."""
 _CYCLES_WORTH_A_THREAD = 15_000
+_STREAM_CYCLES_PER_BYTE = 1 / 4
+
+
+def peaks(problem: Problem, target: CpuTarget) -> tuple[float, float]:
+    """Nominal multiply-adds for this problem's types, and bytes from memory, in a second on all threads."""
+    cycles = target.threads * CYCLES_PER_SECOND
+    return cycles * 2 * target.vector_bytes / sum_type(problem.acc).size, cycles / _STREAM_CYCLES_PER_BYTE
 
 
 class Tasks(NamedTuple):
