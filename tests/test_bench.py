@@ -15,6 +15,11 @@ from threadpoolctl import threadpool_limits
 
 import tilewright as tw
 from tilewright.bench import numpy_arena, race
+from tilewright.bench.arena import arena_for
+from tilewright.bench.cases import Case, Shape
+from tilewright.cli import options
+from tilewright.ir.types import BF16, F32, I8, as_dtype
+from tilewright.runtimes.registry import get_device
 
 QUICK = "bench --rounds 1 --turn 0"
 ONE_CASE = "--shape 24x40x32 --dtype f32 --layout nn"
@@ -68,6 +73,62 @@ def test_every_combination_is_run_and_summarised(run):
     ratios = [each["peers"][0]["ratio"] for each in found[:4]]
     summary = {"geometric_mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
     assert json.loads(outcome.output)["summary"]["NumPy"] == pytest.approx(summary)
+
+
+def test_a_file_of_shapes(run, device):
+    Path("shapes.csv").write_text("Name;M;N;K;Batch;Trans_A;Trans_B\nstack;5;16;7;3;1;0\n[bold]:x:;24;9;32;;0;1\n")
+    outcome = run(f"{QUICK} --device {device} --shapes shapes.csv --dtype f32 --layout tt --json")
+    stack, plain = results(outcome)
+    assert [stack[key] for key in ("name", "batch", "m", "n", "k", "layout")] == ["stack", 3, 5, 16, 7, "tn"]
+    assert (plain["batch"], plain["layout"]) == (1, "nt") and stack["ok"] and plain["ok"]
+    assert stack["flops"] == pytest.approx(3 * 2 * 5 * 16 * 7 / stack["seconds"]) and "240 elements" in stack["report"]
+    for peer in stack["peers"]:
+        summary = json.loads(outcome.output)["summary"][peer["name"]]
+        assert summary["geometric_mean_n_multiple_of_8"] == pytest.approx(peer["ratio"])
+    assert (
+        "[bold]:x: 24x9x32 f32 nt" in run(f"check --device {device} --shapes shapes.csv --dtype f32 --only BOLD").output
+    )
+
+
+def test_the_suites():
+    def shapes(*suites, only=None, layouts=None):
+        rows = options.make_rows(None, suites, None, only)
+        cases = options.make_cases(rows, ["bf16"], layouts, None, None, None, None, "full", None)
+        return [(case.batch, *case.shape, case.layout) for case in cases]
+
+    weights = [(2304, 768), (3072, 768), (768, 3072), (50257, 768)]
+    gpt2 = [(1, m, n, k, "nt") for n, k in weights for m in (1, 16, 128, 1024, 8192)]
+    assert shapes("models", only=["GPT2"], layouts=["nn"]) == gpt2
+    assert len(set(shapes("models", "awkward"))) == 46
+    assert shapes("awkward", only=["batched"], layouts=["nn", "tt"]) == [(512, 128, 128, 64, x) for x in ("nn", "tt")]
+
+
+def test_with_less_precision_the_peers_error_is_given(run, device):
+    (result,) = results(run(f"{QUICK} --shape 24x40x32 --layout nt --device {device} --precision split --json"))
+    assert result["ok"] and (result["dtype"], result["precision"]) == ("f32", "split")
+    assert all(0 < peer["error"] < 1e-6 for peer in result["peers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "settings", "least_error"),
+    [
+        (BF16, {"batch": 3}, 1e-4),
+        (BF16, {"out_dtype": F32}, 0),
+        (as_dtype("e4m3", ""), {}, 0),
+        (as_dtype("e4m3", ""), {"out_dtype": BF16}, 1e-4),
+        (I8, {}, 0),
+        (F32, {"precision": "tf32"}, 1e-5),
+    ],
+)
+def test_cublas_does_the_same_work(dtype, settings, least_error):
+    torch, arena = pytest.importorskip("torch"), arena_for(get_device("cuda"))
+    case = Case(Shape(128, 256, 64), dtype, "nt", **settings)
+    inputs, peer = case.inputs(arena.random()), arena.peers(case, False)["cuBLAS"]
+    result, same = peer(inputs), case.arguments(inputs)
+    assert result.dtype == tw.matmul(inputs.a, inputs.bs[0], **same).dtype
+    assert least_error <= tw.check(result, inputs.a, inputs.bs[0], **same).relative_error < 5e-3
+    assert arena.timer(peer, [inputs], 2)() > 0 and not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_clblast_is_the_opencl_peer_and_does_the_same_work(run, opencl, monkeypatch):
@@ -138,13 +199,17 @@ def test_a_wrong_result_is_not_timed(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("line", "message"),
     [
         ("--shape 4x0x4", "nothing to time"),
         ("--shape 4x4", "MxNxK"),
+        ("--suite model", "expected models or awkward"),
+        ("--suite models --only bert", "'bert'"),
+        ("--shapes missing.csv", "missing.csv"),
+        ("--shape 4x4x4 --precision half", "'half'"),
         ("--shape 4x4x4 --schedule hopper", "'hopper'"),
         ("--shape 4x4x4 --epilogue acc+x", "give x a shape"),
     ],
 )
-def test_bad_usage(run, options, message):
-    assert_refused(run(f"{QUICK} --device cpu --json {options}"), message)
+def test_bad_usage(run, line, message):
+    assert_refused(run(f"{QUICK} --device cpu --json {line}"), message)

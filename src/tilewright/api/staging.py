@@ -111,7 +111,7 @@ class Staging:
             if out is not target and target.place is None:
                 np.copyto(target.to_host(), out.to_host())
             elif out is not target:
-                self._copy_on_device(out, target)
+                self.copy_on_device(out, target)
 
     def _call(self, inputs: list[Strided], outs: list[Strided]) -> Call:
         layouts = tuple((view.shape, view.strides, view.dtype) for view in inputs + outs)
@@ -124,7 +124,7 @@ class Staging:
     def _launch(self, inputs: list[Strided], outs: list[Strided]) -> None:
         self._call(inputs, outs).run(tuple(view.address for view in inputs + outs), self.request.scalars)
 
-    def _copy_on_device(self, source: Strided, target: Strided) -> None:
+    def copy_on_device(self, source: Strided, target: Strided) -> None:
         """A product over an empty K, whose epilogue returns its operand, is a strided copy."""
         if source.dtype is U32:  # Not every device has a wider type to carry it in.
             source, target = replace(source, dtype=I32), replace(target, dtype=I32)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.arrays.array import Array
 from tilewright.epilogue.expression import Expression
 from tilewright.ir.types import BOOL, F32, F64, DType, as_dtype
 
@@ -102,6 +103,13 @@ def numpy_random(seed: int = 0) -> Random:
     return make
 
 
+def _transposed(array: Any) -> Any:
+    """Each matrix of a batch."""
+    if isinstance(array, Array):
+        return Array(array._memory.like(array._memory.alias().swapaxes(-1, -2)))
+    return array.swapaxes(-1, -2)
+
+
 @dataclass(frozen=True)
 class Case:
     shape: Shape
@@ -112,34 +120,43 @@ class Case:
     gate: Expression | None = None
     """The activation of a gated product."""
     schedule: str | None = None
+    name: str = ""
+    batch: int = 1
+    precision: str = "full"
+    out_dtype: DType | None = None
 
     def __str__(self) -> str:
-        return f"{self.shape} {self.dtype} {self.layout}"
+        sizes = f"{self.batch}*" * (self.batch > 1) + str(self.shape)
+        types = self.dtype.name + (f">{self.out_dtype}" if self.out_dtype else "")
+        precision = "" if self.precision == "full" else self.precision
+        return " ".join(filter(None, (self.name, sizes, types, precision, self.layout)))
 
     @property
     def flops(self) -> int:
-        return 2 * self.shape.m * self.shape.n * self.shape.k * (2 if self.gate else 1)
+        return 2 * self.batch * self.shape.m * self.shape.n * self.shape.k * (2 if self.gate else 1)
 
     @property
     def input_bytes(self) -> int:
         m, n, k = self.shape
         matrices = sum(spec.shape == "matrix" for spec in self.operands)
-        return self.dtype.size * (m * k + k * n * (2 if self.gate else 1) + matrices * m * n)
+        return self.batch * self.dtype.size * (m * k + k * n * (2 if self.gate else 1) + matrices * m * n)
 
     def inputs(self, random: Random) -> Inputs:
         m, n, k = self.shape
         # Weights scaled as a model's are keep an activation in its interesting range.
         deviation = max(k, 1) ** -0.5 if self.epilogue or self.gate else 1.0
 
+        batch = (self.batch,) * (self.batch > 1)
+
         def factor(shape: tuple[int, int], layout: str, deviation: float) -> Any:
-            return (
-                random(shape[::-1], self.dtype, deviation).T if layout == "t" else random(shape, self.dtype, deviation)
-            )
+            if layout == "n":
+                return random(batch + shape, self.dtype, deviation)
+            return _transposed(random(batch + shape[::-1], self.dtype, deviation))
 
         def operand(spec: OperandSpec) -> Any:
             if not isinstance(spec.shape, str):
                 return spec.shape
-            shape = {"row": (n,), "column": (m, 1), "matrix": (m, n), "scalar": ()}[spec.shape]
+            shape = {"row": (n,), "column": (m, 1), "matrix": (*batch, m, n), "scalar": ()}[spec.shape]
             return random(shape, spec.dtype or (self.dtype if self.dtype.size > 1 else F32), 1.0)
 
         bs = tuple(factor((k, n), self.layout[1], deviation) for _ in range(2 if self.gate else 1))
@@ -147,7 +164,8 @@ class Case:
 
     def arguments(self, inputs: Inputs) -> Mapping[str, Any]:
         """For `tw.plan` and `tw.check`, after A and the first B."""
-        same = {"epilogue": self.epilogue, "operands": inputs.operands, "schedule": self.schedule}
+        same: dict[str, Any] = {"epilogue": self.epilogue, "operands": inputs.operands, "schedule": self.schedule}
+        same |= {"precision": self.precision, "out_dtype": self.out_dtype}
         return same | ({"up": inputs.bs[1], "activation": self.gate} if self.gate else {})
 
     def evaluate(self, inputs: Inputs, multiply: Callable[[Any, Any], Any], library: Mapping[str, Any]) -> Any:
@@ -155,4 +173,6 @@ class Case:
         value = multiply(inputs.a, inputs.bs[0])
         if self.gate:
             value = self.gate.apply(library, value) * multiply(inputs.a, inputs.bs[1])
-        return self.epilogue.apply(library, value, *inputs.operands) if self.epilogue else value
+        if self.epilogue:
+            value = self.epilogue.apply(library, value, *inputs.operands)
+        return library["cast"](value, self.out_dtype) if self.out_dtype and not isinstance(value, tuple) else value

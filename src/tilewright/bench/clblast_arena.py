@@ -23,7 +23,14 @@ _ROUTINES: dict[Any, tuple[str, Any]] = {F32: ("CLBlastSgemm", c_float), F64: ("
 class ClblastArena(Arena):
     def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
         path = ctypes.util.find_library("clblast")
-        if path is None or case.dtype not in _ROUTINES or case.epilogue or case.gate:
+        if (
+            path is None
+            or case.dtype not in _ROUTINES
+            or case.epilogue
+            or case.gate
+            or case.out_dtype
+            or case.batch > 1
+        ):
             return {}
         (name, real), matrix = _ROUTINES[case.dtype], (c_void_p, c_size_t, c_size_t)
         routine = getattr(ctypes.CDLL(path), name)

@@ -37,7 +37,7 @@ _LIBRARY = {
     "gelu": _gelu,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
-    "cast": lambda x, dtype: x.astype(dtype.numpy),
+    "cast": lambda x, dtype: x.astype(dtype.numpy, copy=False),
 }
 
 
@@ -61,7 +61,8 @@ class NumpyArena(Arena):
 
         def through_f32(inputs: Inputs) -> Any:
             result = case.evaluate(inputs, lambda a, b: a.astype(np.float32) @ b.astype(np.float32), _LIBRARY)
-            return result.astype(dtype.numpy) if dtype.size == 2 and not isinstance(result, tuple) else result
+            is_narrowed = dtype.size == 2 and not case.out_dtype and not isinstance(result, tuple)
+            return result.astype(dtype.numpy) if is_narrowed else result
 
         return {"NumPy via f32": through_f32}
 

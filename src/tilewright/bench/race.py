@@ -1,6 +1,7 @@
 """Checks a case, and then times it and its peers in alternating turns."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
@@ -10,6 +11,7 @@ import tilewright as tw
 from tilewright.bench.arena import Arena, Contender
 from tilewright.bench.cases import Case, Inputs
 from tilewright.bench.timeline import Timeline
+from tilewright.checking.verdict import quick_check
 
 _MOST_SETS = 256
 
@@ -20,6 +22,8 @@ class PeerTime:
     seconds: float
     ratio: float
     """The median, over the rounds, of its time over ours: above 1, Tilewright is faster."""
+    error: float | None = None
+    """Its relative error, where the case trades precision for speed."""
 
 
 @dataclass(frozen=True)
@@ -32,18 +36,25 @@ class Outcome:
     peers: list[PeerTime] = field(default_factory=list)
 
 
-def _checked(case: Case, inputs: Inputs, arena: Arena) -> tuple[Contender, Outcome]:
+def _checked(case: Case, inputs: Inputs, arena: Arena, check: Callable[..., tw.Report]) -> tuple[Contender, Outcome]:
     same = {**case.arguments(inputs), "device": arena.device}
     plan = tw.plan(inputs.a, inputs.bs[0], **same)
 
     def ours(inputs: Inputs) -> Any:
         return plan(inputs.a, *inputs.bs, *inputs.operands)
 
-    return ours, Outcome(case, plan.name, tw.check(ours(inputs), inputs.a, inputs.bs[0], **same))
+    return ours, Outcome(case, plan.name, check(ours(inputs), inputs.a, inputs.bs[0], **same))
 
 
 def check_only(case: Case, arena: Arena) -> Outcome:
-    return _checked(case, case.inputs(arena.random()), arena)[1]
+    return _checked(case, case.inputs(arena.random()), arena, tw.check)[1]
+
+
+def _error(case: Case, peer: Contender, inputs: Inputs) -> float | None:
+    if case.precision == "full":
+        return None
+    same = {**case.arguments(inputs), "schedule": None}
+    return quick_check(peer(inputs), inputs.a, inputs.bs[0], **same).relative_error
 
 
 def _sets(case: Case, arena: Arena) -> list[Inputs]:
@@ -69,20 +80,23 @@ class _Entrant:
 
 def race(case: Case, arena: Arena, rounds: int, turn_seconds: float, compiled: bool, timeline: Timeline) -> Outcome:
     sets = _sets(case, arena)
-    ours, outcome = _checked(case, sets[0], arena)
+    ours, outcome = _checked(case, sets[0], arena, quick_check)
     if not outcome.report.ok:
         return outcome
     entrants = [_Entrant("Tilewright", ours, arena, sets, turn_seconds)]
+    errors: dict[str, float | None] = {}
     for host in (arena, *arena.guests()):
         peers = host.peers(case, compiled)
         own_sets = _sets(case, host) if peers and host is not arena else sets
         entrants += [_Entrant(name, peer, host, own_sets, turn_seconds) for name, peer in peers.items()]
+        errors |= {name: _error(case, peer, own_sets[0]) for name, peer in peers.items()}
     for round_ in range(rounds):
         for entrant in entrants[:: -1 if round_ % 2 else 1]:
             entrant.take_turn(str(case), timeline)
 
     own, *others = entrants
     times = [
-        PeerTime(each.name, median(each.times), median(map(operator.truediv, each.times, own.times))) for each in others
+        PeerTime(each.name, median(each.times), median(map(operator.truediv, each.times, own.times)), errors[each.name])
+        for each in others
     ]
     return Outcome(case, outcome.kernel, outcome.report, median(own.times), times)

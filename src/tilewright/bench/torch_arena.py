@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ import torch
 from tilewright.bench.arena import Arena, Contender
 from tilewright.bench.cases import Case, Inputs, OperandSpec, Random
 from tilewright.epilogue.expression import PRODUCT, TILEWRIGHT, Term
-from tilewright.ir.types import BOOL, I8, DType
+from tilewright.ir.types import BF16, BOOL, F16, F32, I8, DType
 from tilewright.runtimes.base import Device
 
 _COPY_BYTES = 1 << 29
+_GRAPH_CALLS = 200
+"""Enough to hide the gap between replays. Capturing more would only cost time."""
 
 
 def _torch_type(dtype: DType) -> Any:
@@ -43,7 +46,9 @@ _LIBRARY: dict[str, Any] = {
 
 def _with_bias_folded(case: Case) -> tuple[Case, int] | None:
     """If the product is only used as `acc + row`: the case with `acc` for that sum, and the row's number."""
-    if case.epilogue is None or case.gate or not case.dtype.is_float:
+    if case.epilogue is None or case.gate or case.out_dtype or case.batch > 1:
+        return None
+    if not case.dtype.is_float or case.dtype.size == 1:
         return None
     product, root = Term("name", PRODUCT), case.epilogue.root
     for number, (name, spec) in enumerate(zip(case.epilogue.operands, case.operands, strict=True)):
@@ -72,18 +77,16 @@ class TorchArena(Arena):
 
         def make(shape: tuple[int, ...], dtype: DType, deviation: float) -> Any:
             if dtype.is_float:
-                return (torch.randn(shape, **where) * deviation).to(_torch_type(dtype))
+                return torch.randn(shape, **where).mul_(deviation).to(_torch_type(dtype))
             least, greatest = (0, 1) if dtype is BOOL else dtype.limits
             return torch.randint(max(least, -100), min(greatest, 100) + 1, shape, **where).to(_torch_type(dtype))
 
         return make
 
     def peers(self, case: Case, compiled: bool) -> dict[str, Contender]:
-        m, n, k = case.shape
-        takes_int8 = case.dtype is I8 and m > 16 and n % 8 == k % 8 == 0 and case.layout == "nt"
-        if not (takes_int8 or (case.dtype.is_float and case.dtype.size > 1)):
+        multiply, folded = self._product(case), _with_bias_folded(case)
+        if multiply is None:
             return {}
-        multiply, folded = torch._int_mm if takes_int8 else torch.mm, _with_bias_folded(case)
 
         def eager(inputs: Inputs) -> Any:
             if folded is None:
@@ -100,7 +103,24 @@ class TorchArena(Arena):
             peers["cuBLASLt fused"] = lambda x: torch._addmm_activation(x.operands[0], x.a, x.bs[0], use_gelu=use_gelu)
         if compiled:
             peers["torch.compile"] = _compiled(eager)
-        return peers
+        return {name: partial(_with_tf32, case.precision == "tf32", peer) for name, peer in peers.items()}
+
+    def _product(self, case: Case) -> Callable[[Any, Any], Any] | None:
+        """PyTorch's way into cuBLAS for this case, if it has one."""
+        (m, n, k), dtype = case.shape, case.dtype
+        if dtype.is_float and dtype.size > 1:
+            multiply = torch.bmm if case.batch > 1 else torch.mm
+            widens = dtype in (F16, BF16) and case.out_dtype is F32
+            return partial(multiply, out_dtype=torch.float32) if widens else multiply
+        if case.layout != "nt" or case.batch > 1:
+            return None
+        if dtype is I8 and m > 16 and n % 8 == k % 8 == 0:
+            return partial(torch._int_mm)
+        if _torch_type(dtype) is torch.float8_e4m3fn and n % 16 == k % 16 == 0:
+            one = torch.ones((), device=self.device.name)
+            result = case.out_dtype if case.out_dtype and case.out_dtype in (F16, BF16, dtype) else F32
+            return partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=_torch_type(result))
+        return None
 
     def copy_bandwidth(self) -> float:
         source, target = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self.device.name) for _ in range(2))
@@ -111,12 +131,27 @@ class TorchArena(Arena):
         )
 
     def timer(self, contender: Contender, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
-        graph, calls = torch.cuda.CUDAGraph(), -(-calls // len(sets)) * len(sets)
+        graph, captured = torch.cuda.CUDAGraph(), -(-min(calls, _GRAPH_CALLS) // len(sets)) * len(sets)
         with torch.cuda.graph(graph):
-            for turn in range(calls):
+            for turn in range(captured):
                 contender(sets[turn % len(sets)])
         graph.replay()
-        return lambda: self.device.time(graph.replay) / calls
+        replays = max(1, round(calls / captured))
+
+        def work() -> None:
+            for _ in range(replays):
+                graph.replay()
+
+        return lambda: self.device.time(work) / (captured * replays)
+
+
+def _with_tf32(allowed: bool, contender: Contender, inputs: Inputs) -> Any:
+    settings = torch.backends.cuda.matmul
+    before, settings.allow_tf32 = settings.allow_tf32, allowed
+    try:
+        return contender(inputs)
+    finally:
+        settings.allow_tf32 = before
 
 
 def _compiled(eager: Contender) -> Contender:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.api.lowering import full_strides
 from tilewright.api.staging import Staging
 from tilewright.arrays.lookup import view_of
 from tilewright.arrays.strided import Strided
@@ -20,8 +21,11 @@ from tilewright.ir.types import F16, DType
 
 # What a full check may cost, in multiply-adds or results: some seconds' worth.
 _MOST_ON_HOST, _MOST_IN_INTEGERS, _MOST_ON_GPU, _MOST_RESULTS = 2**36, 2**31, 2**42, 2**28
+QUICK = 2**-7
+"""The share of that for a check that is one of many, as in a benchmark."""
 _MOST_ERROR_OF_F16_SUMS = 0.1
 _F16_LIMIT = f"The bound for long sums in f16 admits almost anything, so at most {_MOST_ERROR_OF_F16_SUMS} passes."
+_WORTH_GATHERING = 1 << 23
 _PIECE = 1 << 16
 """Elements compared at a time, so that the temporaries stay in the cache."""
 
@@ -60,26 +64,65 @@ def check(result: Any, a: Any, b: Any, **same: Any) -> Report:
     A product too large to check in seconds is sampled, and the report says so. If the product was
     stored in `c`, pass a copy of `c` from before.
     """
-    staging = stage(a, b, same)
-    meaning = staging.meaning
+    return _check(result, stage(a, b, same), 1)
+
+
+def quick_check(result: Any, a: Any, b: Any, **same: Any) -> Report:
+    """As `check`, but it starts to sample sooner."""
+    return _check(result, stage(a, b, same), QUICK)
+
+
+def _check(result: Any, staging: Staging, effort: float) -> Report:
     results = [view_of(each, "result") for each in (result if isinstance(result, tuple) else (result,))]
     if mismatch := _mismatch(results, staging):
         return Report(False, f"FAILED: {mismatch}")
-    blocks = Blocks(staging, results)
-    selections = _selections(blocks, meaning.k)
-    findings: list[_Finding] = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-        for number, selection in enumerate(selections):
-            seen = [rows for rows, columns in selections[:number] if len(columns) == meaning.n]
-            compare = partial(_compare_piece, staging, [each.dtype for each in results], seen)
-            for block in blocks.walk(selection):
-                findings += [each for found in threads.map(compare, _cut(block)) for each in found]
-    report = _report(findings, sampled=len(selections) > 1)
-    if report.ok and meaning.acc is F16 and report.relative_error > _MOST_ERROR_OF_F16_SUMS:
-        return replace(
-            report, ok=False, text=f"FAILED: the relative error is {report.relative_error:.2g}. {_F16_LIMIT}"
-        )
-    return report
+    return Judge(staging, effort).report(results)
+
+
+class Judge:
+    """Compares results with one product's answer."""
+
+    def __init__(self, staging: Staging, effort: float, keeps_answer: bool = False) -> None:
+        """With `keeps_answer`, the sums are computed once for any number of reports."""
+        self._staging, self._blocks = staging, Blocks(staging)
+        self._selections = _selections(self._blocks, staging.meaning.k, effort)
+        self._kept = [list(self._blocks.walk(each)) for each in self._selections] if keeps_answer else None
+
+    def report(self, results: list[Strided]) -> Report:
+        staging, selections, meaning = self._staging, self._selections, self._staging.meaning
+        views = [self._as_matrices(result) for result in results]
+        findings: list[_Finding] = []
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+            for number, selection in enumerate(selections):
+                seen = [rows for rows, columns in selections[:number] if len(columns) == meaning.n]
+                compare = partial(_compare_piece, staging, [each.dtype for each in results], seen)
+                for block in self._kept[number] if self._kept else self._blocks.walk(selection):
+                    parts = [self._read(view.like(view.alias()[block.place])) for view in views]
+                    pieces = _cut(block._replace(arrays=block.arrays + parts))
+                    findings += [each for found in threads.map(compare, pieces) for each in found]
+        report = _report(findings, sampled=len(selections) > 1)
+        if report.ok and meaning.acc is F16 and report.relative_error > _MOST_ERROR_OF_F16_SUMS:
+            text = f"FAILED: the relative error is {report.relative_error:.2g}. {_F16_LIMIT}"
+            return replace(report, ok=False, text=text)
+        return report
+
+    def _as_matrices(self, result: Strided) -> Strided:
+        """With the axes of a block, which a product of vectors lacks."""
+        staging = self._staging
+        if result.place is not None and not self._blocks.on_gpu:
+            result = Strided.from_numpy(result.to_host(), "result")
+        strides = full_strides(staging.meaning, [*staging.inputs, result], staging.request.options.products)[-1]
+        return replace(result, shape=self._blocks.shape, strides=(0,) * (not staging.meaning.batch) + tuple(strides))
+
+    def _read(self, part: Strided) -> Any:
+        """A download takes all that lies between the elements, so a sparse sample is gathered first."""
+        staging, (first, end) = self._staging, part.span
+        if part.place is not staging.device or end - first < 4 * part.alias().nbytes + _WORTH_GATHERING:
+            return part.to_host()
+        staging.device.order(part.stream, staging.stream)
+        dense = Strided.empty(part.shape, part.dtype, staging.device, staging.stream)
+        staging.copy_on_device(part, dense)
+        return dense.to_host()
 
 
 def _mismatch(results: list[Strided], staging: Staging) -> str | None:
@@ -94,11 +137,11 @@ def _mismatch(results: list[Strided], staging: Staging) -> str | None:
     return None
 
 
-def _selections(blocks: Blocks, k: int) -> list[Selection]:
+def _selections(blocks: Blocks, k: int, effort: float) -> list[Selection]:
     """Everything; or whole rows and whole columns at an odd spacing, counted from each of the four edges."""
     m, n = blocks.shape[-2:]
     most = _MOST_ON_GPU if blocks.on_gpu else _MOST_IN_INTEGERS if blocks.needs_integer_loops else _MOST_ON_HOST
-    excess = math.prod(blocks.shape) * max(k / most, 1 / _MOST_RESULTS)
+    excess = math.prod(blocks.shape) * max(k / most, 1 / _MOST_RESULTS) / effort
     if excess <= 1 or min(m, n) <= 4:
         return [(range(m), range(n))]
     step = math.ceil(16 * excess) | 1

@@ -18,13 +18,19 @@ from tilewright.runtimes.base import Device
 _CPU_SHAPES = ("256x256x256", "1024x1024x1024", "2048x2048x2048", "128x3072x768", "16x4096x4096", "1x4096x4096")
 _SOFTWARE_SHAPES = ("256x256x256", "128x768x192", "1x1024x1024")
 _SKINNY = 16
+_ALIGNED = "geometric_mean_n_multiple_of_8"
 _GPU_SHAPES = ("4096x8192x4096", "4096x4096x4096", "8192x8192x8192", "4096x14336x4096")
 
 
 def bench(
     device: options.DeviceName = None,
     shapes: options.Shapes = None,
+    suites: options.Suites = None,
+    shape_files: options.ShapeFiles = None,
+    only: options.Only = None,
     dtypes: options.Dtypes = None,
+    precision: options.Precision = "full",
+    out_dtype: options.OutDtype = None,
     layouts: options.Layouts = None,
     epilogue: options.EpilogueText = None,
     operands: options.Operands = None,
@@ -41,10 +47,9 @@ def bench(
     chosen = options.best_device(device)
     if chosen.most_multiply_adds:
         raise ValueError(f"--device: {chosen.name} has no clock; `tilewright check` runs kernels there")
-    usual_shapes, usual_dtype = _usual(chosen)
-    cases = options.make_cases(
-        shapes or usual_shapes, dtypes or (usual_dtype,), layouts or ("nn", "nt"), epilogue, operands, gate, schedule
-    )
+    rows = options.make_rows(shapes, suites, shape_files, only, _usual_shapes(chosen))
+    dtypes = dtypes or [options.usual_dtype(chosen) if precision == "full" else "f32"]
+    cases = options.make_cases(rows, dtypes, layouts, epilogue, operands, gate, schedule, precision, out_dtype)
     heading = {"device": chosen.name, "description": chosen.description}
     if not as_json:
         print(f"{chosen.name}: {chosen.description}")
@@ -73,11 +78,11 @@ def bench(
     raise typer.Exit(not all(outcome.report.ok for outcome in outcomes))
 
 
-def _usual(device: Device) -> tuple[tuple[str, ...], str]:
-    """Shapes and a type that take well under a minute there."""
+def _usual_shapes(device: Device) -> tuple[str, ...]:
+    """They take well under a minute there."""
     if device.target.name == "sm_90a":
-        return _GPU_SHAPES, "bf16"
-    return _SOFTWARE_SHAPES if options.is_software(device) else _CPU_SHAPES, "f32"
+        return _GPU_SHAPES
+    return _SOFTWARE_SHAPES if options.is_software(device) else _CPU_SHAPES
 
 
 def _overheads(device: Device, dtype: DType, json_heading: dict[str, str] | None) -> None:
@@ -106,13 +111,14 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
 
 
 def _summary(outcomes: list[Outcome]) -> dict[str, dict[str, float]]:
-    ratios: dict[str, list[float]] = {}
-    for outcome in outcomes:
-        for peer in outcome.peers:
-            ratios.setdefault(peer.name, []).append(peer.ratio)
-    return {
-        name: {"geometric_mean": statistics.geometric_mean(each), "lowest": min(each)} for name, each in ratios.items()
-    }
+    summary = {}
+    for name in dict.fromkeys(peer.name for outcome in outcomes for peer in outcome.peers):
+        races = [(each.case.shape.n, peer.ratio) for each in outcomes for peer in each.peers if peer.name == name]
+        ratios, aligned = [ratio for _, ratio in races], [ratio for n, ratio in races if n % 8 == 0]
+        summary[name] = {"geometric_mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
+        if 0 < len(aligned) < len(ratios):
+            summary[name][_ALIGNED] = statistics.geometric_mean(aligned)
+    return summary
 
 
 def _print(outcomes: list[Outcome]) -> None:
@@ -121,15 +127,19 @@ def _print(outcomes: list[Outcome]) -> None:
         case, seconds = outcome.case, outcome.seconds
         own = [str(case), *((scaled(seconds, "s"), scaled(case.flops / seconds, "")) if seconds else ("FAILED", ""))]
         error = f"{outcome.report.relative_error:.1e}"
-        for peer in [(each.name, scaled(each.seconds, "s"), f"{each.ratio:.3f}×") for each in outcome.peers] or [
-            ("none", "", "")
-        ]:
-            rows.append([*own, *peer, error])
+        for peer in outcome.peers or (None,):
+            race = (peer.name, scaled(peer.seconds, "s"), f"{peer.ratio:.3f}×") if peer else ("none", "", "")
+            rows.append([*own, *race, error, f"{peer.error:.1e}" if peer and peer.error is not None else ""])
             own, error = [""] * len(own), ""
-    headers = ("MxNxK", "time", "FLOP/s", "peer", "its time", "ratio", "error")
-    print_table(headers, rows, numeric=("time", "FLOP/s", "its time", "ratio"))
+    headers: tuple[str, ...] = ("MxNxK", "time", "FLOP/s", "peer", "its time", "ratio", "error")
+    headers += ("its error",) * any(row[-1] for row in rows)
+    print_table(headers, (row[: len(headers)] for row in rows), numeric=("time", "FLOP/s", "its time", "ratio"))
     for name, ratios in _summary(outcomes).items():
-        print(f"Speed over {name}: geometric mean {ratios['geometric_mean']:.3f}×, lowest {ratios['lowest']:.3f}×.")
+        aligned = f" ({ratios[_ALIGNED]:.3f}× where N is a multiple of 8)" if _ALIGNED in ratios else ""
+        mean, lowest = ratios["geometric_mean"], ratios["lowest"]
+        print(f"Speed over {name}: geometric mean {mean:.3f}×{aligned}, lowest {lowest:.3f}×.")
+    if sampled := sum(outcome.report.sampled for outcome in outcomes):
+        print(f"{sampled} of {len(outcomes)} checks sampled rows and columns, every edge included.")
     for outcome in outcomes:
-        if not outcome.report.ok or outcome.report.sampled:
+        if not outcome.report.ok:
             print(f"{outcome.case}: {outcome.report}")

@@ -21,7 +21,12 @@ def check(
     files: Annotated[list[Path] | None, typer.Argument(metavar="[A.npy B.npy D.npy...]")] = None,
     device: options.DeviceName = None,
     shapes: options.Shapes = None,
+    suites: options.Suites = None,
+    shape_files: options.ShapeFiles = None,
+    only: options.Only = None,
     dtypes: options.Dtypes = None,
+    precision: options.Precision = "full",
+    out_dtype: options.OutDtype = None,
     layouts: options.Layouts = None,
     epilogue: options.EpilogueText = None,
     operands: options.Operands = None,
@@ -31,19 +36,23 @@ def check(
 ) -> None:
     """Check a device's kernels on random data; or, given files, that D is the product of A and B."""
     if files:
-        if len(files) < 3 or shapes or layouts or gate or schedule or len(dtypes or ()) > 1:
+        for_random_data = shapes or suites or shape_files or only or layouts or gate or schedule
+        if len(files) < 3 or for_random_data or len(dtypes or ()) > 1:
             raise ValueError(
                 "with files, give A, B and the result, at most one --dtype, and no options for random data"
             )
         dtype = as_dtype(dtypes[0], "--dtype") if dtypes else None
         a, b, same = read_product(files[0], files[1], dtype, epilogue, operands or ())
+        same |= {"precision": precision.lower(), "out_dtype": out_dtype}
         report = tw.check(tuple(read_array(path, dtype) for path in files[2:]), a, b, device=device, **same)
         (print_json if as_json else print)(describe_report(report) if as_json else report)
         raise typer.Exit(not report.ok)
 
-    arena = Arena(options.best_device(device))
+    chosen = options.best_device(device)
+    arena, wanted = Arena(chosen), options.make_rows(shapes, suites, shape_files, only, _SHAPES)
+    usual = ("f32",) if precision != "full" else (options.usual_dtype(chosen),) if suites or shape_files else _DTYPES
     cases = options.make_cases(
-        shapes or _SHAPES, dtypes or _DTYPES, layouts or ("nn", "nt"), epilogue, operands, gate, schedule
+        wanted, dtypes or usual, layouts, epilogue, operands, gate, schedule, precision, out_dtype
     )
     outcomes = [check_only(case, arena) for case in with_progress(cases)]
     failures = [outcome for outcome in outcomes if not outcome.report.ok]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TextColumn
 from rich.table import Table
 
 from tilewright.bench.cases import Case
@@ -20,7 +20,10 @@ _Item = TypeVar("_Item")
 def with_progress(cases: Sequence[_Item], label: Callable[[_Item], str] = str) -> Iterator[_Item]:
     """The bar is redrawn only between cases: a thread to animate it would disturb the timings."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
+    columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as progress:
         task = progress.add_task("", total=len(cases))
         for done, case in enumerate(cases):
             progress.update(task, description=label(case), completed=done, refresh=True)
@@ -33,7 +36,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
         table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, width=None if Console().is_terminal else _UNBOUNDED_WIDTH).print(table)
+    Console(
+        markup=False, emoji=False, highlight=False, width=None if Console().is_terminal else _UNBOUNDED_WIDTH
+    ).print(table)
 
 
 def print_json(content: Any) -> None:
@@ -42,7 +47,8 @@ def print_json(content: Any) -> None:
 
 def describe_case(case: Case) -> dict[str, Any]:
     fusion = {"epilogue": case.epilogue and case.epilogue.text, "gated": case.gate and case.gate.text}
-    return case.shape._asdict() | {"dtype": case.dtype.name, "layout": case.layout} | fusion
+    types = {"dtype": case.dtype.name, "out_dtype": case.out_dtype and case.out_dtype.name, "precision": case.precision}
+    return {"name": case.name, "batch": case.batch} | case.shape._asdict() | types | {"layout": case.layout} | fusion
 
 
 def describe_report(report: Report) -> dict[str, Any]:
