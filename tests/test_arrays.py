@@ -122,14 +122,30 @@ def test_the_result_is_of_the_first_arguments_kind(torch):
             assert_equal(result, product(a, b))
 
 
-def test_gradients_are_never_dropped_silently(torch):
-    a, b = map(torch.from_numpy, factors())
-    weight = torch.nn.Parameter(b)
+PATHS = {
+    "a": lambda a, b, c: tw.matmul(a, b),
+    "b": lambda a, b, c: tw.plan(a.detach(), b.detach())(a, b),
+    "gate": lambda a, b, c: tw.gated_matmul(a, b, b.detach(), lambda x: x * 0 + 1),
+    "up": lambda a, b, c: tw.gated_matmul(a, b.detach(), b, lambda x: x * 0 + 1),
+    "c": lambda a, b, c: tw.matmul(a, b, c=c),
+    "operands": lambda a, b, c: tw.matmul(a, b, epilogue=lambda acc, c: acc + c, operands=(c,)),
+    "an array that the epilogue captures": lambda a, b, c: tw.matmul(a, b, epilogue=lambda acc: acc + c),
+    "out": lambda a, b, c: tw.matmul(a, b, out=c),
+}
+
+
+@pytest.mark.parametrize("argument", PATHS)
+def test_gradients_are_never_dropped_silently(torch, argument):
+    """Nor once the same call is known from a time when it needed none."""
+    arrays = [*map(torch.from_numpy, factors()), torch.zeros(13, 37)]
+    tracked = {"a": 0, "b": 1, "gate": 1, "up": 1}.get(argument, 2)
+    PATHS[argument](*arrays)
+    arrays[tracked] = torch.nn.Parameter(arrays[tracked])
     for mode in (torch.no_grad, torch.inference_mode):
+        with pytest.raises(TypeError, match=rf"^{argument}\S*: .*gradients.*tilewright\.torch\.matmul"):
+            PATHS[argument](*arrays)
         with mode():
-            assert_equal(tw.matmul(a, weight, out=torch.empty(13, 37)), product(a, b))
-        with pytest.raises(TypeError, match=r"^b: .*gradients"):
-            tw.matmul(a, weight)
+            assert_equal(PATHS[argument](*arrays).detach().numpy(), product(*factors()))
 
 
 def test_autograd_notices_that_out_was_overwritten(torch):
@@ -151,6 +167,10 @@ def test_tensors_without_plain_memory_are_refused(torch):
         tw.matmul(a, b.to("meta"))
     with pytest.raises(TypeError, match=r"^a: "):
         torch.vmap(lambda x: tw.matmul(x, b))(a.expand(2, 13, 19))
+    freed = a.clone()
+    freed.untyped_storage().resize_(0)  # As sharded training does between a parameter's uses.
+    with pytest.raises(TypeError, match=r"^a: .*no memory"):
+        tw.matmul(freed, b)
 
 
 @pytest.mark.parametrize("producer", [Producer, OldProducer])

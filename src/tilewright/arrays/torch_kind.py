@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tilewright.arrays.kinds import Allocator, Kind, Probe, Recogniser
 from tilewright.arrays.strided import Strided
@@ -14,21 +15,38 @@ from tilewright.layout import dense_strides
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def has_tangent(tensor: Any) -> bool:
+    """Whether it carries a derivative forwards, which `requires_grad` does not show."""
+    return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None)
+
+
+def _are_ordinary(addresses: tuple[int, ...]) -> bool:
+    """A layout does not show that a tensor has lost its memory, or that it may have a tangent: `view` must look."""
+    return 0 not in addresses and forward_ad._current_level < 0
 
 
 class TorchKind(Kind):
     def view(self, array: Any, argument: str) -> Strided:
         if array.requires_grad and torch.is_grad_enabled():
             raise TypeError(
-                f"{argument}: this tensor requires gradients, which tw.matmul does not record; "
-                "pass tensor.detach(), or call it under torch.no_grad()"
+                f"{argument}: this tensor requires gradients, which only tilewright.torch.matmul and "
+                "tilewright.torch.linear record; call those, pass tensor.detach(), or use torch.no_grad()"
+            )
+        if has_tangent(array):
+            raise TypeError(
+                f"{argument}: this tensor has a tangent for forward-mode gradients, which only "
+                "tilewright.torch.matmul and tilewright.torch.linear carry on; call those, or pass tensor.detach()"
             )
         if array.device.type not in ("cpu", "cuda") or (array.is_cuda and torch.version.hip):
             raise UnavailableError(f"{argument}: there is no runtime for tensors on {array.device}; move it to the CPU")
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{argument}: sparse and nested tensors are not supported; pass a dense one")
         dtype, array = as_dtype(array.dtype, argument), array.resolve_neg()
+        if array._is_zerotensor():  # Autograd makes these, with no memory, for gradients that it knows to be zero.
+            array = array.clone()
         try:
             has_memory = array.data_ptr() or not array.numel()
         except RuntimeError:
@@ -47,7 +65,8 @@ class TorchKind(Kind):
     def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
         # A template's type and device are cheaper to pass than arguments that must be parsed on each call.
         device = place.name if place else "cpu"
-        template = torch.empty((), dtype=getattr(torch, dtype.numpy.name), device=device)
+        # It is empty, as torch.compile refuses to find memory kept from a CUDA graph's pool.
+        template = torch.empty(0, dtype=getattr(torch, dtype.numpy.name), device=device)
         empty, strides = template.new_empty_strided, dense_strides(shape)
 
         def allocate() -> tuple[Any, int]:
@@ -61,13 +80,13 @@ class TorchKind(Kind):
         addresses: tuple[int, ...] = ()
         try:
             for x in arrays:
-                if type(x) not in _PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                if type(x) not in PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
                     return None
                 layouts += (x.shape, x.stride(), x.dtype, x.device)
                 addresses += (x.data_ptr(),)
         except RuntimeError:  # It has no strides or no storage, and `view` will say so.
             return None
-        return layouts, addresses
+        return (layouts, addresses) if _are_ordinary(addresses) else None
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         # The guards of torch.compile check type, device, shape, strides and flags in one native call.
@@ -80,7 +99,8 @@ class TorchKind(Kind):
 
         def recognise(arrays: tuple[Any, ...]) -> tuple[int, ...] | None:
             if matches(*arrays) and not (tracked and torch.is_grad_enabled()):
-                return tuple(map(address_of, arrays))
+                addresses = tuple(map(address_of, arrays))
+                return addresses if _are_ordinary(addresses) else None
             return None
 
         return recognise

@@ -1,0 +1,115 @@
+"""Races PyTorch models with and without Tilewright: in bf16, with random weights, replayed from CUDA graphs.
+
+python benchmarks/pytorch_models.py [--rounds N] [--small]
+
+Both sides are first checked against the same model in f32. It needs `transformers`. `--small` shrinks the models,
+so that the script can be tried without a GPU.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+
+import torch
+from torch.nn import functional
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import tilewright as tw
+import tilewright.torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TURN_SECONDS = 0.04
+
+
+def gpt2(small):
+    config = GPT2Config(n_layer=1, n_embd=96, n_positions=16) if small else GPT2Config()
+    with torch.device(DEVICE):
+        model = GPT2LMHeadModel(config).bfloat16().eval()
+        tokens = torch.randint(config.vocab_size, (8, config.n_positions))
+    models = copy.deepcopy(model).float(), model, tilewright.torch.accelerate(copy.deepcopy(model))
+    exact, theirs, ours = (lambda each=each: each(tokens, use_cache=False).logits for each in models)
+    return f"GPT-2 with its head, 8×{config.n_positions} tokens", exact, theirs, ours
+
+
+def llama_mlp(tokens, small):
+    """Its 352 MB of weights exceed any GPU's cache, so each call reads them from memory."""
+    width, hidden = (64, 224) if small else (4096, 14336)
+    x = torch.randn(tokens, width, device=DEVICE).bfloat16()
+    gate, up, down = (
+        (torch.randn(shape, device=DEVICE) / shape[1] ** 0.5).bfloat16()
+        for shape in [(hidden, width), (hidden, width), (width, hidden)]
+    )
+
+    def block(x, gate, up, down):
+        return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+    return (
+        f"Llama-3-8B MLP, {width}→{hidden}→{width}, {tokens} tokens",
+        lambda: block(x.float(), gate.float(), up.float(), down.float()),
+        lambda: block(x, gate, up, down),
+        lambda: tilewright.torch.linear(tw.gated_matmul(x, gate.T, up.T), down),
+    )
+
+
+def timer(run):
+    """Gives a function that takes one turn, and returns the seconds of one call."""
+    if DEVICE == "cpu":
+
+        def on_the_host():
+            start = time.perf_counter()
+            run()
+            return time.perf_counter() - start
+
+        return on_the_host
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+
+    def replayed(calls):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # So that the device is already busy when the clock starts.
+        start.record()
+        for _ in range(calls):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / calls
+
+    calls = max(1, round(TURN_SECONDS / replayed(1)))
+    return lambda: replayed(calls)
+
+
+def race(name, exact, theirs, ours, rounds):
+    answer = exact()
+    errors = [((run() - answer).norm() / answer.norm()).item() for run in (theirs, ours)]
+    if not errors[1] <= 1.25 * errors[0]:
+        sys.exit(f"{name}: the relative error is {errors[1]:.1e}, and PyTorch's only {errors[0]:.1e}")
+    timers, times = [timer(theirs), timer(ours)], ([], [])
+    for round_ in range(rounds):
+        for side in (0, 1) if round_ % 2 else (1, 0):
+            times[side].append(timers[side]())
+    ratio = statistics.median(first / second for first, second in zip(*times, strict=True))
+    cells = [f"{statistics.median(each) * 1e6:,.0f} µs" for each in times]
+    print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f}× | {errors[0]:.1e}, {errors[1]:.1e} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--small", action="store_true")
+    options = parser.parse_args()
+    if DEVICE == "cpu" and not options.small:
+        parser.error("there is no CUDA GPU; --small runs on the CPU")
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'}, PyTorch {torch.__version__}\n")
+    print("| forward pass | PyTorch | Tilewright | ratio | relative error of each |\n|---|---|---|---|---|")
+    with torch.no_grad():
+        for tokens in (16, 4096):
+            race(*llama_mlp(tokens, options.small), options.rounds)
+        race(*gpt2(options.small), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

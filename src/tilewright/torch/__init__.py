@@ -1,0 +1,6 @@
+"""Tilewright's kernels as PyTorch operators and layers. The names in `__all__` are public."""
+
+from tilewright.torch.functions import linear, matmul
+from tilewright.torch.layers import Linear, accelerate
+
+__all__ = ["Linear", "accelerate", "linear", "matmul"]

@@ -1,0 +1,89 @@
+"""The activations that `linear` can fuse. An operator takes no functions, so each goes by a name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import tilewright as tw
+
+_aten = torch.ops.aten
+_LEAK = 0.01
+
+
+class Activation(NamedTuple):
+    fused: Callable[[Any], Any]
+    """For the epilogue."""
+    unfused: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]
+    """From its output's gradient and its input, to its input's gradient. It is differentiable in turn."""
+
+
+def _silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _aten.silu_backward(gradient, x)  # One kernel, but it has no derivative.
+    gate = x.sigmoid()
+    return gradient * gate * (1 + x * (1 - gate))
+
+
+ACTIVATIONS = {
+    "relu": Activation(tw.relu, torch.relu, lambda gradient, x: _aten.threshold_backward(gradient, x, 0)),
+    "leaky_relu": Activation(
+        tw.leaky_relu, functional.leaky_relu, lambda gradient, x: _aten.leaky_relu_backward(gradient, x, _LEAK, False)
+    ),
+    "gelu": Activation(tw.gelu, functional.gelu, _aten.gelu_backward),
+    "gelu_tanh": Activation(
+        *(partial(function, approximate="tanh") for function in (tw.gelu, functional.gelu, _aten.gelu_backward))
+    ),
+    "silu": Activation(tw.silu, functional.silu, _silu_backward),
+    "sigmoid": Activation(tw.sigmoid, torch.sigmoid, lambda gradient, x: _aten.sigmoid_backward(gradient, x.sigmoid())),
+    "tanh": Activation(tw.tanh, torch.tanh, lambda gradient, x: _aten.tanh_backward(gradient, x.tanh())),
+}
+
+_NAMES: dict[Any, str] = {
+    **{name: name for name in ACTIVATIONS},
+    **{
+        getattr(library, name): name
+        for library in (tw, torch, functional)
+        for name in ACTIVATIONS
+        if hasattr(library, name)
+    },
+    # As Hugging Face's configurations spell them.
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_MODULE_NAMES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def name_of(activation: Any) -> str | None:
+    """The key in `ACTIVATIONS` of a name, a function or a module. None stands for no activation."""
+    kind = type(activation)
+    if activation is None or kind is nn.Identity:
+        return None
+    name = None
+    if kind is nn.GELU:
+        name = _GELU_NAMES.get(activation.approximate)
+    elif kind is nn.LeakyReLU:
+        name = "leaky_relu" if activation.negative_slope == _LEAK else None
+    elif kind is partial:
+        if _NAMES.get(activation.func) == "gelu" and not activation.args and len(activation.keywords) == 1:
+            name = _GELU_NAMES.get(activation.keywords.get("approximate"))
+    elif isinstance(activation, nn.Module):
+        name = _MODULE_NAMES.get(kind)
+    elif isinstance(activation, str) or callable(activation):
+        name = _NAMES.get(activation)
+    if name is None:
+        raise unknown(activation)
+    return name
+
+
+def unknown(activation: Any) -> Exception:
+    return (ValueError if isinstance(activation, str) else TypeError)(
+        f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, or Tilewright's or PyTorch's function or "
+        f"module for one of those, but is {activation!r}; apply any other to the result"
+    )

@@ -1,0 +1,76 @@
+"""Defines `torch.ops.tilewright`: each operator's kernel, fake and autocast rule. `autograd` adds their gradients.
+
+Exported programs name these operators, so a schema may only gain arguments, with defaults.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.torch import kernels, rules
+
+LIBRARY = torch.library.Library("tilewright", "DEF")
+_LINEAR_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None"
+
+
+def _define(name: str, schema: str, kernel: Any, fake: Any) -> Any:
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.tilewright, name).default
+    torch.library.register_kernel(operator, None, kernel, lib=LIBRARY)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    for device_type in ("cpu", "cuda"):
+        LIBRARY.impl(name, partial(_autocast, operator, device_type), f"Autocast{device_type.upper()}")
+    return operator
+
+
+def lowered(tensor: Any, device_type: str) -> Any:
+    """As autocast converts an argument of `F.linear`."""
+    eligible = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
+
+
+def _autocast(operator: Any, device_type: str, *arguments: Any) -> Any:
+    # torch.library.register_autocast would fix the type for good, and narrow the residual.
+    arguments = (*(lowered(each, device_type) for each in arguments[:3]), *arguments[3:])
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        return operator(*arguments)
+    finally:
+        torch.set_autocast_enabled(device_type, True)
+
+
+def _fake_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(rules.matmul_shape(a, b))
+
+
+def _fake_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
+) -> Tensor:
+    return x.new_empty(rules.linear_shape(x, weight, bias, activation, residual), dtype=rules.linear_dtype(x, residual))
+
+
+def _fake_linear_with_sums(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    result = _fake_linear(x, *others)
+    return result, x.new_empty(result.shape)
+
+
+MATMUL = _define("matmul", "(Tensor a, Tensor b) -> Tensor", kernels.matmul, _fake_matmul)
+LINEAR = _define("linear", f"({_LINEAR_ARGUMENTS}) -> Tensor", kernels.linear, _fake_linear)
+LINEAR_WITH_SUMS = _define(
+    "linear_with_sums", f"({_LINEAR_ARGUMENTS}) -> (Tensor, Tensor)", kernels.linear_with_sums, _fake_linear_with_sums
+)
+
+
+def _mapped_matmul(info: Any, axes: tuple[int | None, int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+    """For `torch.vmap`. The mapped axis becomes the first batch axis."""
+    a, b = (x.unsqueeze(0) if axis is None else x.movedim(axis, 0) for x, axis in zip((a, b), axes, strict=True))
+    vectors = [axis for x, axis in ((a, -2), (b, -1)) if x.ndim == 2]
+    a, b = (x.unsqueeze(axis) if axis in vectors else x for x, axis in ((a, -2), (b, -1)))
+    rank = max(a.ndim, b.ndim)
+    a, b = (x[(slice(None), *(None,) * (rank - x.ndim))] for x in (a, b))
+    return MATMUL(a, b).squeeze(vectors), 0
+
+
+torch.library.register_vmap(MATMUL, _mapped_matmul, lib=LIBRARY)

@@ -1,0 +1,70 @@
+"""What the operators take and give. These run on real tensors and on fake ones, whose sizes may be symbols."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.torch.activations import ACTIVATIONS, unknown
+
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def matmul_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """Checks the arguments too."""
+    _check_tensors({"a": a, "b": b})
+    if not (a.ndim and b.ndim):
+        raise ValueError(f"{_shapes(a=a, b=b)}: each needs at least one axis")
+    if a.shape[-1] != b.shape[-2:][0]:
+        raise ValueError(f"{_shapes(a=a, b=b)}: K is {a.shape[-1]} in one and {b.shape[-2:][0]} in the other")
+    rank = max(a.ndim, b.ndim) - 2
+    batch = []
+    for first, second in zip(*((1,) * (rank - len(x.shape[:-2])) + x.shape[:-2] for x in (a, b)), strict=True):
+        if first != 1 and second != 1 and first != second:
+            raise ValueError(f"{_shapes(a=a, b=b)}: the batch axes do not broadcast")
+        batch.append(second if first == 1 else first)
+    return (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+
+
+def linear_shape(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> tuple[int, ...]:
+    """Checks the arguments too."""
+    _check_tensors({"x": x, "weight": weight, "bias": bias, "residual": residual})
+    if activation is not None and activation not in ACTIVATIONS:
+        raise unknown(activation)
+    if not x.ndim or weight.ndim not in (1, 2) or x.shape[-1] != weight.shape[-1]:
+        raise ValueError(f"{_shapes(x=x, weight=weight)}: they must be (..., K) and (N, K)")
+    shape = (*x.shape[:-1], *weight.shape[:-1])
+    for name, addend in (("bias", bias), ("residual", residual)):
+        if addend is not None and not _broadcasts(addend.shape, shape):
+            raise ValueError(f"{_shapes(**{name: addend})}, which does not broadcast to the result's {shape}")
+    return shape
+
+
+def linear_dtype(x: Tensor, residual: Tensor | None) -> Any:
+    """A wider residual widens the result, as in `F.linear(...) + residual`: under autocast its stream stays f32."""
+    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+
+
+def _check_tensors(tensors: dict[str, Tensor | None]) -> None:
+    given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    first_name, first = given[0]
+    for name, tensor in given:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError(f"{name}: sparse and nested tensors are not supported; pass a dense one")
+        if tensor.dtype not in FLOATS:
+            raise TypeError(f"{name} is {tensor.dtype}, but must be f64, f32, f16 or bf16; tw.matmul takes other types")
+        if tensor.dtype != first.dtype and name != "residual":
+            raise TypeError(f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; convert one, or use autocast")
+        if tensor.device != first.device:
+            raise ValueError(f"{first_name} is on {first.device} but {name} is on {tensor.device}")
+
+
+def _broadcasts(shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], result[::-1], strict=False)
+    return len(shape) <= len(result) and all(extent == 1 or extent == wanted for extent, wanted in pairs)
+
+
+def _shapes(**tensors: Tensor) -> str:
+    return " and ".join(f"{name} has shape {tuple(tensor.shape)}" for name, tensor in tensors.items())

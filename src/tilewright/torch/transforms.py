@@ -1,0 +1,64 @@
+"""`torch.func` and forward-mode differentiation, which a registered operator's gradient formula does not serve.
+
+Only the product has rules here. Under a transform, what follows it is left to PyTorch. This module is imported
+at its first use.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.torch import rules
+from tilewright.torch.activations import ACTIVATIONS
+from tilewright.torch.gradients import Factor, factor_gradients
+from tilewright.torch.operators import MATMUL, lowered
+
+
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return MATMUL(a, b)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+        factors = Factor.of(a), Factor.of(b)
+        return factor_gradients(_Product.apply, gradient, factors, a if for_b else None, b if for_a else None)
+
+    @staticmethod
+    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor) -> Tensor:
+        a, b = ctx.saved_tensors
+        return _Product.apply(a_tangent, b) + _Product.apply(a, b_tangent)
+
+
+# Dynamo would trace through the Function, and lose its rules. Saying so loads Dynamo, which takes a second or two.
+torch.compiler.allow_in_graph(_Product)
+
+
+def _autocast(*tensors: Tensor | None) -> Any:
+    device_type = tensors[0].device.type  # type: ignore[union-attr]
+    enabled = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
+    return [lowered(each, device_type) for each in tensors] if enabled else tensors
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _autocast(a, b)
+    rules.matmul_shape(a, b)
+    return _Product.apply(a, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
+    x, weight, bias = _autocast(x, weight, bias)
+    rules.linear_shape(x, weight, bias, activation, residual)
+    result = _Product.apply(x, weight.t())
+    result = result if bias is None else result + bias
+    result = result if activation is None else ACTIVATIONS[activation].unfused(result)
+    return result if residual is None else result + residual

@@ -1,0 +1,155 @@
+"""tilewright.torch.Linear and accelerate."""
+
+import copy
+import importlib
+import pickle
+import sys
+
+import pytest
+import torch
+from test_torch import Operators, place  # noqa: F401
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.testing import assert_close
+
+import tilewright.torch as twt
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
+    return importlib.import_module("transformers")
+
+
+@pytest.fixture
+def conv1d(transformers):
+    return transformers.pytorch_utils.Conv1D
+
+
+def products_of(model, *inputs):
+    with Operators() as seen:
+        model(*inputs)
+    return seen.products
+
+
+class Initialised(nn.Linear):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight)
+        nn.init.ones_(self.bias)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_linear_stands_in_for_pytorchs(bias):
+    theirs, ours, x = nn.Linear(5, 4, bias), twt.Linear(5, 4, bias), torch.randn(3, 5)
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert_close(ours(input=x), theirs(x))
+    with torch.inference_mode():
+        assert_close(ours(x), theirs(x))
+    assert isinstance(ours, nn.Linear) and repr(ours) == f"tilewright.{theirs!r}"
+
+
+def test_accelerate_changes_nothing_but_the_kernels(conv1d):
+    shared, calls, x = nn.Linear(5, 5), [], torch.randn(3, 5)
+    model = nn.Sequential(shared, nn.Sequential(conv1d(4, 5), Initialised(4, 5)), shared, nn.Linear(5, 5, bias=False))
+    model[3].weight = shared.weight
+    model[1].eval()
+    shared.bias.requires_grad_(False)
+    shared.register_forward_hook(lambda *_: calls.append(1))
+    optimiser, before = torch.optim.SGD(model.parameters(), 0.1), copy.deepcopy(model)
+    members = [*model.modules(), *model.parameters()]
+
+    for _ in range(2):
+        assert twt.accelerate(model) is model
+        assert products_of(model, x) == ["tilewright::linear"] * 5
+    assert len(calls) == 4
+    assert list(map(id, members)) == list(map(id, [*model.modules(), *model.parameters()]))
+    assert [each.training for each in model.modules()] == [each.training for each in before.modules()]
+    assert isinstance(model[1][0], conv1d) and isinstance(model[1][1], Initialised) and type(shared) is twt.Linear
+    assert repr(model[1][0]) == "tilewright.Conv1D(nf=4, nx=5)"
+    for each, steps in ((model, optimiser), (before, torch.optim.SGD(before.parameters(), 0.1))):
+        each(x).square().sum().backward()
+        steps.step()
+    assert_close(model.state_dict(), before.state_dict())
+
+
+def test_a_bare_layer_and_one_with_no_weights_yet():
+    bare = nn.Linear(5, 4, device="meta")
+    assert twt.accelerate(bare) is bare and type(bare) is twt.Linear
+    assert bare(torch.empty(3, 5, device="meta")).shape == (3, 4)
+    with pytest.raises(TypeError, match=r"^model must be a torch.nn.Module, but is a .*Dict"):
+        twt.accelerate(bare.state_dict())
+
+
+def test_what_it_cannot_run_is_left_alone():
+    patched, tagged, sparse = (nn.Linear(5, 4) for _ in range(3))
+    patched.forward = lambda x: x
+    tagged.weight = nn.Parameter(tagged.weight.detach().as_subclass(Tagged))
+    sparse.weight = nn.Parameter(sparse.weight.detach().to_sparse())
+    layers = [Doubling(5, 4), patched, tagged, sparse, nn.Linear(5, 4, dtype=torch.complex64), nn.LazyLinear(4)]
+    classes = list(map(type, layers))
+    assert list(map(type, twt.accelerate(nn.ModuleList(layers)))) == classes
+
+
+@pytest.mark.parametrize("first", ["accelerated", "parametrised"])
+def test_parametrised_layers(first):
+    layer, x = nn.Linear(5, 4), torch.randn(3, 5)
+    parametrizations.spectral_norm(twt.accelerate(layer) if first == "accelerated" else layer)
+    twin = copy.deepcopy(layer)
+    twt.accelerate(twt.accelerate(layer))
+    assert_close(layer.state_dict(), twin.state_dict(), atol=0, rtol=0)
+    assert_close(layer(x), twin(x))
+    assert products_of(layer.eval(), x)[-1] == products_of(copy.deepcopy(layer), x)[-1] == "tilewright::linear"
+    assert ("tilewright::linear" in products_of(twin, x)) == (first == "accelerated")
+    assert type(parametrize.remove_parametrizations(layer, "weight")) is twt.Linear
+
+
+def test_a_pruned_layer():
+    layer, x = prune.l1_unstructured(nn.Linear(5, 4), "weight", 0.5), torch.randn(3, 5)
+    expected = layer(x)
+    assert products_of(twt.accelerate(layer), x) == ["tilewright::linear"]
+    assert_close(layer(x), expected)
+
+
+def test_pickles_and_copies_stay_accelerated(conv1d):
+    model, x = twt.accelerate(nn.Sequential(nn.Linear(5, 5), conv1d(4, 5), Initialised(4, 5))), torch.randn(3, 5)
+    stored = pickle.dumps(model, protocol=2)
+    assert b"tilewright.torch.layers\nLinear\n" in stored and b"tilewright.torch.layers\nblank_layer\n" in stored
+    for twin in (pickle.loads(stored), copy.deepcopy(model)):
+        assert list(map(type, twin)) == list(map(type, model)) and twin[1].weight is not model[1].weight
+        assert_close(twin(x), model(x))
+
+
+def test_an_accelerated_model_compiles_whole(conv1d):
+    model, x = nn.Sequential(nn.Linear(5, 5), conv1d(4, 5), Initialised(4, 5)), torch.randn(3, 5)
+    expected = model(x)
+    assert_close(torch.compile(twt.accelerate(model), fullgraph=True, backend="eager")(x), expected)
+
+
+def test_a_gpt2_gives_the_same_text_loss_and_gradients(transformers, place):  # noqa: F811
+    config = transformers.GPT2Config(vocab_size=101, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    before = transformers.GPT2LMHeadModel(config).to(place).eval()
+    after, tokens = twt.accelerate(copy.deepcopy(before)), torch.randint(1, 101, (2, 5), device=place)
+    assert after.lm_head.weight is after.transformer.wte.weight
+    assert products_of(after, tokens).count("tilewright::linear") == 5
+
+    def outcome(model):
+        loss = model(tokens, labels=tokens).loss
+        text = model.generate(tokens, max_new_tokens=3, do_sample=False, pad_token_id=0)
+        return text, loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_close(outcome(after), outcome(before))
