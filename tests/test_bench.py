@@ -20,6 +20,7 @@ from tilewright.bench.cases import Case, Shape
 from tilewright.cli import options
 from tilewright.ir.types import BF16, F32, I8, as_dtype
 from tilewright.runtimes.registry import get_device
+from tilewright.tuning import samples
 
 QUICK = "bench --rounds 1 --turn 0"
 ONE_CASE = "--shape 24x40x32 --dtype f32 --layout nn"
@@ -28,7 +29,7 @@ ONE_CASE = "--shape 24x40x32 --dtype f32 --layout nn"
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Leaves out what only makes the timings fair, and restores the thread count that `bench` sets for NumPy."""
-    monkeypatch.setattr(race, "_MOST_SETS", 1)
+    monkeypatch.setattr(samples, "_MOST_SETS", 1)
     monkeypatch.setattr(numpy_arena, "_SPIN_SECONDS", 0)
     with threadpool_limits(None):
         yield

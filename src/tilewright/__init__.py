@@ -29,6 +29,7 @@ from tilewright.epilogue.functions import (
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.isa.table import instruction
 from tilewright.runtimes.registry import devices
+from tilewright.tuning.tune import tune
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,7 @@ __all__ = [
     "sqrt",
     "tanh",
     "to_device",
+    "tune",
     "watch_memory",
     "where",
 ]

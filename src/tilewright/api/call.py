@@ -16,8 +16,8 @@ from tilewright.epilogue.trace import Scalar
 from tilewright.ir.types import F32, F64, U8, U64, DType
 from tilewright.layout import dense_strides
 from tilewright.planner.choose import Choice
-from tilewright.planner.trial import choose_and_load
-from tilewright.problem import VECTOR_BYTES
+from tilewright.planner.tuned import decide
+from tilewright.problem import VECTOR_BYTES, Problem
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
 
@@ -83,7 +83,7 @@ class Call:
         fresh = [
             Strided(place, 0, meaning.shape, dense_strides(meaning.shape), dtype, None) for dtype in meaning.dtypes
         ]
-        self._arrays = [replace(array, owner=None) for array in (*inputs, *(outs or fresh))]
+        self.arrays = [replace(array, owner=None) for array in (*inputs, *(outs or fresh))]
         self._scalars = tuple(meaning.epilogue.scalars.items())
         self._hazards = self._find_hazards(len(inputs)) if outs else []
         self._variants: dict[tuple[int, ...], Variant] = {}
@@ -92,7 +92,7 @@ class Call:
     def _find_hazards(self, inputs: int) -> list[tuple[int, int, int, int, bool]]:
         """For each result and each other array in use: the range of address differences at which they meet,
         and whether zero is harmless, because each element is read by the thread that then writes it."""
-        first_operand, arrays = 1 + self.options.products, self._arrays
+        first_operand, arrays = 1 + self.options.products, self.arrays
         strides = full_strides(self.meaning, arrays, self.options.products)
         operands = [first_operand + each for each in self.meaning.epilogue.formula.leaves("array").values()]
         hazards = []
@@ -106,11 +106,19 @@ class Call:
                     hazards.append((out, other, -SAME_BUFFER, SAME_BUFFER, False))
         return hazards
 
+    def _alignments(self, addresses: Sequence[int]) -> tuple[int, ...]:
+        return tuple([math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses])
+
+    def problem(self, addresses: Sequence[int]) -> Problem:
+        return lower(self.meaning, self.arrays, self.options.products, self._alignments(addresses))
+
+    def scalar_words(self, scalars: Sequence[Scalar]) -> tuple[int, ...]:
+        return tuple([_bits(scalars[number], dtype) for number, dtype in self._scalars])
+
     def variant(self, addresses: Sequence[int]) -> Variant:
-        alignments = tuple([math.gcd(address, VECTOR_BYTES) if self.place else VECTOR_BYTES for address in addresses])
+        alignments = self._alignments(addresses)
         if (variant := self._variants.get(alignments)) is None:
-            problem = lower(self.meaning, self._arrays, self.options.products, alignments)
-            choice, bind = choose_and_load(problem, self.device, self.options.schedule)
+            choice, bind = decide(self.problem(addresses), self.device, self.options.schedule)
             size = choice.program.workspace_bytes
             workspace = self.kind.allocator((size,), U8, self.place) if size else None
             variant = self._variants[alignments] = Variant(choice, bind, workspace)
@@ -120,7 +128,7 @@ class Call:
         """`addresses` are those of the inputs and then of the results."""
         words = addresses
         if self._scalars:
-            words += tuple([_bits(scalars[number], dtype) for number, dtype in self._scalars])
+            words += self.scalar_words(scalars)
         stream = self.stream()
         launch = self._ready.get((words, stream))
         if launch is None:

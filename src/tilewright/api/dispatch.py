@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.api.call import Call, OverlapError, default_device, remember
 from tilewright.api.request import Options, Request
-from tilewright.api.staging import CALLS_KEPT, Staging
+from tilewright.api.staging import CALLS_KEPT, Staging, forget_calls
 from tilewright.arrays.kinds import Recogniser
 from tilewright.arrays.lookup import KINDS
 from tilewright.epilogue.trace import Scalar
@@ -18,6 +18,10 @@ class Calls:
         self._by_layouts: dict[Any, tuple[Recogniser | None, Call]] = {}
         self._latest: dict[int, tuple[Recogniser | None, Call]] = {}
         """By the number of arrays."""
+
+    def forget(self) -> None:
+        self._by_layouts.clear()
+        self._latest.clear()
 
     def learn(self, staging: Staging) -> None:
         probe = staging.kind.probe(staging.arrays)
@@ -67,6 +71,14 @@ class Calls:
 
 BARE_CALLS = Calls()
 _by_options: dict[Options, Calls] = {}
+
+
+def forget_choices() -> None:
+    """Makes every call but a plan's ask the planner again, which may have learnt something."""
+    forget_calls()
+    BARE_CALLS.forget()
+    for calls in list(_by_options.values()):
+        calls.forget()
 
 
 def calls_for(options: Options) -> Calls:

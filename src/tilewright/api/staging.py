@@ -22,6 +22,10 @@ CALLS_KEPT = 1024
 _calls: dict[Any, Call] = {}
 
 
+def forget_calls() -> None:
+    _calls.clear()
+
+
 def choose_device(wanted: Any, views: Sequence[Strided], names: Sequence[str]) -> Device:
     """Where the GPU arrays are, if there are any. Otherwise `wanted`, or the default."""
     places = {view.place: name for view, name in zip(views[::-1], names[::-1], strict=True) if view.place}

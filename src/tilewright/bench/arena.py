@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tilewright as tw
-from tilewright.bench.cases import Case, Inputs, Random, numpy_random
+from tilewright.bench.cases import Case, Inputs
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.buffers import BufferDevice
+from tilewright.tuning.samples import Random, numpy_random
 
 Contender: TypeAlias = Callable[[Inputs], Any]
 
 
 class Arena:
     """Any device, with no peer. Subclasses add the peers that they know."""
-
-    cache_bytes = 64 << 20
-    """Operands are rotated until they exceed twice this."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

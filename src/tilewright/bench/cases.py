@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tilewright.arrays.array import Array
 from tilewright.epilogue.expression import Expression
-from tilewright.ir.types import BOOL, F32, F64, DType, as_dtype
+from tilewright.ir.types import F32, DType, as_dtype
+from tilewright.tuning.samples import Random
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 """A's and then B's: `n` is row-major, and `t` is stored transposed."""
@@ -84,23 +82,6 @@ class Inputs(NamedTuple):
     a: Any
     bs: tuple[Any, ...]
     operands: tuple[Any, ...]
-
-
-Random = Callable[[tuple[int, ...], DType, float], Any]
-"""Makes a dense array of a shape and a type. Floats are normal, with the given deviation."""
-
-
-def numpy_random(seed: int = 0) -> Random:
-    generator = np.random.default_rng(seed)
-
-    def make(shape: tuple[int, ...], dtype: DType, deviation: float) -> NDArray[Any]:
-        if not dtype.is_float:
-            least, greatest = (0, 1) if dtype is BOOL else dtype.limits
-            return generator.integers(max(least, -100), min(greatest, 100) + 1, shape).astype(dtype.numpy)
-        values = generator.standard_normal(shape, (F64 if dtype is F64 else F32).numpy)
-        return np.asarray(values * deviation, dtype.numpy)
-
-    return make
 
 
 def _transposed(array: Any) -> Any:

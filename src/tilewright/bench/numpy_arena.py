@@ -10,10 +10,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tilewright.bench.arena import Arena, Contender
-from tilewright.bench.cases import Case, Inputs, Random, numpy_random
+from tilewright.bench.cases import Case, Inputs
 from tilewright.epilogue.expression import TILEWRIGHT, Term
 from tilewright.runtimes.base import Device
 from tilewright.target import CpuTarget
+from tilewright.tuning.samples import Random, numpy_random
 
 _SPIN_SECONDS = 0.12
 """OpenBLAS's threads spin for about this long after a call."""
@@ -42,8 +43,6 @@ _LIBRARY = {
 
 
 class NumpyArena(Arena):
-    cache_bytes = 160 << 20
-
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         assert isinstance(device.target, CpuTarget)

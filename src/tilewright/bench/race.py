@@ -12,8 +12,7 @@ from tilewright.bench.arena import Arena, Contender
 from tilewright.bench.cases import Case, Inputs
 from tilewright.bench.timeline import Timeline
 from tilewright.checking.verdict import quick_check
-
-_MOST_SETS = 256
+from tilewright.tuning.samples import sets_to_rotate
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,8 @@ def _error(case: Case, peer: Contender, inputs: Inputs) -> float | None:
 
 
 def _sets(case: Case, arena: Arena) -> list[Inputs]:
-    """Enough different inputs that none is still in the cache when its turn comes again."""
-    random, spare = arena.random(), 2 * arena.cache_bytes // max(case.input_bytes, 1)
-    return [case.inputs(random) for _ in range(1 + min(_MOST_SETS, spare))]
+    random = arena.random()
+    return [case.inputs(random) for _ in range(sets_to_rotate(arena.device, case.input_bytes))]
 
 
 class _Entrant:

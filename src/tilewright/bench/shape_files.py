@@ -70,7 +70,7 @@ def _lines(text: str, separator: str) -> Iterator[_Line]:
     reader, number = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
     try:
         for raw in reader:
-            cells = [_printable(cell) for cell in raw]
+            cells = [printable(cell) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not (cells[0].startswith("#") and sum(map(_is_number, cells)) < 3 and not _is_header(cells)):
@@ -80,7 +80,7 @@ def _lines(text: str, separator: str) -> Iterator[_Line]:
         raise _LineError(number, f"this is not CSV: {error}") from None
 
 
-def _printable(cell: str) -> str:
+def printable(cell: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return "".join(each for each in " ".join(cell.split()) if each.isprintable()).strip()
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from tilewright.bench.arena import Arena, Contender
-from tilewright.bench.cases import Case, Inputs, OperandSpec, Random
+from tilewright.bench.cases import Case, Inputs, OperandSpec
 from tilewright.epilogue.expression import PRODUCT, TILEWRIGHT, Term
 from tilewright.ir.types import BF16, BOOL, F16, F32, I8, DType
 from tilewright.runtimes.base import Device
+from tilewright.tuning.samples import Random
 
 _COPY_BYTES = 1 << 29
 _GRAPH_CALLS = 200

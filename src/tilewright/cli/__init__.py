@@ -10,6 +10,7 @@ from tilewright.cli.devices import devices
 from tilewright.cli.ladder import ladder
 from tilewright.cli.layout import layout
 from tilewright.cli.matmul import matmul
+from tilewright.cli.tune import tune
 from tilewright.errors import KernelError, UnavailableError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, matmul, check, bench, ladder, layout):
+for command in (devices, matmul, check, bench, tune, ladder, layout):
     app.command()(command)
 
 

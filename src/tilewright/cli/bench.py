@@ -48,7 +48,7 @@ def bench(
     if chosen.most_multiply_adds:
         raise ValueError(f"--device: {chosen.name} has no clock; `tilewright check` runs kernels there")
     rows = options.make_rows(shapes, suites, shape_files, only, _usual_shapes(chosen))
-    dtypes = dtypes or [options.usual_dtype(chosen) if precision == "full" else "f32"]
+    dtypes = dtypes or [options.usual_dtype(chosen, precision)]
     cases = options.make_cases(rows, dtypes, layouts, epilogue, operands, gate, schedule, precision, out_dtype)
     heading = {"device": chosen.name, "description": chosen.description}
     if not as_json:

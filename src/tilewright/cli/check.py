@@ -50,7 +50,7 @@ def check(
 
     chosen = options.best_device(device)
     arena, wanted = Arena(chosen), options.make_rows(shapes, suites, shape_files, only, _SHAPES)
-    usual = ("f32",) if precision != "full" else (options.usual_dtype(chosen),) if suites or shape_files else _DTYPES
+    usual = [options.usual_dtype(chosen, precision)] if suites or shape_files or precision != "full" else _DTYPES
     cases = options.make_cases(
         wanted, dtypes or usual, layouts, epilogue, operands, gate, schedule, precision, out_dtype
     )

@@ -1,9 +1,10 @@
 """Reading and writing .npy files, and the product that some files describe."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +34,19 @@ def read_array(path: Path, raw_type: DType | None) -> NDArray[Any]:
 
 
 def write_array(path: Path, array: NDArray[Any]) -> None:
-    """An existing file is replaced only by a complete one."""
     if array.dtype.name.startswith(("bfloat", "float8")):
         array = array.view(f"V{array.itemsize}")
+    with replacing(path) as file:
+        np.save(file, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """An existing file is replaced only by a complete one."""
     draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         with draft.open("wb") as file:
-            np.save(file, array, allow_pickle=False)
+            yield file
         if draft is not path:
             draft.replace(path)
     except OSError as error:

@@ -64,8 +64,8 @@ def best_device(name: str | None, or_software: bool = False) -> Device:
     return gpus[0] if gpus and (or_software or not is_software(gpus[0])) else get_device("cpu")
 
 
-def usual_dtype(device: Device) -> str:
-    return "bf16" if device.target.name == "sm_90a" else "f32"
+def usual_dtype(device: Device, precision: str) -> str:
+    return "bf16" if device.target.name == "sm_90a" and precision.lower() == "full" else "f32"
 
 
 def make_rows(

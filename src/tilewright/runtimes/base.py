@@ -1,9 +1,10 @@
 """What every device offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ir.nodes import Kernel
@@ -18,6 +19,7 @@ DEFAULT_STREAM = 0
 FORKED = "does not survive a fork; start worker processes with the 'spawn' method"
 KERNELS_LOADED = 512
 """How many compiled kernels a device keeps for plans to come."""
+_FILL_BYTES = 1 << 22
 
 
 def install_hint(extra: str) -> str:
@@ -53,6 +55,13 @@ class Device(ABC):
     """Whether one launch may write a buffer that it also reaches through another parameter."""
     most_multiply_adds: int | None = None
     """In one product, if it is too slow for more."""
+    compilers = 2
+    """How many threads it is worth loading programs on. Behind a lock, one can print while the other compiles."""
+
+    @property
+    def model(self) -> str:
+        """The same for all devices that tuning results can be shared between."""
+        return self.target.name
 
     def __repr__(self) -> str:
         return f"<device {self.name}: {self.description}>"
@@ -77,6 +86,16 @@ class Device(ABC):
     @abstractmethod
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` queues on the default stream."""
+
+    def time_launches(self, bind: Binder, calls: Sequence[tuple[int, ...]]) -> float:
+        """The seconds for a program to run once with each of these sets of words, less the host's work to queue it."""
+        launchers = [bind(words, DEFAULT_STREAM) for words in calls]
+        return self.time(lambda: [launch() for launch in launchers])
+
+    def fill(self, address: int, size: int, byte: int, stream: int) -> None:
+        content = np.full(min(size, _FILL_BYTES), byte, np.uint8)
+        for start in range(0, size, _FILL_BYTES):
+            self.upload(address + start, content[: size - start], stream)
 
     @abstractmethod
     def order(self, earlier: int, later: int) -> None:

@@ -27,11 +27,11 @@ def compiled(source: str, toolchain: str, compile_source: Callable[[], bytes]) -
             return entry[_DIGEST_BYTES:]
     code = compile_source()
     with contextlib.suppress(OSError):
-        _write_atomically(path, hashlib.sha256(code).digest() + code)
+        write_atomically(path, hashlib.sha256(code).digest() + code)
     return code
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
     try:

@@ -1,8 +1,9 @@
 """An NVIDIA GPU as a device."""
 
 import contextlib
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -32,6 +33,7 @@ def open_device(index: int) -> "CudaDevice":
 
 class CudaDevice(Device):
     target: GpuTarget
+    compilers = min(os.cpu_count() or 1, 16)
 
     def __init__(self, index: int) -> None:
         self.context = context = Context(index)
@@ -44,12 +46,15 @@ class CudaDevice(Device):
             # Kilohertz, bits, and two transfers a cycle.
             context.attribute("MEMORY_CLOCK_RATE") * 1e3 * context.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 * 2,
         )
-        model = checked(cu.cuDeviceGetName(256, context.device)).split(b"\0")[0].decode()
         memory = checked(cu.cuDeviceTotalMem(context.device)) / 2**30
-        self.description = f"{model}, {self.target.name}, {self.target.multiprocessors} SMs, {memory:.0f} GiB"
+        self.description = f"{self.model}, {self.target.name}, {self.target.multiprocessors} SMs, {memory:.0f} GiB"
         self._function = lru_cache(KERNELS_LOADED)(self._compile)
         # Never unloaded: a captured graph may still launch from them.
         self._modules: dict[bytes, Any] = {}
+
+    @property
+    def model(self) -> str:
+        return str(checked(cu.cuDeviceGetName(256, self.context.device)).split(b"\0")[0].decode())
 
     def source(self, kernel: Kernel) -> str:
         return print_cuda(kernel)
@@ -121,6 +126,36 @@ class CudaDevice(Device):
             finally:
                 cu.cuEventDestroy(start)
                 cu.cuEventDestroy(end)
+
+    def time_launches(self, bind: Binder, calls: Sequence[tuple[int, ...]]) -> float:
+        """The launches and both events go into a graph, since the host cannot keep up with a short kernel."""
+        with self.context.current(), contextlib.ExitStack() as cleanup:
+
+            def owned(returned: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:
+                cleanup.callback(destroy, handle := checked(returned))
+                return handle
+
+            stream = owned(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+            start, end = (owned(cu.cuEventCreate(0), cu.cuEventDestroy) for _ in range(2))
+            launchers = [bind(words, int(stream)) for words in calls]
+            as_a_node = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+            checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                checked(cu.cuEventRecordWithFlags(start, stream, as_a_node))
+                for launch in launchers:
+                    launch()
+                checked(cu.cuEventRecordWithFlags(end, stream, as_a_node))
+            finally:
+                captured = cu.cuStreamEndCapture(stream)
+            graph = owned(cu.cuGraphInstantiate(owned(captured, cu.cuGraphDestroy), 0), cu.cuGraphExecDestroy)
+            checked(cu.cuGraphUpload(graph, DEFAULT_STREAM))
+            checked(cu.cuGraphLaunch(graph, DEFAULT_STREAM))
+            checked(cu.cuStreamSynchronize(DEFAULT_STREAM))
+            return float(checked(cu.cuEventElapsedTime(start, end))) / 1e3
+
+    def fill(self, address: int, size: int, byte: int, stream: int) -> None:
+        with self.context.current():
+            checked(cu.cuMemsetD8Async(address, byte, size, stream))
 
     def order(self, earlier: int, later: int) -> None:
         if earlier == later:

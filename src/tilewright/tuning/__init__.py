@@ -1,0 +1,1 @@
+"""tw.tune: finds the fastest schedule for a product by measuring, and stores it for the planner."""

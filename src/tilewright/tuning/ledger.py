@@ -1,0 +1,70 @@
+"""What is known of one shape's candidates, from this run and earlier ones, and its entry in the store."""
+
+from typing import Any, TypeAlias
+
+from tilewright.api.dispatch import forget_choices
+from tilewright.planner import store
+from tilewright.planner.choose import rank
+from tilewright.planner.tuned import is_record_of, key_of, record_of, shape_of
+from tilewright.problem import Problem
+from tilewright.runtimes.base import Device
+from tilewright.schedules.base import Schedule
+
+Candidate: TypeAlias = Schedule[Any]
+
+
+class Ledger:
+    def __init__(self, problem: Problem, device: Device, family: str | None) -> None:
+        self.estimates = {each: cost for cost, each in rank(problem, device.target, family, thorough=True).candidates}
+        """Of every candidate, in the model's order."""
+        self.untuned = rank(problem, device.target, family).candidates[0][1]
+        self.times: dict[Candidate, float] = {}
+        self.faults: dict[Candidate, str] = {}
+
+        key, shape = key_of(problem, device, family), shape_of(problem)
+        earlier = (each for each in store.entries_for(key) if each["shape"] == shape)
+        self._entry: store.Entry = next(earlier, {"key": key, "shape": shape})
+        self.winner = self._candidate(self._entry.get("winner"))
+        self._passing_faults: set[Candidate] = set()
+        self._foreign_trials = []
+        for trial in store.trials_of(self._entry):
+            if (candidate := self._candidate(trial.get("schedule"))) is None:
+                self._foreign_trials.append(trial)
+            elif seconds := store.positive(trial.get("seconds")):
+                self.times[candidate] = seconds
+            elif isinstance(trial.get("fault"), str):
+                self.faults[candidate] = trial["fault"]
+
+    def _candidate(self, record: object) -> Candidate | None:
+        return next((each for each in self.estimates if is_record_of(record, each)), None)
+
+    def untried(self) -> list[Candidate]:
+        ordered = dict.fromkeys((self.untuned, *self.estimates))
+        return [each for each in ordered if each not in self.times and each not in self.faults]
+
+    def fastest(self) -> list[Candidate]:
+        return sorted(self.times, key=self.times.__getitem__)
+
+    def reject(self, candidate: Candidate, fault: str, lasts: bool = True) -> None:
+        """A fault that lasts is stored, so that the candidate is never run again."""
+        if not lasts:
+            self._passing_faults.add(candidate)
+        self.faults[candidate] = " ".join(fault.split())[:300]
+        self.times.pop(candidate, None)
+        if candidate == self.winner:
+            self.winner, self._entry["winner"] = None, None
+
+    def save(self) -> None:
+        if not (self.times or self.faults):
+            return
+        entry, winner = self._entry, self.winner
+        if winner is not None:
+            entry["winner"] = record_of(winner)
+            entry["seconds"], entry["untuned_seconds"] = self.times.get(winner), self.times.get(self.untuned)
+            entry["estimate_ratio"] = round(self.estimates[winner] / (min(self.estimates.values()) or 1), 4)
+        trials: list[Any] = [{"seconds": self.times[each], "schedule": record_of(each)} for each in self.fastest()]
+        lasting = (each for each in self.faults if each not in self._passing_faults)
+        trials += [{"fault": self.faults[each], "schedule": record_of(each)} for each in lasting]
+        entry.pop("trials", None)  # The long list goes last.
+        store.save(entry | {"trials": trials + self._foreign_trials})
+        forget_choices()

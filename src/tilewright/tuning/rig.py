@@ -1,0 +1,153 @@
+"""Where candidates are checked and timed: on stand-ins that are laid out as the caller's arrays are.
+
+The caller's own would not do. Its `out` and `c` must be left alone, and zeros or ones hide faults and run faster.
+"""
+
+import contextlib
+import itertools
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.api.staging import Staging
+from tilewright.arrays.array import Array
+from tilewright.arrays.strided import Strided
+from tilewright.checking.answer import reference
+from tilewright.checking.verdict import QUICK, Judge
+from tilewright.ir.types import U8, UNSIGNED, DType
+from tilewright.runtimes.base import DEFAULT_STREAM, Allocation, Binder
+from tilewright.tuning.samples import numpy_random, sets_to_rotate
+
+_LINE_BYTES = 64
+_CHUNK = 1 << 19
+"""Elements. Large arrays are filled with windows onto twice as many random ones."""
+_MOST_GAP_BYTES = 256 << 20
+_MOST_DOWNLOADED_BYTES = 4 << 20
+_NAN_BYTE = 0xFF
+
+
+class Loaded(NamedTuple):
+    bind: Binder
+    workspace_bytes: int
+
+
+def _bytes_spanned(view: Strided) -> int:
+    first, end = view.span
+    return end - first
+
+
+class Rig:
+    def __init__(self, staging: Staging, ready_by: float) -> None:
+        """Fewer sets of inputs are rotated if memory runs out, or if the clock passes `ready_by`."""
+        self.device, self._staging = staging.device, staging
+        self.require_clock()
+        self._call, addresses = staging.prepared()
+        self.problem = self._call.problem(addresses)
+        layouts = [replace(each, address=at) for each, at in zip(self._call.arrays, addresses, strict=True)]
+        inputs = layouts[: len(staging.inputs)]
+        self._outputs = [self._stand_in(each) for each in layouts[len(inputs) :]]
+
+        self._windows, self._noise = np.random.default_rng(0), dict[int, NDArray[Any]]()
+        self._sets = [[self._input(each, number) for number, each in enumerate(inputs)]]
+        self._judge = self._make_judge()
+        wanted = sets_to_rotate(self.device, sum(map(_bytes_spanned, inputs)))
+        with contextlib.suppress(MemoryError):
+            while len(self._sets) < wanted and time.monotonic() < ready_by:
+                self._sets.append([self._input(each, number) for number, each in enumerate(inputs)])
+        if len(self._sets) < wanted:  # Leaves room for workspaces.
+            del self._sets[1 + len(self._sets) * 3 // 4 :]
+        self._turns = itertools.cycle(self._sets)
+
+    def require_clock(self) -> None:
+        """Raises an error if the device cannot time its work, or has stopped working."""
+        self.device.time(lambda: None)
+
+    def seconds(self, candidate: Loaded, calls: int) -> float:
+        """For each of so many calls in a row."""
+        workspace = self._workspace(candidate)
+        words = [self._words(next(self._turns), workspace) for _ in range(calls)]
+        return max(self.device.time_launches(candidate.bind, words) / calls, 1e-9)
+
+    def fault(self, candidate: Loaded) -> str | None:
+        """What is wrong with its results, if anything.
+
+        A large result is only sampled. But the whole of it must come out the same over two different poisons, which
+        it cannot if any element goes unwritten, or depends on what was in the workspace.
+        """
+        digests = []
+        for poison in (0, _NAN_BYTE):
+            workspace = self._workspace(candidate)
+            if workspace:
+                self.device.fill(workspace.address, candidate.workspace_bytes, poison, DEFAULT_STREAM)
+            for output in self._outputs:
+                self.device.fill(*self._extent(output), poison, DEFAULT_STREAM)
+            candidate.bind(self._words(self._sets[0], workspace), DEFAULT_STREAM)()
+            digests.append([self._digest(output) for output in self._outputs])
+        if not (report := self._judge.report(self._outputs)):
+            return report.text
+        return None if digests[0] == digests[1] else "its result depends on what was in the memory before"
+
+    def _make_judge(self) -> Judge:
+        request = self._staging.request
+        options = request.options._replace(device=self.device, out_dtype=self._staging.meaning.dtypes)
+        request = request._replace(options=options, inputs=tuple(map(Array, self._sets[0])))
+        return Judge(Staging(request, None), QUICK / 4, keeps_answer=True)
+
+    def _digest(self, output: Strided) -> bytes:
+        """Exact sums of its bits, taken on the GPU where that saves a long download."""
+        bits = replace(output, dtype=UNSIGNED[output.dtype.bits])
+        if (
+            self.device.name.startswith("cuda")
+            and len(bits.shape) > 1
+            and _bytes_spanned(bits) > _MOST_DOWNLOADED_BYTES
+        ):
+            ones = Strided.from_numpy(np.ones(bits.shape[-2], U8.numpy), "").copy_to(self.device, DEFAULT_STREAM)
+            return bytes(reference(Array(ones), Array(bits)).numpy().tobytes())
+        return bytes(np.atleast_1d(bits.to_host()).sum(axis=-1, dtype=np.uint64).tobytes())
+
+    def _workspace(self, candidate: Loaded) -> Allocation | None:
+        return self.device.allocate(candidate.workspace_bytes, DEFAULT_STREAM) if candidate.workspace_bytes else None
+
+    def _words(self, inputs: list[Strided], workspace: Allocation | None) -> tuple[int, ...]:
+        addresses = tuple(each.address for each in (*inputs, *self._outputs))
+        words = addresses + self._call.scalar_words(self._staging.request.scalars)
+        return (*words, workspace.address) if workspace else words
+
+    def _stand_in(self, layout: Strided) -> Strided:
+        """With the same strides, and at the same place in a cache line."""
+        first, end = layout.span
+        lead = (layout.address + first) % _LINE_BYTES
+        address, owner = self.device.allocate(lead + end - first, DEFAULT_STREAM)
+        place = self._staging.place
+        return Strided(place, address + lead - first, layout.shape, layout.strides, layout.dtype, owner)
+
+    @staticmethod
+    def _extent(stand_in: Strided) -> tuple[int, int]:
+        """The address and the size of its memory. Not every interface can write from the middle of a word."""
+        first, end = (stand_in.address + each for each in stand_in.span)
+        start = first - first % _LINE_BYTES + first % stand_in.dtype.size
+        return start, end - start
+
+    def _input(self, layout: Strided, number: int) -> Strided:
+        own, dtype = self._staging.inputs[number], layout.dtype
+        if own.place is self._staging.place and _bytes_spanned(own) > own.alias().nbytes + _MOST_GAP_BYTES:
+            self.device.order(own.stream, DEFAULT_STREAM)
+            return own  # A slice of something huge, which is only read.
+        stand_in = self._stand_in(layout)
+        address, size = self._extent(stand_in)
+        count = size // dtype.size
+        if number not in self._noise:
+            self._noise[number] = numpy_random(number)((2 * min(count, _CHUNK),), dtype, self._deviation(number, dtype))
+        for start in range(0, count, _CHUNK):
+            length, noise = min(count - start, _CHUNK), self._noise[number]
+            window = noise[self._windows.integers(len(noise) - length) :][:length]
+            self.device.upload(address + start * dtype.size, window, DEFAULT_STREAM)
+        return stand_in
+
+    def _deviation(self, number: int, dtype: DType) -> float:
+        """B is scaled as a model's weights are, so that no activation saturates. In fp8 it would underflow."""
+        is_b = 1 <= number <= len(self.problem.bs)
+        return float(self.problem.k**-0.5) if is_b and dtype.size > 1 else 1.0

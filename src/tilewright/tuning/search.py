@@ -1,0 +1,193 @@
+"""The search: candidates are timed briefly in the model's order, and then the best few meet in a final."""
+
+import contextlib
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from statistics import median
+
+from tilewright.api.staging import Staging
+from tilewright.errors import KernelError
+from tilewright.planner.choose import choose
+from tilewright.planner.trial import choose_and_load
+from tilewright.tuning.ledger import Candidate, Ledger
+from tilewright.tuning.rig import Loaded, Rig
+
+_SETUP_SHARE, _FINAL_SHARE = 0.2, 0.2
+"""The most of the budget that goes on spare inputs, and that is kept for the final."""
+_USUAL_COMPILE_SECONDS = 0.3
+_HEAT_SECONDS, _FINAL_TURN_SECONDS, _MOST_CALLS = 0.001, 0.005, 128
+_CHALLENGERS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 3, 15
+_HEAT_MARGIN, _FINAL_MARGIN = 1.05, 1.01
+"""How much faster than the model's choice another must be, so that noise alone does not crown it."""
+_HOPELESS = 1.25
+"""Times the leader's time. A candidate that is slower gets no second look."""
+
+
+class Search:
+    def __init__(self, staging: Staging, budget: float) -> None:
+        start = time.monotonic()
+        self._budget, self._deadline = budget, start + budget
+        self._rig = rig = Rig(staging, start + _SETUP_SHARE * budget)
+        self.ledger = Ledger(rig.problem, rig.device, staging.request.options.schedule)
+        self._defender = self.ledger.winner
+        self._loaded: dict[Candidate, Loaded] = {}
+        self._passed: set[Candidate] = set()
+        self._compile_seconds, self._check_seconds = min(_USUAL_COMPILE_SECONDS, budget / 10), 0.0
+
+    def run(self, report: Callable[[Ledger], None]) -> None:
+        """However it ends, what has been measured is saved."""
+        compilers = ThreadPoolExecutor(self._rig.device.compilers)
+        try:
+            waiting = deque(self.ledger.untried())
+            must_try_one = True  # So that even the shortest runs add up.
+            while waiting and (must_try_one or self._has_time_for([waiting[0]], self._compile_seconds)):
+                report(self.ledger)
+                for candidate, loading in self._compile_some(waiting, compilers).items():
+                    if must_try_one or self._has_time_for([candidate]):
+                        self._heat(candidate, loading)
+                        report(self.ledger)
+                    must_try_one = False
+                self._check_leader()
+                self.ledger.save()
+            self._final()
+        finally:
+            compilers.shutdown(wait=False, cancel_futures=True)
+            self.ledger.save()
+        if self.ledger.winner is None and not self.ledger.untried():
+            raise KernelError(f"every candidate failed; the first because: {next(iter(self.ledger.faults.values()))}")
+
+    # ---- The budget
+
+    def _expected_seconds(self, candidate: Candidate) -> float:
+        """The model's estimate, corrected by how far it was out for the leader."""
+        ledger = self.ledger
+        if candidate in ledger.times or not ledger.times:
+            return ledger.times.get(candidate, ledger.estimates[candidate])
+        leader = ledger.fastest()[0]
+        return ledger.estimates[candidate] * ledger.times[leader] / (ledger.estimates[leader] or 1)
+
+    def _has_time_for(self, candidates: list[Candidate], compiling: float = 0) -> bool:
+        heats = sum(3 * max(self._expected_seconds(each), _HEAT_SECONDS) for each in candidates)
+        turn = max(min(self.ledger.times.values(), default=0), _FINAL_TURN_SECONDS)
+        final = (_CHALLENGERS + 1) * (self._check_seconds + _MOST_ROUNDS * turn)
+        spare = self._deadline - time.monotonic() - min(final, _FINAL_SHARE * self._budget)
+        return compiling + heats + self._check_seconds < spare
+
+    # ---- Trying candidates
+
+    def _compile_some(
+        self, waiting: deque[Candidate], compilers: ThreadPoolExecutor
+    ) -> dict[Candidate, Future[Loaded]]:
+        """Kernels are written here, since that is Python's work, and compiled side by side.
+
+        It waits for them all: compilers would disturb a CPU's timings, and starve the thread that feeds a GPU.
+        """
+        rig, wave = self._rig, dict[Candidate, Future[Loaded]]()
+        while waiting and len(wave) < rig.device.compilers:
+            if wave and not self._has_time_for([*wave, waiting[0]], self._compile_seconds):
+                break
+            candidate = waiting.popleft()
+            with contextlib.suppress(Exception):  # Loading it will fail in the same way.
+                choose(rig.problem, rig.device.target, candidate)
+            wave[candidate] = compilers.submit(self._load, candidate)
+        written = time.monotonic()
+        wait(wave.values())
+        self._compile_seconds = max(time.monotonic() - written, self._compile_seconds)
+        return wave
+
+    def _load(self, candidate: Candidate) -> Loaded:
+        if candidate not in self._loaded:
+            choice, bind = choose_and_load(self._rig.problem, self._rig.device, candidate)
+            self._loaded[candidate] = Loaded(bind, choice.program.workspace_bytes)
+        return self._loaded[candidate]
+
+    @contextlib.contextmanager
+    def _surviving(self, candidate: Candidate) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.ledger.reject(candidate, f"{type(error).__name__}: {error}", lasts=not isinstance(error, MemoryError))
+            # If it has brought the device down, this ends the search before others get the blame.
+            self._rig.require_clock()
+
+    def _turn(self, candidate: Candidate, expected: float, duration: float) -> float:
+        return self._rig.seconds(self._load(candidate), max(1, min(round(duration / expected), _MOST_CALLS)))
+
+    def _heat(self, candidate: Candidate, loading: Future[Loaded]) -> None:
+        times = self.ledger.times
+        with self._surviving(candidate):
+            seconds = self._rig.seconds(loading.result(), 1)  # A first launch may still compile, or touch new pages.
+            for _ in range(2):
+                if seconds > self._deadline - time.monotonic() and seconds > _FINAL_TURN_SECONDS:
+                    break
+                seconds = min(seconds, self._turn(candidate, seconds, _HEAT_SECONDS))
+                if seconds > _HOPELESS * min(times.values(), default=seconds):
+                    break
+            times[candidate] = seconds
+
+    def _passes(self, candidate: Candidate) -> bool:
+        """A check costs more than a heat, so only those that might win get one."""
+        if candidate not in self._passed and candidate not in self.ledger.faults:
+            with self._surviving(candidate):
+                loaded, start = self._load(candidate), time.monotonic()
+                fault = self._rig.fault(loaded)
+                # The first check may also compile kernels of its own.
+                self._check_seconds = (time.monotonic() - start) * (1 if self._passed else 0.25)
+                if fault:
+                    self.ledger.reject(candidate, fault)
+                else:
+                    self._passed.add(candidate)
+        return candidate in self._passed and candidate not in self.ledger.faults
+
+    # ---- Choosing the winner
+
+    def _check_leader(self) -> None:
+        """Names a winner for now, in case there is no final."""
+        ledger = self.ledger
+        handicaps = {each: 1 if each in (ledger.untuned, self._defender) else _HEAT_MARGIN for each in ledger.times}
+        ordered = sorted(ledger.times, key=lambda each: ledger.times[each] * handicaps[each])
+        ledger.winner = next(filter(self._passes, ordered), None)
+
+    def _finalists(self) -> list[Candidate]:
+        """The model's choice comes first, if it is sound."""
+        ledger = self.ledger
+        seeded = dict.fromkeys((ledger.untuned, ledger.winner, self._defender))
+        finalists = [each for each in seeded if each and self._passes(each)]
+        for candidate in ledger.fastest():
+            if candidate in finalists:
+                continue
+            cost = self._check_seconds + (len(finalists) + 1) * _FEWEST_ROUNDS * ledger.times[candidate]
+            if finalists and (
+                len(finalists) > _CHALLENGERS
+                or ledger.times[candidate] > _HOPELESS * min(map(self._expected_seconds, finalists))
+                or cost > self._deadline - time.monotonic()
+            ):
+                break
+            finalists += [candidate] * self._passes(candidate)
+        return finalists
+
+    def _final(self) -> None:
+        """Turns alternate and are compared round by round, so that a clock that drifts favours nobody."""
+        ledger = self.ledger
+        turns: dict[Candidate, list[float]] = {each: [] for each in self._finalists()}
+        longest_round = sum(map(self._expected_seconds, turns))
+        duration = min(_FINAL_TURN_SECONDS, _FINAL_SHARE * self._budget / _MOST_ROUNDS)
+        for round_ in range(_MOST_ROUNDS):
+            if (start := time.monotonic()) + longest_round > self._deadline:
+                break
+            for candidate in list(turns)[:: -1 if round_ % 2 else 1]:
+                with self._surviving(candidate):
+                    turns[candidate].append(self._turn(candidate, self._expected_seconds(candidate), duration))
+            turns = {each: times for each, times in turns.items() if each not in ledger.faults}
+            longest_round = time.monotonic() - start
+
+        first = next(iter(turns.values()), [])
+        if len(first) >= _FEWEST_ROUNDS:
+            for candidate, times in turns.items():
+                ledger.times[candidate] = median(first) * median(map(operator.truediv, times, first))
+            ledger.winner = min(turns, key=lambda x: ledger.times[x] * (1 if x == ledger.untuned else _FINAL_MARGIN))
+        else:
+            self._check_leader()
