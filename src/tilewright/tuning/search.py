@@ -47,7 +47,7 @@ class Search:
                 report(self.ledger)
                 for candidate, loading in self._compile_some(waiting, compilers).items():
                     if must_try_one or self._has_time_for([candidate]):
-                        self._heat(candidate, loading)
+                        self._heat(candidate, loading, must_try_one)
                         report(self.ledger)
                     must_try_one = False
                 self._check_leader()
@@ -116,16 +116,18 @@ class Search:
     def _turn(self, candidate: Candidate, expected: float, duration: float) -> float:
         return self._rig.seconds(self._load(candidate), max(1, min(round(duration / expected), _MOST_CALLS)))
 
-    def _heat(self, candidate: Candidate, loading: Future[Loaded]) -> None:
+    def _heat(self, candidate: Candidate, loading: Future[Loaded], must_finish: bool) -> None:
         times = self.ledger.times
         with self._surviving(candidate):
-            seconds = self._rig.seconds(loading.result(), 1)  # A first launch may still compile, or touch new pages.
-            for _ in range(2):
-                if seconds > self._deadline - time.monotonic() and seconds > _FINAL_TURN_SECONDS:
-                    break
+            # A first launch may still compile, or touch new pages, so its time is never recorded.
+            cold = self._rig.seconds(loading.result(), 1)
+            if time.monotonic() + cold > self._deadline and not must_finish:
+                return
+            seconds = self._turn(candidate, cold, _HEAT_SECONDS)
+            is_hopeless = seconds > _HOPELESS * min(times.values(), default=seconds)
+            # After a slow start the turn had too few calls to be fair.
+            if (cold > 2 * seconds or not is_hopeless) and time.monotonic() + seconds < self._deadline:
                 seconds = min(seconds, self._turn(candidate, seconds, _HEAT_SECONDS))
-                if seconds > _HOPELESS * min(times.values(), default=seconds):
-                    break
             times[candidate] = seconds
 
     def _passes(self, candidate: Candidate) -> bool:
