@@ -31,7 +31,15 @@ SYSTEM_PACKAGES = {
     "clang-19": ("a compiler for AMD GPUs", lambda: shutil.which("clang-19")),
     "lld-19": ("its linker", lambda: shutil.which("ld.lld-19")),
     "llvm-19": ("its disassembler", lambda: shutil.which("llvm-objdump-19")),
+    "gcc": ("a compiler for exported C", lambda: shutil.which("cc")),
+    "g++": ("the host compiler of nvcc", lambda: shutil.which("g++")),
+    "ocl-icd-opencl-dev": ("OpenCL's headers", lambda: Path("/usr/include/CL/cl.h").exists()),
+    "libamdhip64-dev": ("HIP's headers and runtime", lambda: Path("/usr/include/hip/hip_runtime_api.h").exists()),
+    "chromium": ("a browser for exported WGSL", lambda: shutil.which("chromium")),
 }
+# NVIDIA's own wheels, for a machine without nvcc. They get a folder of their own, as PyTorch may want other versions.
+NVCC_WHEELS = "cuda-toolkit[nvcc,nvvm,crt,cudart]==13.0.2"
+NVCC_FOLDER = ENVIRONMENT / "nvcc"
 
 
 def say(message: str) -> None:
@@ -77,6 +85,10 @@ def apt_install(packages: list[str]) -> None:
         )
 
 
+def outcome_of_missing_tools() -> str:
+    return "fail, since CI is set" if os.environ.get("CI") else "skip"
+
+
 def install_system_packages() -> None:
     if missing := missing_packages():
         apt_install(missing)
@@ -84,7 +96,7 @@ def install_system_packages() -> None:
         say("These are missing, and could not be installed. The names are those of Debian and Ubuntu.")
         for name in missing:
             say(f"  {name}: {SYSTEM_PACKAGES[name][0]}")
-        say(f"Tests that cannot do without them will {'fail, since CI is set' if os.environ.get('CI') else 'skip'}.")
+        say(f"Tests that cannot do without them will {outcome_of_missing_tools()}.")
 
 
 def create_environment() -> None:
@@ -113,10 +125,22 @@ def install(extras: list[str]) -> bool:
     return True
 
 
+def provide_nvcc() -> None:
+    os.environ["PATH"] += os.pathsep + str(NVCC_FOLDER / "nvidia" / "cu13" / "bin")
+    if shutil.which("nvcc"):
+        return
+    say(f"Installing nvcc into {NVCC_FOLDER} ...")
+    pip = [PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--upgrade", "--target", NVCC_FOLDER, NVCC_WHEELS]
+    if subprocess.call(pip, stdout=sys.stderr) or not shutil.which("nvcc"):
+        say("nvcc, which builds exported CUDA, is missing and could not be installed. NVIDIA's CUDA Toolkit has it.")
+        say(f"Tests that cannot do without it will {outcome_of_missing_tools()}.")
+
+
 def test(arguments: list[str]) -> None:
     install_system_packages()
     if not install(["dev"]):
         sys.exit("The tests' requirements could not be installed.")
+    provide_nvcc()
     os.chdir(ROOT)
     if not arguments:
         run(PROGRAMS / "ruff", "check")

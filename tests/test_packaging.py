@@ -41,6 +41,8 @@ def test_the_wheel(tmp_path):
 
     assert {name.partition("/")[0] for name in names} == {"tilewright", metadata}
     assert {"tilewright/runtimes/cpu/pool.ll", "tilewright/py.typed", f"{metadata}/licenses/LICENSE"} <= names
+    templates = {f"tilewright/export/templates/{each.name}" for each in ROOT.glob("src/tilewright/export/templates/*")}
+    assert templates and templates <= names
     assert not {Path(name).suffix for name in names} & {".so", ".pyd", ".dll", ".dylib", ".pyc"}
     assert "Root-Is-Purelib: true" in (site / metadata / "WHEEL").read_text()
     assert "tilewright = tilewright.cli:main" in (site / metadata / "entry_points.txt").read_text()

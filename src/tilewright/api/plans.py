@@ -1,5 +1,7 @@
 """tw.plan: a product decided and compiled ahead of its calls."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from tilewright.api.dispatch import Calls
@@ -29,10 +31,11 @@ class Plan:
         # With nothing to trace again, a call can go straight to its launch.
         untraced = same.get("epilogue") is None and not self._gated and not self._takes_c
         self._untraced_calls = self._calls[request.options] if untraced else None
-        self._scalars = request.scalars
+        self._scalars, self._operand_names = request.scalars, request.names[2 + self._gated :]
         staging = Staging(request, out)
         self._calls[request.options].learn(staging)
         call, addresses = staging.prepared()
+        self._call = call
         self._choice: Choice | None = None if 0 in self._meaning.shape else call.variant(addresses).choice
 
     def __call__(self, a: Any, b: Any, *operands: Any, c: Any = None, out: Any = None) -> Any:
@@ -86,6 +89,29 @@ class Plan:
         if self._choice is None:
             return f"{lines[0]}\nThe result is empty, so nothing is launched."
         return "\n".join(lines + explain(self._choice, self._device))
+
+    def export(
+        self, folder: str | os.PathLike[str], *, name: str = "matmul", min_m: int | None = None, force: bool = False
+    ) -> dict[str, Any]:
+        """Writes its kernels, a manifest and a host wrapper into `folder`, for use without Python.
+
+        Args:
+            folder: It is made if need be. After an error it is as it was.
+            name: The prefix of every file and symbol, so that several exports can be linked together.
+            min_m: Lets the wrapper take any M from this up to the plan's.
+            force: Replaces files of the same names. Without it, they raise `FileExistsError`.
+
+        Returns:
+            The manifest.
+        """
+        from tilewright.export.bundle import export
+        from tilewright.export.product import Product
+
+        if self._choice is None:
+            raise ValueError(f"the result has shape {self._meaning.shape}, so there is no kernel to export")
+        wanted, scalars = self._same.get("schedule"), self._call.scalar_words(self._scalars)
+        product = Product(self._choice, self._device.target, wanted, scalars, self._operand_names)
+        return export(product, Path(folder), name, min_m, force)
 
     def __repr__(self) -> str:
         return f"<Plan {self.name} on {self._device.name}>"

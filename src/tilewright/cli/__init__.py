@@ -7,6 +7,7 @@ import typer
 from tilewright.cli.bench import bench
 from tilewright.cli.check import check
 from tilewright.cli.devices import devices
+from tilewright.cli.export import export
 from tilewright.cli.ladder import ladder
 from tilewright.cli.layout import layout
 from tilewright.cli.matmul import matmul
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, matmul, check, bench, tune, ladder, layout):
+for command in (devices, matmul, check, bench, tune, export, ladder, layout):
     app.command()(command)
 
 

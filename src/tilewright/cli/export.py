@@ -1,0 +1,60 @@
+"""tilewright export."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import tilewright as tw
+from tilewright.arrays.strided import Strided
+from tilewright.cli import options
+from tilewright.cli.display import print_json
+from tilewright.export.targets import TARGETS, AbsentDevice, named_target
+from tilewright.export.text import summary
+from tilewright.ir.types import DType
+from tilewright.layout import dense_strides
+
+
+def export(
+    target: Annotated[str, Option("--target", help=f"One of {', '.join(TARGETS)}.")],
+    shape: Annotated[str, Option("--shape", metavar="MxNxK")],
+    folder: Annotated[Path, Option("--output", "-o", metavar="FOLDER")],
+    dtype: Annotated[str, Option("--dtype", help="Such as f32, bf16 or i8.")] = "f32",
+    layout: Annotated[str, Option("--layout", help="nn, nt, tn or tt, for A and B: t is stored transposed.")] = "nn",
+    batch: Annotated[int, Option("--batch", min=1, max=2**31, help="How many products one call computes.")] = 1,
+    min_m: Annotated[int | None, Option("--min-m", help="Also take any M from this up to the shape's.")] = None,
+    epilogue: options.EpilogueText = None,
+    operands: options.Operands = None,
+    gate: options.Gate = None,
+    out_dtype: options.OutDtype = None,
+    precision: options.Precision = "full",
+    schedule: options.ScheduleName = None,
+    cores: Annotated[
+        int | None, Option("--cores", min=1, max=1024, help="The CPU threads or GPU multiprocessors to plan for.")
+    ] = None,
+    name: Annotated[str, Option("--name", help="The prefix of every file and symbol.")] = "matmul",
+    force: Annotated[bool, Option("--force", help="Replace files of the same names.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a kernel, its manifest and a host wrapper, for use without Python. The device need not be here."""
+    device = AbsentDevice(target, named_target(target, cores))
+    rows = [row._replace(batch=batch) for row in options.make_rows([shape], None, None, None)]
+    (case,) = options.make_cases(rows, [dtype], [layout], epilogue, operands, gate, schedule, precision, out_dtype)
+
+    def without_memory(shape: tuple[int, ...], dtype: DType, _: float) -> tw.Array:
+        return tw.Array(Strided(device, 0, shape, dense_strides(shape), dtype, None))
+
+    inputs = case.inputs(without_memory)
+    plan = tw.plan(inputs.a, inputs.bs[0], **case.arguments(inputs))
+    manifest = plan.export(folder, name=name, min_m=min_m, force=force)
+    if as_json:
+        print_json(manifest)
+        return
+    print(summary(manifest))
+    origins = {f"operands[{at}]": each for at, each in enumerate(case.epilogue.operands if case.epilogue else ())}
+    for array in manifest["arrays"]:
+        if array.get("origin") in origins:
+            print(f"{array['name']} is your {origins[array['origin']]}.")
+    for scalar in manifest["scalars"]:
+        print(f"{scalar['name']} is {scalar['value']}, unless a call changes it.")
+    print(f"Wrote {', '.join(manifest['files'])} to {folder}. README.md says how to use them.")

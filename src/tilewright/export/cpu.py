@@ -1,0 +1,81 @@
+"""A CPU: the kernels as LLVM IR and as an object file, and a header that holds the wrapper."""
+
+import llvmlite.binding as llvm
+
+from tilewright.export.c_wrapper import CWrapper
+from tilewright.export.manifest import Contents, Written
+from tilewright.export.processors import CPUID_BITS, Processor, processor_for
+from tilewright.export.text import fill
+from tilewright.printers.llvm import print_llvm
+from tilewright.runtimes.cpu.jit import optimise
+from tilewright.target import CpuTarget
+
+_LINE_BYTES = 64
+
+
+def _whole_lines(size: int) -> int:
+    return -(-size // _LINE_BYTES) * _LINE_BYTES
+
+
+class _CpuWrapper(CWrapper):
+    """The workspace holds room to align it, the program's own, and then each thread's scratch."""
+
+    def workspace_needed(self) -> str:
+        return f"{self.name.upper()}_WORKSPACE_BYTES(context->threads.count)"
+
+    def workspace_macro(self) -> str:
+        workspace = self.manifest["workspace"]
+        size = f"{workspace['bytes']} + {workspace['bytes_per_thread']} * (size_t)(threads)"
+        return f"#define {self.name.upper()}_WORKSPACE_BYTES(threads) ({size})"
+
+
+def _object_file(sources: list[str], processor: Processor) -> bytes:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{feature}" for feature in processor.features)
+    machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.model, features, opt=2, reloc="pic", codemodel="small"
+    )
+    context = llvm.create_context()
+    whole, *others = (llvm.parse_assembly(source, context) for source in sources)
+    for module in others:
+        whole.link_in(module)
+    return bytes(machine.emit_object(optimise(str(whole), machine)))
+
+
+def _feature_check(name: str, processor: Processor) -> str:
+    if not processor.features:
+        return fill("cpu_baseline.h", name)
+    rows = (f'      {{"{feature}", {", ".join(map(str, CPUID_BITS[feature]))}}},' for feature in processor.features)
+    return fill("cpu_x86.h", name, rows="\n".join(rows), registers=hex(processor.saved_registers))
+
+
+def write_cpu(contents: Contents, target: CpuTarget) -> Written:
+    name, kernels, processor = contents.name, contents.kernels, processor_for(target)
+    workspace = contents.manifest["workspace"]
+    own_bytes = _whole_lines(workspace["bytes"])
+    workspace["bytes"] = _LINE_BYTES + own_bytes
+    workspace["bytes_per_thread"] = _whole_lines(max(kernel.shared_bytes for kernel in kernels))
+    wrapper = _CpuWrapper(contents.manifest)
+    functions = fill(
+        "cpu.h",
+        name,
+        declarations="\n".join(f"{name}_kernel {kernel.name};" for kernel in kernels),
+        kernels="\n".join(f"      {kernel.name}," for kernel in kernels),
+        support=wrapper.support(),
+        feature_check=_feature_check(name, processor),
+        own_bytes=own_bytes,
+        scratch_bytes=workspace["bytes_per_thread"],
+        calls=wrapper.calls(),
+    )
+    includes = fill("cpu_includes.h", name, cpuid="#include <cpuid.h>" * bool(processor.features))
+    sources = {f"{kernel.name}.ll": print_llvm(kernel) for kernel in kernels}
+    files: dict[str, str | bytes] = {
+        **sources,
+        f"{name}.o": _object_file(list(sources.values()), processor),
+        f"{name}.h": wrapper.header(includes, functions),
+    }
+    needs = {"triple": processor.triple, "features": [*processor.features]}
+    fields = wrapper.example_fields()
+    usage = fill("cpu.md", name, triple=processor.triple, model=processor.model, threads=target.threads, fields=fields)
+    return Written(files, list(sources), needs, usage)

@@ -1,0 +1,175 @@
+"""Describes an export as plain data. docs/export.md gives the format; the wrappers are made from it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.export.figures import fit, fit_tree, value_at
+from tilewright.export.product import Product
+from tilewright.ir import nodes as ir
+from tilewright.ir.types import UNSIGNED, DType
+from tilewright.problem import VECTOR_BYTES, Matrix
+from tilewright.program import Launch, LaunchArgument, Program, Slot, TensorShape
+from tilewright.schedules.gemm import sum_type
+from tilewright.target import CpuTarget
+
+FORMAT, VERSION = "tilewright-export", 1
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Contents(NamedTuple):
+    """What each language's writer starts from."""
+
+    product: Product
+    manifest: Json
+    kernels: list[ir.Kernel]
+    """As in the manifest, and renamed so that no two exports share a symbol."""
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["name"])
+
+
+class Written(NamedTuple):
+    """What it adds."""
+
+    files: Mapping[str, str | bytes]
+    sources: list[str]
+    """The file that holds each kernel."""
+    needs: Json
+    usage: str
+    """For the README."""
+
+
+def describe(product: Product, name: str, min_m: int | None) -> Contents:
+    problem, programs = product.problem, product.programs(min_m)
+    launches = [launch for program in reversed(programs.values()) for launch in program.launches]
+    numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(each.kernel for each in launches))}
+    kernels = [replace(kernel, name=f"{name}_{number}_{kernel.name}") for kernel, number in numbers.items()]
+    on_cpu = isinstance(product.target, CpuTarget)
+    factors = [f"({problem.a.name} @ {b.name})" for b in problem.bs]
+    results = problem.epilogue.describe(factors, [each.name for each in problem.operands])
+    scalars = zip(problem.epilogue.scalars.items(), product.scalar_words, strict=True)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": name,
+        "target": "cpu" if isinstance(product.target, CpuTarget) else product.target.api,
+        "computes": [f"{output.name} = {text}" for output, text in zip(problem.outputs, results, strict=True)],
+        "sums": sum_type(problem.acc).name,
+        "precision": problem.precision,
+        "shape": {"batch": [*problem.batch], "min_m": min(programs), "m": problem.m, "n": problem.n, "k": problem.k},
+        "arrays": _arrays(product, programs),
+        "scalars": [_scalar(number, dtype, word) for (number, dtype), word in scalars],
+        "workspace": {
+            "bytes": max(program.workspace_bytes for program in programs.values()),
+            "alignment": 1 if on_cpu else VECTOR_BYTES,
+        },
+        "kernels": [_kernel(kernel) for kernel in kernels],
+        **_programs(programs, numbers, on_cpu),
+    }
+    return Contents(product, manifest, kernels)
+
+
+def _arrays(product: Product, programs: Mapping[int, Program]) -> list[Json]:
+    problem = product.problem
+    read = [problem.operands[number] for number in problem.epilogue.formula.leaves("array").values()]
+    origins = dict(zip(problem.operands, product.origins, strict=True))
+    matrices = {m: product.with_rows(m).matrices for m in programs}
+    is_cpu = isinstance(product.target, CpuTarget)
+    in_place = isinstance(product.target, CpuTarget) or product.target.api != "webgpu"
+
+    def layout(matrix: Matrix) -> tuple[int, ...]:
+        return (*matrix.batch_strides, *matrix.strides, matrix.dtype.size)
+
+    arrays = []
+    for place, matrix in enumerate(problem.matrices):
+        is_factor, is_output = place <= len(problem.bs), matrix in problem.outputs
+        used = problem.k > 0 if is_factor else is_output or matrix in read
+        array = {
+            "name": matrix.name,
+            "dtype": matrix.dtype.name,
+            "access": "write" if is_output else "read" if used else "none",
+            "axes": ["m", "k"] if place == 0 else ["k", "n"] if is_factor else ["m", "n"],
+            "strides": [*matrix.batch_strides, *matrix.strides],
+            "alignment": matrix.dtype.size if is_cpu else max(matrix.alignment, matrix.dtype.size),
+            "bytes": fit({m: each[place].reach(problem.batch)[1] * used for m, each in matrices.items()}),
+        }
+        if matrix in origins:
+            array["origin"] = origins[matrix]
+        if is_output:
+            # Each element is read by the thread that then writes it.
+            array["may_be"] = [each.name for each in read if in_place and layout(each) == layout(matrix)]
+        arrays.append(array)
+    return arrays
+
+
+def _scalar(number: int, dtype: DType, word: int) -> Json:
+    bits = np.array(word, np.uint64).astype(UNSIGNED[dtype.bits].numpy)
+    text = str(bits.view(dtype.numpy)[()])  # The fewest digits that give the same number of this type.
+    plain = int(text) if dtype.is_integer else float(text)
+    return {"name": f"scalar{number}", "dtype": dtype.name, "value": plain if math.isfinite(plain) else text}
+
+
+def _kernel(kernel: ir.Kernel) -> Json:
+    return {
+        "name": kernel.name,
+        "threads": kernel.threads,
+        "cluster": kernel.cluster,
+        "shared_bytes": kernel.shared_bytes,
+        "starts_early": kernel.starts_early,
+        "parameters": [{"name": each.name} | _parameter(each) for each in kernel.parameters],
+    }
+
+
+def _parameter(parameter: ir.Parameter) -> Json:
+    match parameter:
+        case ir.Var():
+            return {"kind": "value", "dtype": parameter.type.dtype.name}
+        case ir.Buffer():
+            return {"kind": "array", "dtype": parameter.dtype.name, "written": parameter.writable}
+        case ir.TensorMap():
+            dtype = "tf32" if getattr(parameter, "rounds_to_tf32", False) else parameter.dtype.name
+            return {"kind": "tensor_map", "dtype": dtype, "box": [*parameter.box]}
+
+
+def _programs(programs: Mapping[int, Program], numbers: Mapping[ir.Kernel, int], on_cpu: bool) -> Json:
+    """Those that launch the same kernels on the same arrays become one, with figures for what differs."""
+    alike: dict[tuple[Any, ...], dict[int, list[Json]]] = {}
+    chosen = {}
+    for m, program in programs.items():
+        launches = [_launch(each, numbers[each.kernel], on_cpu) for each in program.launches]
+        key = tuple(
+            (each["kernel"], *(given.get("array") for given in each["arguments"].values() if isinstance(given, dict)))
+            for each in launches
+        )
+        alike.setdefault(key, {})[m] = launches
+        chosen[m] = list(alike).index(key)
+    return {"program": fit(chosen), "programs": [fit_tree(each) for each in alike.values()]}
+
+
+def _launch(launch: Launch, kernel: int, on_cpu: bool) -> Json:
+    arguments = {each.name: _argument(each, launch.arguments[each.name]) for each in launch.kernel.parameters}
+    spread = {"workers": launch.workers} if on_cpu else {"layers": launch.layers}
+    return {"kernel": kernel, "blocks": launch.blocks, **spread, "arguments": arguments}
+
+
+def _argument(parameter: ir.Parameter, argument: LaunchArgument) -> int | Json:
+    if isinstance(argument, int):
+        return int(argument)
+    if isinstance(argument, TensorShape):
+        return _address(argument.base) | {"extents": [*argument.extents], "strides": [*argument.strides]}
+    return {"scalar": argument.name} if isinstance(parameter, ir.Var) else _address(argument)
+
+
+def _address(slot: Slot) -> Json:
+    return {"array": slot.name, "offset": slot.offset, "reach": [*slot.reach]}
+
+
+def largest_array(manifest: Json) -> int:
+    sizes = [value_at(array["bytes"], manifest["shape"]["m"]) for array in manifest["arrays"]]
+    return max(*sizes, int(manifest["workspace"]["bytes"]))

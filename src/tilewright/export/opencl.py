@@ -1,0 +1,81 @@
+"""OpenCL: each kernel's source, and a C wrapper that holds a copy and builds it."""
+
+import json
+
+from tilewright.export.c_wrapper import CWrapper, element_bytes
+from tilewright.export.manifest import Contents, Json, Written
+from tilewright.export.text import banner, fill
+from tilewright.printers.opencl import print_opencl
+from tilewright.target import GpuTarget
+
+_INCLUDES = """\
+#ifndef CL_TARGET_OPENCL_VERSION
+#define CL_TARGET_OPENCL_VERSION 120
+#endif
+#ifdef __APPLE__
+#include <OpenCL/opencl.h>
+#else
+#include <CL/cl.h>
+#endif"""
+
+
+class _OpenclWrapper(CWrapper):
+    input_fields = output_fields = "cl_mem buffer; size_t offset; /* in bytes */"
+    example_array = "{{{0}, 0}}"
+
+    def support(self) -> str:
+        return fill("checks.c", self.name)
+
+    def place(self, array: str, written: bool) -> str:
+        return f"{self.name}_locate(context, x->{array}.buffer, x->{array}.offset, {int(written)})"
+
+    def value(self, parameter: Json, expression: str) -> str:
+        return f"{{NULL, {expression}, {element_bytes(parameter)}}}"
+
+    def address(self, parameter: Json, argument: Json) -> str:
+        if argument["reach"] == [0, 0]:  # An empty matrix, which may have no memory at all.
+            return "{NULL, 0, 0}"
+        array, offset = f"x->{argument['array']}", self.figure(argument["offset"])
+        return f"{{{array}.buffer, ((cl_long){array}.offset + {offset}) / {element_bytes(parameter)}, 0}}"
+
+
+def _string(text: str) -> str:
+    """A C literal. Escaping question marks rules out trigraphs."""
+    return json.dumps(text).replace("??", "?\\?")
+
+
+def write_opencl(contents: Contents, target: GpuTarget) -> Written:
+    name, kernels, wrapper = contents.name, contents.kernels, _OpenclWrapper(contents.manifest)
+    sources = {f"{kernel.name}.cl": print_opencl(kernel) for kernel in kernels}
+    needs = {
+        "threads": max(kernel.threads for kernel in kernels),
+        "shared_bytes": max(kernel.shared_bytes for kernel in kernels),
+        "f64": any("cl_khr_fp64" in source for source in sources.values()),
+        # Matrix cores lie outside the standard, so such kernels are only trusted where they have proved themselves.
+        "device": target.name if target.matrix_cores else None,
+    }
+    copies, rows = [f"// Copies of the .cl files, for {name}.c."], []
+    for number, (kernel, source) in enumerate(zip(kernels, sources.values(), strict=True)):
+        lines = [f"    {_string(line)}," for line in source.splitlines(keepends=True)]
+        copies += ["", f"static const char* {name}_source{number}[] = {{", *lines, "};"]
+        rows.append(f'    {{"{kernel.name}", {name}_source{number}, {len(lines)}, {kernel.threads}}},')
+    code = fill(
+        "opencl.c",
+        name,
+        banner=banner(contents.manifest),
+        support=wrapper.support(),
+        count=len(kernels),
+        rows="\n".join(rows),
+        threads=needs["threads"],
+        shared_bytes=needs["shared_bytes"],
+        f64=int(bool(needs["f64"])),
+        device=_string(str(needs["device"] or "")),
+        calls=wrapper.calls(),
+    )
+    files = {
+        **sources,
+        f"{name}_sources.h": "\n".join([*copies, ""]),
+        f"{name}.c": code,
+        f"{name}.h": wrapper.header(_INCLUDES, fill("opencl.h", name)),
+    }
+    return Written(files, list(sources), needs, fill("opencl.md", name, fields=wrapper.example_fields()))

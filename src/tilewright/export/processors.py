@@ -1,0 +1,64 @@
+"""The processors that an object file can be made for, and how a program finds out that it is on one."""
+
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import UnavailableError
+from tilewright.runtimes.cpu.host import host_features
+from tilewright.target import CpuTarget
+
+_EAX, _EBX, _ECX = 0, 1, 2
+_EXTENDED = 0x80000001
+# By LLVM's names: the leaf, subleaf, register and bit by which cpuid reports each.
+_V2 = {
+    **{name: (1, 0, _ECX, bit) for name, bit in (("sse3", 0), ("ssse3", 9), ("sse4.1", 19), ("sse4.2", 20))},
+    "popcnt": (1, 0, _ECX, 23),
+}
+_V3 = {
+    **{name: (1, 0, _ECX, bit) for name, bit in (("fma", 12), ("movbe", 22), ("avx", 28), ("f16c", 29))},
+    **{name: (7, 0, _EBX, bit) for name, bit in (("bmi", 3), ("avx2", 5), ("bmi2", 8))},
+    "lzcnt": (_EXTENDED, 0, _ECX, 5),
+}
+_V4 = {f"avx512{name}": (7, 0, _EBX, bit) for name, bit in (("f", 16), ("dq", 17), ("cd", 28), ("bw", 30), ("vl", 31))}
+CPUID_BITS = _V2 | _V3 | _V4 | {"avx512vnni": (7, 0, _ECX, 11), "avxvnni": (7, 1, _EAX, 4)}
+
+_L2_BYTES, _THREADS = 512 << 10, 8
+BASELINES = {
+    "x86-64-v2": CpuTarget("x86-64-v2", 16, 16, _L2_BYTES, _THREADS, has_fma=False, native_floats=()),
+    "x86-64-v3": CpuTarget("x86-64-v3", 32, 16, _L2_BYTES, _THREADS),
+    "x86-64-v4": CpuTarget("x86-64-v4", 64, 32, 2 * _L2_BYTES, _THREADS),
+    "aarch64": CpuTarget("aarch64", 16, 32, _L2_BYTES, _THREADS),
+}
+_FEATURES = {"x86-64-v4": (*_V2, *_V3, *_V4), "x86-64-v3": (*_V2, *_V3), "x86-64-v2": (*_V2,)}
+
+
+class Processor(NamedTuple):
+    triple: str
+    model: str
+    features: tuple[str, ...]
+    """Those that must be checked for at run time."""
+
+    @property
+    def saved_registers(self) -> int:
+        """The bits of XCR0 by which an x86 operating system says that it keeps the vectors."""
+        return 0xE6 if "avx512f" in self.features else 0x6 if "avx" in self.features else 0
+
+
+def processor_for(target: CpuTarget) -> Processor:
+    """A baseline; or, for this machine's target, the best baseline that it meets. The system is this machine's."""
+    machine, _, system = llvm.get_process_triple().partition("-")
+    model = target.name if target.name in BASELINES else _own_baseline(machine)
+    if model == "aarch64":
+        return Processor(f"aarch64-{system}", "generic", ())
+    return Processor(f"x86_64-{system}", model, _FEATURES[model])
+
+
+def _own_baseline(machine: str) -> str:
+    if machine in ("aarch64", "arm64"):
+        return "aarch64"
+    present = host_features()
+    for model, features in _FEATURES.items():
+        if all(map(present.get, features)):
+            return model
+    raise UnavailableError(f"this processor meets none of {', '.join(BASELINES)}; export for one of those")

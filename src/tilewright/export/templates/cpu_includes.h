@@ -1,0 +1,6 @@
+#include <string.h>
+@cpuid@
+#if __has_include(<pthread.h>)
+#include <pthread.h>
+#define @NAME@_HAS_PTHREADS
+#endif

@@ -1,0 +1,58 @@
+@banner@
+
+#ifndef @NAME@_H
+#define @NAME@_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+@includes@
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define @NAME@_MIN_M @min_m@
+#define @NAME@_M @m@
+#define @NAME@_N @n@
+#define @NAME@_K @k@
+@workspace_macro@
+
+// After any code from 1 to 6, nothing has been launched or written.
+typedef enum {
+  @NAME@_OK = 0,
+  @NAME@_BAD_ARGUMENT = 1,
+  @NAME@_WRONG_SHAPE = 2,
+  @NAME@_MISALIGNED = 3,
+  @NAME@_TOO_SMALL = 4,
+  @NAME@_OVERLAP = 5,
+  @NAME@_UNSUPPORTED_DEVICE = 6,
+  @NAME@_DRIVER_ERROR = 7
+} @name@_code;
+
+// Both strings are static, and never NULL.
+typedef struct {
+  @name@_code code;
+  const char* subject;  // the argument, feature or step at fault
+  const char* message;
+  int driver_error;  // the driver's own code, or 0
+} @name@_status;
+
+typedef struct { @input_fields@ } @name@_input;
+typedef struct { @output_fields@ } @name@_output;
+@scalars@
+
+// Strides are in elements.
+typedef struct {
+  int64_t m, n, k;
+@fields@
+  @name@_output workspace;  // @NAME@_WORKSPACE_BYTES, aligned to @workspace_alignment@, and this call's alone until it ends
+@scalars_field@
+} @name@_arguments;
+
+@functions@
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,55 @@
+"""WebGPU: each kernel's source, an ES module that holds a copy, and a page that checks and times it."""
+
+from tilewright.epilogue.formula import Node
+from tilewright.export.manifest import Contents, Json, Written, largest_array
+from tilewright.export.text import as_json, banner, fill
+from tilewright.ir.types import DType
+from tilewright.printers.wgsl import print_wgsl
+from tilewright.problem import Problem
+from tilewright.target import GpuTarget
+
+_DEFAULT_BUFFER_BYTES = 256 << 20
+
+
+def _node(node: Node, dtype: DType, problem: Problem) -> Json:
+    described = {"op": node.op, "args": [*node.args], "dtype": dtype.name}
+    if node.op in ("product", "array"):
+        return described | {"name": (problem.bs if node.op == "product" else problem.operands)[node.detail].name}
+    if node.op == "scalar":
+        return described | {"name": f"scalar{node.detail[0]}"}
+    return described | ({"to": node.detail.name} if node.op == "cast" else {})
+
+
+def _formula(problem: Problem) -> Json:
+    """The epilogue as data, for the page's reference to interpret."""
+    formula, dtypes = problem.epilogue.formula, problem.epilogue.dtypes
+    nodes = [{"id": number} | _node(formula.nodes[number], dtypes[number], problem) for number in formula.live()]
+    return {"nodes": nodes, "results": [*formula.results]}
+
+
+def _template_literal(text: str) -> str:
+    return "`" + text.replace("\\", "\\\\").replace("`", "\\`").replace("${", "\\${") + "`"
+
+
+def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
+    name, manifest = contents.name, contents.manifest
+    sources = {f"{kernel.name}.wgsl": print_wgsl(kernel) for kernel in contents.kernels}
+    # Bindings stay within the default limit however large an array is, but its buffer cannot.
+    largest = -(-largest_array(manifest) // 16) * 16
+    needs = {"limits": {"maxBufferSize": largest} if largest > _DEFAULT_BUFFER_BYTES else {}}
+    module = fill(
+        "module.js",
+        name,
+        banner=banner(manifest),
+        manifest=as_json(manifest | {"needs": needs}),
+        sources=",\n\n".join(map(_template_literal, sources.values())),
+    )
+    files = {
+        **sources,
+        f"{name}.js": module,
+        f"{name}_reference.js": fill("reference.js", name, formula=as_json(_formula(contents.product.problem))),
+        "index.html": fill("page.html", name),
+    }
+    sizes = [f"{axis}: {manifest['shape'][axis]}" for axis in "mnk"]
+    arrays = [each["name"] for each in manifest["arrays"] if each["access"] != "none"]
+    return Written(files, list(sources), needs, fill("wgsl.md", name, arguments=", ".join(sizes + arrays)))

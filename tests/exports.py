@@ -1,0 +1,217 @@
+"""What the tests of exports share: tools, data laid out as a manifest says, and calls into a built wrapper."""
+
+import ctypes
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import tilewright as tw
+from tilewright.export.figures import value_at
+from tilewright.export.targets import AbsentDevice, named_target
+from tilewright.ir.types import as_dtype
+from tilewright.runtimes.registry import get_device
+
+CODES = (
+    "OK",
+    "BAD_ARGUMENT",
+    "WRONG_SHAPE",
+    "MISALIGNED",
+    "TOO_SMALL",
+    "OVERLAP",
+    "UNSUPPORTED_DEVICE",
+    "DRIVER_ERROR",
+)
+STRICT = ("-Wall", "-Wextra", "-Werror")
+GUARD_BYTES, GUARD = 256, 0xEE
+
+
+def find(name):
+    if (path := shutil.which(name)) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def require_header(header, package):
+    if not any(Path(root, header).exists() for root in ("/usr/include", "/usr/local/include")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed")
+
+
+def tool(name, *arguments, cwd):
+    """It must succeed, with no warning."""
+    path = find(name)
+    if name == "nvcc":  # NVIDIA's wheels keep the libraries where nvcc does not look.
+        arguments = (*arguments, f"-L{Path(path).parent.parent / 'lib'}")
+    done = subprocess.run([path, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
+
+
+def readme_block(folder, language):
+    return re.search(rf"```{language}\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+
+
+def readme_command(folder):
+    return shlex.split(readme_block(folder, "sh"))
+
+
+class Export:
+    """A product of host arrays, exported from a plan on a device or for a named target."""
+
+    def __init__(self, folder, a, b, *, target=None, name="matmul", min_m=None, **same):
+        self.folder, self.name, self.a, self.b, self.same = folder, name, a, b, same
+        absent = {"device": AbsentDevice(target, named_target(target))} if target else {}
+        self.plan = tw.plan(a, b, **same | absent)
+        self.manifest = self.plan.export(folder, name=name, min_m=min_m)
+        self.shape = self.manifest["shape"]
+        self.arrays = {each["name"]: each for each in self.manifest["arrays"]}
+        self.results = [name for name, each in self.arrays.items() if each["access"] == "write"]
+
+    def view(self, name, raw, m):
+        array, sizes = self.arrays[name], self.shape | {"m": m}
+        dtype, shape = as_dtype(array["dtype"], name).numpy, (*sizes["batch"], *map(sizes.get, array["axes"]))
+        return as_strided(raw.view(dtype), shape, [stride * dtype.itemsize for stride in array["strides"]])
+
+    def contents(self, m):
+        """The bytes of each array, for the first `m` rows. Results are all guard."""
+        given = {"a": self.a, "b": self.b, "gate": self.b, "up": self.same.get("up"), "c": self.same.get("c")}
+        given |= {f"operands[{at}]": each for at, each in enumerate(self.same.get("operands", ()))}
+        raws = {}
+        for name, array in self.arrays.items():
+            raws[name] = np.full(value_at(array["bytes"], m), GUARD, np.uint8)
+            if array["access"] == "read":
+                values = given[array.get("origin", name)]
+                self.view(name, raws[name], m)[...] = values[..., :m, :] if self._has_rows(name, values) else values
+        return raws
+
+    def _has_rows(self, name, values):
+        return self.arrays[name]["axes"][0] == "m" and values.ndim > 1
+
+    def check(self, raws, m, **changes):
+        """Of the results' bytes."""
+        same = {key: value for key, value in self.same.items() if key not in ("device", "schedule")} | changes
+        same["operands"] = [x[..., :m, :] if np.ndim(x) > 1 else x for x in same.get("operands", ())]
+        if same.get("c") is not None:
+            same["c"] = same["c"][..., :m, :]
+        results = tuple(self.view(name, raws[name], m) for name in self.results)
+        return tw.check(results if len(results) > 1 else results[0], self.a[..., :m, :], self.b, **same)
+
+
+class _Status(ctypes.Structure):
+    _fields_ = (
+        ("code", ctypes.c_int),
+        ("subject", ctypes.c_char_p),
+        ("message", ctypes.c_char_p),
+        ("error", ctypes.c_int),
+    )
+
+
+def outcome(function, *arguments):
+    """A status, as its code's name and its subject."""
+    function.restype = _Status
+    status = function(*arguments)
+    return CODES[status.code], status.subject.decode()
+
+
+class Caller:
+    """Calls `function(arguments)` of a shared library, with the arrays in a device's memory."""
+
+    def __init__(self, export, device, function, threads=0):
+        self.export, self.device, self.function = export, get_device(device), function
+        workspace = export.manifest["workspace"]
+        self.workspace_bytes = workspace["bytes"] + threads * workspace.get("bytes_per_thread", 0)
+
+    def prepare(self, m=None):
+        """Gives the arguments: sizes, and for each array its address and its bytes."""
+        self.m = m = m or self.export.shape["m"]
+        raws = self.export.contents(m) | {"workspace": np.full(self.workspace_bytes, GUARD, np.uint8)}
+        self.memory = {name: (self.device.allocate(len(raw) + GUARD_BYTES, 0), len(raw)) for name, raw in raws.items()}
+        for name, raw in raws.items():
+            self.device.upload(self.memory[name][0].address, np.pad(raw, (0, GUARD_BYTES), constant_values=GUARD), 0)
+        places = {name: (memory.address if size else 0, size) for name, (memory, size) in self.memory.items()}
+        return {"m": m, "n": self.export.shape["n"], "k": self.export.shape["k"]} | places
+
+    def words(self, address, size):
+        return address, size
+
+    def __call__(self, arguments, scalars=None):
+        """Every member of the structure is a 64-bit word."""
+        words = [
+            word for each in arguments.values() for word in (self.words(*each) if type(each) is tuple else (each,))
+        ]
+        words.append(0 if scalars is None else scalars.ctypes.data)
+        return self.function((ctypes.c_int64 * len(words))(*words))
+
+    def download(self):
+        raws = {}
+        for name, (memory, size) in self.memory.items():
+            self.device.download(whole := np.empty(size + GUARD_BYTES, np.uint8), memory.address, 0)
+            assert (whole[size:] == GUARD).all(), f"it wrote beyond {name}"
+            raws[name] = whole[:size]
+        return raws
+
+    def assert_right(self, m=None):
+        assert self(self.prepare(m)) == ("OK", "")
+        report = self.export.check(raws := self.download(), self.m)
+        assert report.ok, report
+        return raws
+
+    def assert_same_as_the_plan(self):
+        raws, export = self.assert_right(), self.export
+        extras = [export.same.get("up")] * ("up" in export.same) + list(export.same.get("operands", ()))
+        expected = export.plan(export.a, export.b, *extras, c=export.same.get("c"))
+        for name, each in zip(export.results, expected if type(expected) is tuple else (expected,), strict=True):
+            assert export.view(name, raws[name], self.m).tobytes() == each.tobytes()
+
+    def assert_refuses_bad_calls(self):
+        good = self.prepare()
+        (a, a_bytes), (d, d_bytes), (workspace, workspace_bytes) = good["a"], good["d"], good["workspace"]
+        assert workspace_bytes and d_bytes <= a_bytes
+        faults = [
+            ({"m": good["m"] + 1}, "WRONG_SHAPE", "m"),
+            ({"m": self.export.shape["min_m"] - 1}, "WRONG_SHAPE", "m"),
+            ({"n": good["n"] - 1}, "WRONG_SHAPE", "n"),
+            ({"k": good["k"] + 2**32}, "WRONG_SHAPE", "k"),
+            ({"b": (0, good["b"][1])}, "BAD_ARGUMENT", "b"),
+            ({"workspace": (0, workspace_bytes)}, "BAD_ARGUMENT", "workspace"),
+            ({"a": (a + self.export.arrays["a"]["alignment"] // 2, a_bytes)}, "MISALIGNED", "a"),
+            ({"d": self.shortened(d, d_bytes)}, "TOO_SMALL", "d"),
+            ({"workspace": self.shortened(workspace, workspace_bytes)}, "TOO_SMALL", "workspace"),
+            ({"d": (a, d_bytes)}, "OVERLAP", "d"),
+            ({"d": (a + 16, d_bytes)}, "OVERLAP", "d"),
+            ({"d": (workspace, d_bytes)}, "OVERLAP", "workspace"),
+        ]
+        assert [self(good | change) for change, *_ in faults] == [fault[1:] for fault in faults]
+        assert self.function(None) == ("BAD_ARGUMENT", "arguments")
+        assert (self.download()["d"] == GUARD).all()
+
+    def shortened(self, address, size):
+        return address, size - 1
+
+
+def run_the_readmes(exports, folder, prelude, build):
+    """One C program makes each README's call, on files. `prelude` defines Array, load, save and what a call needs."""
+    program = ["#include <stdio.h>", "#include <stdlib.h>", *(f'#include "{each.name}.h"' for each in exports)]
+    program += [Path(__file__).with_name("export_program.h").read_text(), prelude, "int main(void) {", "start();"]
+    for export in exports:
+        name, raws, workspace = export.name, export.contents(export.shape["m"]), export.manifest["workspace"]
+        raws["workspace"] = np.zeros(workspace["bytes"] + 8 * workspace.get("bytes_per_thread", 0) + 1, np.uint8)
+        program.append("{")
+        for array, raw in raws.items():
+            raw.tofile(folder / f"{name}_{array}")
+            program.append(f'size_t {array}_bytes = {len(raw)}; Array {array} = load("{name}_{array}", {array}_bytes);')
+        program += [readme_block(export.folder, "c"), "if (status.code) return 1;"]
+        program += [*(f'save("{name}_{each}", {each}, {each}_bytes);' for each in export.results), "}"]
+    (folder / "main.c").write_text("\n".join([*program, "return 0;", "}", ""]))
+    build(*(f"-I{each.folder}" for each in exports), "main.c", "-o", "main")
+    tool(str(folder / "main"), cwd=folder)
+    for export in exports:
+        raws = {each: np.fromfile(folder / f"{export.name}_{each}", np.uint8) for each in export.results}
+        report = export.check(raws, export.shape["m"])
+        assert report.ok, report

@@ -1,0 +1,136 @@
+"""An exported CPU kernel, from a C program and as a shared library."""
+
+import ctypes
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from exports import STRICT, Caller, Export, outcome, run_the_readmes, tool
+from support import BF16, F16, F32, F64, I8, factors, integers, normal
+
+import tilewright as tw
+from tilewright.runtimes.cpu.host import host_features
+
+PRELUDE = """
+typedef void* Array;
+static void start(void) {}
+#define load read_file
+#define save write_file
+"""
+WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
+POOL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, WORK, ctypes.c_void_p)
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 code")
+
+
+class Threads(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_int), ("run", POOL), ("pool", ctypes.c_void_p))
+
+
+def caller(export, threads=3, pool=()):
+    """Through a shared library, which only position-independent code can join; and from C++."""
+    folder, parameters = export.folder, "const matmul_arguments* x, const matmul_threads* threads"
+    source = f'#include "matmul.h"\nextern "C" matmul_status run({parameters}) {{ return matmul_run(x, threads); }}\n'
+    (folder / "library.cpp").write_text(source)
+    options = ["-shared", "-fPIC", "-pthread", "-Wl,-z,text,-z,defs", "-fno-exceptions"]
+    tool("clang-19", *STRICT, *options, "library.cpp", "matmul.o", "-lm", "-o", "library.so", cwd=folder)
+    run, given = ctypes.CDLL(folder / "library.so").run, Threads(threads, *pool)
+    return Caller(export, "cpu", lambda arguments: outcome(run, arguments, ctypes.byref(given)), max(threads, 1))
+
+
+def test_two_exports_in_one_c_program(tmp_path):
+    fused = {"epilogue": lambda x, bias: tw.gelu(x * 0.125 + bias), "operands": (normal(301),)}
+    exports = [
+        Export(tmp_path / "one", normal((150, 270)), normal((301, 270)).T, name="first", **fused),
+        Export(tmp_path / "two", normal((140, 200)), normal((310, 200)).T, name="second", **fused | {"operands": (1,)}),
+    ]
+    objects = ["one/first.o", "two/second.o", "-lm"]
+
+    def build(*arguments):
+        tool("cc", "-std=c99", "-pedantic", *STRICT, "-O2", "-pthread", *arguments, *objects, cwd=tmp_path)
+
+    run_the_readmes(exports, tmp_path, PRELUDE, build)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda: (*factors(67, 45, 130, I8), {}),
+        lambda: (normal((3, 40, 33), F64), normal((3, 33, 21), F64), {"alpha": 0.1}),
+        lambda: (
+            normal((2, 70), BF16),
+            normal((70, 90), BF16),
+            {"up": normal((70, 90), BF16, 1), "activation": tw.silu},
+        ),
+        lambda: (*factors(9, 17, 0), {"c": normal((9, 17)), "beta": -np.inf}),
+    ],
+    ids=["i8", "batched f64", "gated", "empty K"],
+)
+def test_it_gives_the_plans_bits(product, tmp_path):
+    a, b, same = product()
+    caller(Export(tmp_path, a, b, **same)).assert_same_as_the_plan()
+
+
+def test_every_m_of_a_range(tmp_path):
+    a, b = factors(37, 50, 45)
+    same = {"epilogue": lambda x, scale: x * scale, "operands": (integers((37, 1)),)}
+    call = caller(Export(tmp_path, a, b, min_m=1, **same))
+    assert len(call.export.manifest["programs"]) > 1
+    for m in range(1, 38):
+        call.assert_right(m)
+
+
+def test_a_padded_result_stored_by_columns(tmp_path):
+    (a, b), out = factors(20, 30, 11), np.empty((30, 24), F32).T[:20]
+    export = Export(tmp_path, a, b, out=out)
+    del export.same["out"]
+    assert (export.shape["m"], export.arrays["d"]["strides"]) == (20, [1, 24])
+    caller(export).assert_right()
+
+
+def test_refusals_scalars_and_a_result_in_place(tmp_path):
+    a, b = factors(20, 30, 40)
+    export = Export(tmp_path, a, b, c=integers((20, 30)), alpha=0.5, beta=3)
+    call = caller(export)
+    call.assert_refuses_bad_calls()
+
+    arguments = call.prepare()
+    c, size = arguments["operand0"]
+    assert call(arguments | {"d": (c + 4, size)}) == ("OVERLAP", "d")
+    assert call(arguments | {"d": (c, size)}, np.array([2, -1], F32)) == ("OK", "")
+    result = {"d": call.download()["operand0"]}
+    assert export.check(result, 20, alpha=2, beta=-1).ok
+    assert not export.check(result, 20).ok
+
+
+def test_a_pool_of_the_callers_own(tmp_path):
+    counts = []
+
+    @POOL
+    def run(_, workers, work, job):
+        counts.append(workers)
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(lambda worker: work(job, worker), range(workers)))
+
+    baseline = "cpu:x86-64-v2" if platform.machine() == "x86_64" else "cpu:aarch64"
+    call = caller(Export(tmp_path, normal((260, 250), F16), normal((250, 270), F16), target=baseline), 4, [run])
+    call.assert_right()
+    assert max(counts) == 4
+
+
+@on_x86
+@pytest.mark.parametrize(("level", "feature"), [("v3", "avx2"), ("v4", "avx512bw")])
+def test_a_baseline_runs_only_where_it_is_met(level, feature, tmp_path):
+    call = caller(Export(tmp_path, *factors(3, 70, 50, I8), target=f"cpu:x86-64-{level}"))
+    assert feature in call.export.manifest["needs"]["features"]
+    assert ("zmm" in tool("llvm-objdump-19", "-d", "matmul.o", cwd=tmp_path)) == (level == "v4")
+    if host_features()[feature]:
+        call.assert_right()
+    else:
+        code, subject = call(call.prepare())
+        assert code == "UNSUPPORTED_DEVICE" and not host_features()[subject]
+
+
+def test_an_object_for_arm(tmp_path):
+    Export(tmp_path, *factors(2, 70, 50), target="cpu:aarch64")
+    assert "fmla" in tool("llvm-objdump-19", "-d", "matmul.o", cwd=tmp_path)

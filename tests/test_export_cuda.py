@@ -1,0 +1,152 @@
+"""Exported CUDA and HIP: built everywhere, with their refusals; and CUDA run on a card."""
+
+import ctypes
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from exports import Caller, Export, find, outcome, readme_command, require_header, run_the_readmes, tool
+from support import BF16, E4M3, F16, F32, F64, I8, factors, normal
+
+import tilewright as tw
+from tilewright.runtimes.registry import get_device
+
+PRELUDE = """
+#include <cuda_runtime_api.h>
+typedef void* Array;
+static cudaStream_t stream;
+
+static void start(void) { if (cudaStreamCreate(&stream)) exit(3); }
+static Array load(const char* path, size_t bytes) {
+  void* array;
+  if (cudaMalloc(&array, bytes) || cudaMemcpy(array, read_file(path, bytes), bytes, cudaMemcpyHostToDevice)) exit(3);
+  return array;
+}
+static void save(const char* path, Array array, size_t bytes) {
+  void* copy = malloc(bytes);
+  if (cudaMemcpy(copy, array, bytes, cudaMemcpyDeviceToHost)) exit(3);
+  write_file(path, copy, bytes);
+}
+"""
+FUSED = {"epilogue": lambda x, bias: tw.gelu(x * 0.125 + bias)}
+
+
+def compile_as_the_readme_says(export):
+    tool(*readme_command(export.folder), "-Xcompiler=-fPIC,-Wall,-Wextra", cwd=export.folder)
+    return export.folder / f"{export.name}.o"
+
+
+def caller(export, library, device, stream=None):
+    run = getattr(ctypes.CDLL(library), f"{export.name}_run")
+    return Caller(export, device, lambda arguments: outcome(run, arguments, stream))
+
+
+def on_the_card(export, stream=None):
+    tool("nvcc", "-shared", compile_as_the_readme_says(export), "-o", "library.so", cwd=export.folder)
+    return caller(export, export.folder / "library.so", "cuda", stream)
+
+
+def two_exports(folder, targets):
+    """The first has several kernels, as its factors must be repacked."""
+    (a, b), bias = factors(130, 72, 203, BF16), normal(72, BF16)
+    first, second = ({"target": each, "schedule": "hopper" if each == "sm_90" else "mma"} for each in targets)
+    first = Export(folder / "one", a, b, operands=(bias,), name="first", **first | FUSED)
+    assert len(first.manifest["kernels"]) > 1
+    return first, Export(folder / "two", *factors(136, 72, 200, F16), name="second", **second)
+
+
+def test_nvcc_builds_two_exports_into_one_library(tmp_path):
+    hopper, ampere = exports = two_exports(tmp_path, ("sm_90", "sm_80"))
+    assert "wgmma" in (hopper.folder / "first.cu").read_text()
+    assert "mma.sync" in (ampere.folder / "second.cu").read_text()
+    objects = map(compile_as_the_readme_says, exports)
+    tool("nvcc", "-shared", *objects, "-Xlinker=-z,defs", "-o", "library.so", cwd=tmp_path)
+    # Arguments are checked first, so host memory will do.
+    call = caller(hopper, tmp_path / "library.so", "cpu")
+    call.assert_refuses_bad_calls()
+    if not any(each.name.startswith("cuda") for each in tw.devices()):
+        assert call(call.prepare()) == ("UNSUPPORTED_DEVICE", "device")
+
+    wrong = subprocess.run([find("nvcc"), "-arch=sm_90", "-E", "first.cu"], cwd=hopper.folder, capture_output=True)
+    assert wrong.returncode and b"Compile this file with -gencode arch=compute_90a" in wrong.stderr
+
+
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1200"])
+def test_clang_builds_hip(architecture, tmp_path):
+    require_header("hip/hip_runtime_api.h", "libamdhip64-dev")
+    export, _ = two_exports(tmp_path, (architecture, architecture))
+    # What hipcc would add, less ROCm's device library, which these kernels do not use.
+    options = ["-x", "hip", "-nogpulib", "-nogpuinc", "-D__HIP_PLATFORM_AMD__", "-fPIC", "-Wall", "-Wno-unused"]
+    tool("clang-19", *options, *readme_command(export.folder)[1:], cwd=export.folder)
+    tool("clang-19", "-shared", "first.o", "-lamdhip64", "-Wl,-z,defs", "-o", "library.so", cwd=export.folder)
+
+    bundle = (export.folder / "first.o").read_bytes()
+    (tmp_path / "device.co").write_bytes(bundle[bundle.index(b"\x7fELF", bundle.index(b"__CLANG_OFFLOAD_BUNDLE__")) :])
+    assembly = tool("llvm-objdump-19", "-d", "device.co", cwd=tmp_path)
+    assert re.search("v_mfma|v_wmma", assembly) and all(each["name"] in assembly for each in export.manifest["kernels"])
+    caller(export, export.folder / "library.so", "cpu").assert_refuses_bad_calls()
+
+
+@pytest.mark.gpu
+def test_two_exports_in_one_c_program(tmp_path):
+    exports = two_exports(tmp_path, ("sm_90" if get_device("cuda").target.capability == 90 else "sm_80", "sm_80"))
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_as_the_readme_says, exports))
+    run_the_readmes(exports, tmp_path, PRELUDE, lambda *arguments: tool("nvcc", *arguments, *objects, cwd=tmp_path))
+
+
+def transposed(m, n, k, dtype, batch=()):
+    make = normal if dtype != I8 else lambda shape, dtype, seed: (normal(shape, F32, seed) * 20).astype(dtype)
+    return make((*batch, m, k), dtype, 1), make((*batch, n, k), dtype, 2).swapaxes(-1, -2)
+
+
+PRODUCTS = {
+    "large": lambda: (*transposed(2048, 2304, 256, BF16), {"operands": (normal(2304, BF16),), **FUSED}),
+    "skinny": lambda: (*transposed(16, 4096, 1024, BF16), {}),
+    "deep": lambda: (*transposed(128, 136, 16424, F16), {"c": normal((128, 136), F16), "beta": 0.5}),
+    "unaligned": lambda: (normal((515, 301), BF16), normal((301, 777), BF16), {}),
+    "batched": lambda: (*transposed(200, 136, 264, F16, (5,)), {}),
+    "gated": lambda: (*transposed(300, 512, 256, BF16), {"up": normal((512, 256), BF16).T, "activation": tw.silu}),
+    "int8": lambda: (*transposed(1000, 1024, 528, I8), {}),
+    "fp8": lambda: (*transposed(1000, 1024, 528, E4M3), {}),
+    "tf32": lambda: (*transposed(1000, 1024, 520, F32), {"precision": "tf32"}),
+    "split": lambda: (*transposed(1000, 1024, 520, F32), {"precision": "split"}),
+    "f64": lambda: (*transposed(200, 136, 264, F64), {"alpha": 0.1}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_it_gives_the_plans_bits(product, tmp_path):
+    a, b, same = PRODUCTS[product]()
+    on_the_card(Export(tmp_path, a, b, device="cuda", **same)).assert_same_as_the_plan()
+
+
+@pytest.mark.gpu
+def test_a_range_of_m(tmp_path):
+    call = on_the_card(Export(tmp_path, *transposed(300, 520, 1032, BF16), device="cuda", min_m=1))
+    for m in (1, 2, 3, 7, 8, 9, 16, 17, 33, 64, 65, 127, 129, 256, 257, 300):
+        call.assert_right(m)
+
+
+@pytest.mark.gpu
+def test_a_first_call_in_a_graph_and_another_from_a_new_thread(tmp_path):
+    from tilewright.runtimes.cuda.driver import checked, cu
+
+    with get_device("cuda").context.current():
+        stream = checked(cu.cuStreamCreate(0))
+        export = Export(tmp_path, normal((515, 301), BF16), normal((301, 264), BF16), device="cuda")
+        call = on_the_card(export, ctypes.c_void_p(int(stream)))
+        arguments = call.prepare()
+        checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+        assert call(arguments) == ("OK", "")
+        graph = checked(cu.cuGraphInstantiate(checked(cu.cuStreamEndCapture(stream)), 0))
+        assert not export.check(call.download(), 515).ok
+        checked(cu.cuGraphLaunch(graph, stream))
+        captured = call.download()
+    assert export.check(captured, 515).ok
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call, call.prepare()).result() == ("OK", "")
+    assert np.array_equal(call.download()["d"], captured["d"])

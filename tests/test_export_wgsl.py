@@ -1,0 +1,112 @@
+"""Exported WGSL, in headless Chromium: the page, and the module as an application would use it."""
+
+import json
+import os
+import queue
+import re
+import shutil
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+from exports import Export, find
+from support import BF16, F16, F32, I8, factors, integers, normal
+
+import tilewright as tw
+
+FLAGS = [
+    "--headless",
+    "--enable-unsafe-webgpu",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+def browse(folder, work):
+    """Serves the folder, and gives what the harness reports."""
+    reports = queue.Queue()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_POST(self):
+            reports.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    shutil.copy(Path(__file__).with_name("export_harness.html"), folder / "index.html")
+    (folder / "work.json").write_text(json.dumps(work))
+    # Chromium's sandbox does not start as root.
+    command = [
+        find("chromium"),
+        *FLAGS,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        f"--user-data-dir={folder / 'profile'}",
+    ]
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with subprocess.Popen([*command, f"http://127.0.0.1:{server.server_port}/"]) as browser:
+            try:
+                report = reports.get(timeout=240)
+            finally:
+                browser.terminate()
+                server.shutdown()
+    assert "error" not in report, report["error"]
+    return report
+
+
+def spoilt(folder, name, old, new):
+    module = shutil.copytree(folder, folder.with_name(name)) / "matmul.js"
+    assert old in module.read_text()
+    module.write_text(module.read_text().replace(old, new))
+
+
+def several_results(x, scale):
+    y = tw.tanh(x * scale / 16)
+    return tw.cast(y * 100, "i8"), tw.cast(tw.where(y > 0.25, tw.exp(y), y % 0.5), "bf16")
+
+
+def test_in_the_browser(webgpu, tmp_path):
+    fused = {"epilogue": lambda x, bias: tw.gelu(x * 0.5 + bias), "operands": (normal(45, F16),)}
+    Export(tmp_path / "fused", normal((70, 33), F16), normal((45, 33), F16).T, target="wgsl", **fused)
+    deep = Export(tmp_path / "deep", *factors(2, 20, 20001, BF16), target="wgsl", min_m=1)
+    assert deep.manifest["workspace"]["bytes"]
+    a, b = integers((2, 9, 40), I8), integers((2, 40, 7), I8)
+    Export(tmp_path / "integers", a, b, device=webgpu, epilogue=several_results, operands=(normal((9, 1)),))
+    gated = {"up": normal((24, 12), F32, 1), "activation": tw.silu, "alpha": 0.5}
+    used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), target="wgsl", **gated)
+    spoilt(tmp_path / "gated", "short_k", '"k": 24,\n', '"k": 20,\n')
+    spoilt(tmp_path / "gated", "idle", "pass.dispatchWorkgroups(blocks, 1, layers);", "")
+    spoilt(tmp_path / "fused", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
+
+    contents = {name: raw.tolist() for name, raw in used.contents(5).items()}
+    call = {"folder": "gated", "sizes": {"m": 5, "n": 12, "k": 24}, "contents": contents, "offset": 272}
+    right, wrong = ["fused", "deep", "integers", "gated"], ["short_k", "idle", "other_scalar"]
+    report = browse(tmp_path, {"pages": right + wrong, "call": call | {"scalars": {"scalar0": -3}}})
+
+    for page in right:
+        assert report[page]["result"] == "passed", report[page]
+        assert re.fullmatch(r"[\d.]+ ms a call, [\d.]+ GFLOP/s", report[page]["speed"])
+    assert "3,150 elements" in report["fused"]["check"]
+    for page in wrong:
+        assert report[page]["result"] == "failed" and "but should be" in report[page]["check"], report[page]
+    assert used.check({"d": np.array(report["call"]["d"], np.uint8)}, 5, alpha=-3).ok
+    assert report["call"]["refusals"] == {
+        "more rows": "WRONG_SHAPE m",
+        "no k": "WRONG_SHAPE k",
+        "missing": "BAD_ARGUMENT gate",
+        "misspelt": "BAD_ARGUMENT bias",
+        "not for storage": "BAD_ARGUMENT a",
+        "misaligned": "MISALIGNED a",
+        "short": "TOO_SMALL d",
+        "shared": "OVERLAP d",
+        "unknown scalar": "BAD_ARGUMENT alpha",
+    }
