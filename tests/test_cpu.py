@@ -22,6 +22,7 @@ from support import (
     every_value,
     factors,
     integers,
+    launches,
     normal,
     output_of,
     product,
@@ -49,7 +50,7 @@ def with_threads(threads):
     return CpuDevice(replace(host_target(), threads=threads))
 
 
-@pytest.mark.parametrize("schedule", ["packed", Skinny(1), Skinny(2), Skinny(4)], ids=str)
+@pytest.mark.parametrize("schedule", ["packed", Skinny(1), Skinny(4), Skinny(16)], ids=str)
 @pytest.mark.parametrize("layouts", list(itertools.product(["rows", "columns"], repeat=2)), ids="-".join)
 def test_both_sides_of_every_block_edge(schedule, layouts):
     edges = (
@@ -57,19 +58,54 @@ def test_both_sides_of_every_block_edge(schedule, layouts):
         + [(7, n, 21) for n in (*range(7, 19), 31, 32, 33, 63, 64, 65, 255, 257, 511, 513, 4095, 4096, 4097, 8200)]
         + [(7, 37, k) for k in (*range(2, 18), 255, 256, 257, 511, 512, 513)]
     )
+    edges += [(5, 19, k) for k in (1023, 1025, 4097)]
     for sizes in edges:
         check_product(*factors(*sizes), "cpu", (*layouts, "rows"), schedule=schedule)
 
 
-@pytest.mark.parametrize("schedule", [Packed(6, 1, 16, 3), Packed(12, 3, 48, 2)], ids=str)
+@pytest.mark.parametrize("schedule", [Packed(6, 1, 16), Packed(8, 3, 48)], ids=str)
 def test_other_microkernels(schedule):
     for layouts in [("rows", "rows", "rows"), ("columns", "columns", "rows")]:
         check_product(*factors(67, 211, 101), "cpu", layouts, schedule=schedule)
 
 
-def test_an_invalid_schedule_says_why():
-    with pytest.raises(ValueError, match="rows must be 1, 2 or 4"):
-        tw.matmul(*factors(), schedule=Skinny(3))
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        (Skinny(3), "rows must be one of"),
+        (Skinny(1, slices=0), "slices must be a positive integer"),
+        (Skinny(1, slices=2), "K is too short for 2 slices"),
+        (Packed(0, 2, 16), "rows must be a positive integer"),
+        (Packed(6, 2, 1024), "block_k must be a multiple of 16, up to 512"),
+        (Packed(600, 2, 16), "far more than the registers"),
+    ],
+    ids=str,
+)
+def test_an_invalid_schedule_says_why(schedule, reason):
+    with pytest.raises(ValueError, match=reason):
+        tw.matmul(*factors(), schedule=schedule)
+
+
+@pytest.mark.parametrize("schedule", [Packed(2, 2, 32, slices=3), Skinny(4, slices=3)], ids=str)
+def test_slices_of_k_apply_the_epilogue_once(schedule):
+    for n, k in [(37, 48), (300, 211)]:
+        a, gate, up, c = integers((2, 5, k)), integers((2, k, n), seed=1), integers((2, k, n), seed=2), integers((5, n))
+        result = tw.gated_matmul(a, gate, up, tw.relu, c=c, schedule=schedule)
+        assert_equal(result, np.maximum(product(a, gate), 0) * product(a, up) + c)
+
+
+@pytest.mark.parametrize("sizes", [(1, 2000, 2000), (40, 40, 30_001), (3, 2, 200_000)], ids=str)
+def test_a_small_deep_product_is_shared_among_the_threads(sizes):
+    a, b = factors(*sizes)
+    plan = tw.plan(a, b, device=with_threads(8))
+    assert "on 8 threads" in plan.explain()
+    assert launches(plan)[-1].startswith("combine")
+    assert_equal(plan(a, b), product(a, b))
+
+
+def test_a_batch_of_more_matrices_than_blocks():
+    a, b = integers((211, 7, 20)), integers((211, 20, 19), seed=1)
+    assert_equal(tw.matmul(a, b, device=with_threads(2), schedule=Packed(2, 2, 16)), product(a, b))
 
 
 def test_more_rows_than_one_task_has_room_for():
@@ -113,10 +149,10 @@ def test_functions_without_fma():
         np.testing.assert_allclose(result, formula(x.astype(F64)), rtol=5e-7)
 
 
-@pytest.mark.parametrize("sizes", [(150, 270, 600), (1, 3000, 700)], ids=str)
-def test_the_bits_do_not_depend_on_the_number_of_threads(sizes):
-    a, b = normal((sizes[0], sizes[2])), normal((sizes[2], sizes[1]))
-    results = [tw.matmul(a, b, device=with_threads(threads)) for threads in (1, 3, 16)]
+@pytest.mark.parametrize("schedule", [Packed(6, 2, 64), Skinny(4), Skinny(4, slices=5)], ids=str)
+def test_a_schedules_bits_do_not_depend_on_the_number_of_threads(schedule):
+    a, b = normal((150, 600)), normal((600, 270))
+    results = [tw.matmul(a, b, device=with_threads(threads), schedule=schedule) for threads in (1, 3, 16, 16)]
     assert_close(results[0], product(a, b), 1e-3)
     assert len({result.tobytes() for result in results}) == 1
 

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, TypeAlias
 from tilewright.ir.types import BF16, F16, I32, I64, DType
 
 DeviceClass: TypeAlias = Literal["discrete", "integrated", "mobile", "cpu"]
+IntegerDot: TypeAlias = Literal["", "pmaddwd", "vnni", "sdot"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class CpuTarget:
     has_fma: bool = True
     native_floats: tuple[DType, ...] = (F16,)
     """The narrow floats that it converts to and from f32 in one instruction."""
+    integer_dot: IntegerDot = ""
+    """Its best way to multiply 8-bit integers, if it has one besides widening them to 32 bits."""
 
     has_f64: ClassVar[bool] = True
     has_i64: ClassVar[bool] = True

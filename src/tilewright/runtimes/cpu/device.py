@@ -15,7 +15,7 @@ from tilewright.ir.nodes import Kernel
 from tilewright.printers.llvm import print_llvm
 from tilewright.program import Launch, Program, Slot
 from tilewright.runtimes.base import KERNELS_LOADED, Allocation, Binder, Device, Launcher, in_sequence
-from tilewright.runtimes.cpu.host import host_target
+from tilewright.runtimes.cpu.host import host_target, integer_dots
 from tilewright.runtimes.cpu.jit import Library
 from tilewright.runtimes.cpu.pool import pool
 from tilewright.target import CpuTarget
@@ -33,17 +33,18 @@ class CpuDevice(Device):
     is_host = True
 
     def __init__(self, target: CpuTarget | None = None) -> None:
-        """Any target's kernels run on any host: LLVM splits or joins the vectors."""
+        """Any target's kernels run on any host: vectors are split or joined, and missing instructions spelt out."""
         self.target = target = target or host_target()
         self.name = "cpu"
+        self._plain = target.integer_dot not in integer_dots(target.vector_bytes)
         vectors = _VECTOR_NAMES.get((target.vector_bytes, target.vector_registers), "128-bit vectors")
         self.description = f"{target.name}, {vectors}, {target.threads} thread{'s' * (target.threads > 1)}"
 
     def source(self, kernel: Kernel) -> str:
-        return print_llvm(kernel)
+        return print_llvm(kernel, self._plain)
 
     def load(self, program: Program) -> Binder:
-        return in_sequence([_CpuLaunch(launch, program).bind for launch in program.launches])
+        return in_sequence([_CpuLaunch(launch, program, self._plain).bind for launch in program.launches])
 
     def allocate(self, size: int, stream: int) -> Allocation:
         memory = np.empty(size + 64, np.uint8)
@@ -65,14 +66,14 @@ class CpuDevice(Device):
 
 
 @lru_cache(KERNELS_LOADED)
-def _library(kernel: Kernel) -> Library:
-    return Library(print_llvm(kernel))
+def _library(kernel: Kernel, plain: bool) -> Library:
+    return Library(print_llvm(kernel, plain))
 
 
 class _CpuLaunch:
-    def __init__(self, launch: Launch, program: Program) -> None:
+    def __init__(self, launch: Launch, program: Program, plain: bool) -> None:
         kernel = launch.kernel
-        self._library = _library(kernel)
+        self._library = _library(kernel, plain)
         self._scratch_bytes, self._threads = kernel.shared_bytes, launch.workers
         self._run = pool().run
         self._job = [self._library.address(kernel.name), launch.blocks]

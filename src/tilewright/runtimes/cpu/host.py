@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tilewright.ir.types import F16
-from tilewright.target import CpuTarget
+from tilewright.target import CpuTarget, IntegerDot
 
 _USUAL_L2_BYTES = 512 << 10
 
@@ -24,10 +24,23 @@ def host_features() -> dict[str, bool]:
 def host_target() -> CpuTarget:
     features, name, l2_bytes, threads = host_features(), llvm.get_host_cpu_name(), _l2_bytes(), _threads()
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return CpuTarget(name, 16, 32, l2_bytes, threads)
+        return CpuTarget(name, 16, 32, l2_bytes, threads, integer_dot=integer_dots(16)[0])
     width, registers = (64, 32) if features.get("avx512bw") else (32, 16) if features.get("avx") else (16, 16)
     native = (F16,) if features.get("f16c") else ()
-    return CpuTarget(name, width, registers, l2_bytes, threads, bool(features.get("fma")), native)
+    return CpuTarget(
+        name, width, registers, l2_bytes, threads, bool(features.get("fma")), native, integer_dots(width)[0]
+    )
+
+
+def integer_dots(vector_bytes: int) -> list[IntegerDot]:
+    """Those that this processor has for such vectors, the best first."""
+    features = host_features()
+    needs: dict[IntegerDot, dict[int, tuple[str, ...]]] = {
+        "vnni": {64: ("avx512vnni",), 32: ("avx512vnni", "avxvnni"), 16: ("avx512vnni", "avxvnni")},
+        "sdot": {16: ("dotprod",)},
+        "pmaddwd": {64: ("avx512bw",), 32: ("avx2",), 16: ("sse2",)},
+    }
+    return [*(dot for dot, any_of in needs.items() if any(map(features.get, any_of.get(vector_bytes, ())))), ""]
 
 
 def _threads() -> int:

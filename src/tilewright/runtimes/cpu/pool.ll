@@ -1,38 +1,75 @@
 ; The native half of the thread pool; pool.py has the other.
 ;
-; A caller publishes a job, invites some workers, and starts on the blocks itself. Everyone claims
-; blocks from one counter, so a worker that wakes late only does less. Idle workers spin briefly,
-; then sleep on a CPython lock, which every platform has and which needs no GIL.
+; A caller publishes a job, invites some workers, and starts on the blocks itself. Each thread has a
+; first block of its own, so it starts without contention, on data that its cache may still hold.
+; The rest are claimed from one counter, and a worker that wakes too late loses even its first. Idle
+; workers spin briefly, then sleep on a CPython lock, which every platform has and which needs no GIL.
 
 ; the kernel, the number of blocks, and then the kernel's arguments
 %Job = type { ptr, i64 }
 ; the job, acquire(lock, microseconds, interruptible), release(lock), a lock that is always held,
-; and on a line of its own the next block
-%Pool = type { ptr, ptr, ptr, ptr, [12 x i64], i64 }
-; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool
-%Worker = type { i64, ptr, ptr, ptr, [12 x i64] }
+; the workers, how many are invited, and on a line of its own the next block
+%Pool = type { ptr, ptr, ptr, ptr, ptr, i64, [10 x i64], i64 }
+; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool, its first block
+%Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }
 
 define private void @relax() alwaysinline {
   $relax
   ret void
 }
 
-define private void @work(ptr %job, ptr %counter, ptr %scratch) {
+define private void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch) {
 entry:
   %fields = load %Job, ptr %job
   %kernel = extractvalue %Job %fields, 0
   %blocks = extractvalue %Job %fields, 1
   %arguments = getelementptr %Job, ptr %job, i32 1
   %blocks.32 = trunc i64 %blocks to i32
-  br label %claim
-claim:
-  %block = atomicrmw add ptr %counter, i64 1 monotonic
+  br label %check
+check:
+  %block = phi i64 [%first, %entry], [%claimed, %claim]
   %remains = icmp ult i64 %block, %blocks
   br i1 %remains, label %run, label %done
 run:
   %block.32 = trunc i64 %block to i32
   call void %kernel(ptr %arguments, ptr %scratch, i32 %block.32, i32 %blocks.32)
-  br label %claim
+  %next = load atomic i64, ptr %counter monotonic, align 8  ; Looking is cheaper than claiming in vain.
+  %more = icmp ult i64 %next, %blocks
+  br i1 %more, label %claim, label %done
+claim:
+  %claimed = atomicrmw add ptr %counter, i64 1 monotonic
+  br label %check
+done:
+  ret void
+}
+
+; One thread's share. It ends by withdrawing each invitation that was not taken up, and running its block.
+define private void @take_part(ptr %pool, i64 %first, ptr %scratch) {
+entry:
+  %fields = load { ptr, ptr, ptr, ptr, ptr, i64 }, ptr %pool
+  %job = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 0
+  %workers = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 4
+  %helpers = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 5
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  call void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch)
+  br label %review
+review:
+  %helper = phi i64 [0, %entry], [%its.block, %reviewed]
+  %its.block = add i64 %helper, 1
+  %state = getelementptr %Worker, ptr %workers, i64 %helper
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %unanswered = icmp eq i64 %now, 2
+  br i1 %unanswered, label %withdraw, label %reviewed
+withdraw:
+  %withdrawing = cmpxchg ptr %state, i64 2, i64 0 seq_cst seq_cst
+  %withdrawn = extractvalue { i64, i1 } %withdrawing, 1
+  br i1 %withdrawn, label %stand.in, label %reviewed
+stand.in:
+  call void @work(ptr %job, i64 %its.block, ptr %counter, ptr %scratch)
+  br label %reviewed
+reviewed:
+  %more = icmp ult i64 %its.block, %helpers
+  br i1 %more, label %review, label %done
 done:
   ret void
 }
@@ -40,21 +77,25 @@ done:
 ; Runs every block on the calling thread.
 define void @run_alone(ptr %job, ptr %scratch) {
   %counter = alloca i64
-  store i64 0, ptr %counter
-  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  store i64 1, ptr %counter
+  call void @work(ptr %job, i64 0, ptr %counter, ptr %scratch)
   ret void
 }
 
 ; Runs every block, with the help of the first `helpers` workers. One caller at a time.
-define void @run_together(ptr %job, ptr %scratch, ptr %pool, ptr %workers, i64 %helpers) {
+define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
 entry:
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
-  %fields = load { ptr, ptr, ptr, ptr }, ptr %pool
-  %acquire = extractvalue { ptr, ptr, ptr, ptr } %fields, 1
-  %release = extractvalue { ptr, ptr, ptr, ptr } %fields, 2
-  %held = extractvalue { ptr, ptr, ptr, ptr } %fields, 3
+  %helpers.field = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %fields = load { ptr, ptr, ptr, ptr, ptr }, ptr %pool
+  %acquire = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 1
+  %release = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 2
+  %held = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 3
+  %workers = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 4
   store ptr %job, ptr %pool
-  store i64 0, ptr %counter
+  store i64 %helpers, ptr %helpers.field
+  %threads = add i64 %helpers, 1
+  store i64 %threads, ptr %counter
   br label %invite
 invite:
   %guest = phi i64 [0, %entry], [%next.guest, %invited]
@@ -72,12 +113,11 @@ invited:
   %more.guests = icmp ult i64 %next.guest, %helpers
   br i1 %more.guests, label %invite, label %own.share
 own.share:
-  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  call void @take_part(ptr %pool, i64 0, ptr %scratch)
   br label %dismiss
-dismiss:  ; Withdraw an invitation that was not taken up; otherwise wait for the work to end.
+dismiss:
   %helper = phi i64 [0, %own.share], [%next.helper, %dismissed]
   %state = getelementptr %Worker, ptr %workers, i64 %helper
-  cmpxchg ptr %state, i64 2, i64 0 seq_cst seq_cst
   br label %watch
 watch:
   %spins = phi i64 [0, %dismiss], [%next.spins, %wait], [%next.spins, %doze]
@@ -106,11 +146,12 @@ entry:
   %lock.field = getelementptr %Worker, ptr %state, i32 0, i32 1
   %scratch.field = getelementptr %Worker, ptr %state, i32 0, i32 2
   %pool.field = getelementptr %Worker, ptr %state, i32 0, i32 3
+  %first.field = getelementptr %Worker, ptr %state, i32 0, i32 4
+  %first = load i64, ptr %first.field
   %lock = load ptr, ptr %lock.field
   %pool = load ptr, ptr %pool.field
   %acquire.field = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %acquire = load ptr, ptr %acquire.field
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
   br label %idle
 idle:
   br label %watch
@@ -136,9 +177,8 @@ accept:
   %accepted = extractvalue { i64, i1 } %accepting, 1
   br i1 %accepted, label %help, label %idle
 help:
-  %job = load ptr, ptr %pool
   %scratch = load ptr, ptr %scratch.field
-  call void @work(ptr %job, ptr %counter, ptr %scratch)
+  call void @take_part(ptr %pool, i64 %first, ptr %scratch)
   store atomic i64 0, ptr %state release, align 8
   br label %idle
 }

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.runtimes.cpu.jit import Library
 
 _RECORD_WORDS = 16
-_LOCK, _SCRATCH, _POOL = 1, 2, 3
+_LOCK, _SCRATCH, _POOL, _FIRST_BLOCK = 1, 2, 3, 4
 _MOST_WORKERS = 1024
 _SPINS = 100_000
 """A few milliseconds: enough to bridge a straggler and the Python between two products. Waking costs far more."""
@@ -56,7 +56,7 @@ class _Pool:
     def __init__(self) -> None:
         library = _library()
         self._alone = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
-        prototype = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_void_p, c_int64)
+        prototype = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
         self._together = prototype(library.address("run_together"))
         self._serve = library.address("serve")
         self._spare: list[_Scratch] = []
@@ -72,10 +72,10 @@ class _Pool:
         # Never freed: workers read it while the interpreter shuts down.
         calloc = ctypes.PYFUNCTYPE(c_void_p, ctypes.c_size_t, ctypes.c_size_t)(_python_api("PyMem_RawCalloc"))
         self._header = -(-calloc(_MOST_WORKERS + 3, 8 * _RECORD_WORDS) // 128) * 128
-        self._workers = self._header + 2 * 8 * _RECORD_WORDS
-        self._records: Any = (c_void_p * _RECORD_WORDS * _MOST_WORKERS).from_address(self._workers)
+        workers = self._header + 2 * 8 * _RECORD_WORDS
+        self._records: Any = (c_void_p * _RECORD_WORDS * _MOST_WORKERS).from_address(workers)
         calls = _python_api("PyThread_acquire_lock_timed"), _python_api("PyThread_release_lock")
-        (c_void_p * 4).from_address(self._header)[1:] = [*calls, _held_lock()]
+        (c_void_p * 5).from_address(self._header)[1:] = [*calls, _held_lock(), workers]
 
     def run(self, job: bytes, scratch_bytes: int, threads: int) -> None:
         try:
@@ -90,7 +90,7 @@ class _Pool:
                 if helpers > len(self._scratches) or scratch_bytes > self._ready_size:
                     helpers = self._prepare(helpers, scratch_bytes)
                 if helpers:
-                    self._together(job, own.address, self._header, self._workers, helpers)
+                    self._together(job, own.address, self._header, helpers)
         if not helpers:
             self._alone(job, own.address)
         self._spare.append(own)
@@ -105,7 +105,7 @@ class _Pool:
         for number in range(len(self._scratches), helpers):
             record, scratch = self._records[number], self._equip(number, self._ready_size)
             if record[_LOCK] is None:  # Otherwise an interrupted call has started this one.
-                record[_LOCK], record[_POOL] = _held_lock(), self._header
+                record[_POOL], record[_FIRST_BLOCK], record[_LOCK] = self._header, number + 1, _held_lock()
                 if start(self._serve, ctypes.addressof(record)) == _THREAD_FAILED:
                     record[_LOCK] = None
                     return number

@@ -1,11 +1,11 @@
-"""What the CPU schedules share: the cost of threads, and the loop from sums in scratch to the output."""
+"""What the CPU schedules share: the machine's costs, and the loop from sums in scratch to the output."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.layout import COLUMNS, ROWS, Layout
 from tilewright.problem import Problem
-from tilewright.schedules.gemm import sum_type
+from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
 from tilewright.writer.tiles import View
@@ -15,38 +15,44 @@ LINE_BYTES = 64
 CYCLES_PER_SECOND = 3e9
 TASK_CYCLES = 400
 """What it costs to claim and set up a task."""
+MEMORY_CYCLES_PER_BYTE = 1 / 4
+CACHE_CYCLES_PER_BYTE = 1 / 7
+"""For one thread, from the cache that all share."""
 _CYCLES_WORTH_A_THREAD = 15_000
-_STREAM_CYCLES_PER_BYTE = 1 / 4
 
 
 def peaks(problem: Problem, target: CpuTarget) -> tuple[float, float]:
     """Nominal multiply-adds for this problem's types, and bytes from memory, in a second on all threads."""
     cycles = target.threads * CYCLES_PER_SECOND
-    return cycles * 2 * target.vector_bytes / sum_type(problem.acc).size, cycles / _STREAM_CYCLES_PER_BYTE
+    return cycles * Arithmetic.of(problem, target).multiply_adds, cycles / MEMORY_CYCLES_PER_BYTE
+
+
+def useful_threads(cycles: float, target: CpuTarget) -> int:
+    return max(1, min(target.threads, int(cycles / _CYCLES_WORTH_A_THREAD)))
+
+
+def launch_cycles(threads: int) -> float:
+    return 4000 + 600 * (threads - 1)
 
 
 class Tasks(NamedTuple):
     """One way to share out the result, as rectangles. Of several, the least is the best."""
 
-    finish: float
-    """When the last thread should be done, in cycles, with the waiting that only tells cuts apart."""
     cycles: float
-    """The same on an even, quiet machine, by which families are compared."""
+    """Until the last thread is done."""
     rows: int
     columns: int
+    run: int
+    """How many rectangles in a row make one block."""
     blocks: int
     threads: int
 
     @staticmethod
-    def of(rows: int, columns: int, blocks: int, threads: int, cycles_each: float, waits_each: float = 0) -> "Tasks":
-        # Among many threads some are always slowed, and the rest end by waiting for them. Small tasks shorten that.
-        rounds, straggling = ceil_div(blocks, threads), min(1.5, max(0, threads - 2) / 8)
-        finish = (rounds + straggling) * (cycles_each + waits_each)
-        return Tasks(finish, rounds * cycles_each, rows, columns, blocks, min(threads, blocks))
-
-
-def useful_threads(cycles: float, target: CpuTarget) -> int:
-    return max(1, min(target.threads, int(cycles / _CYCLES_WORTH_A_THREAD)))
+    def of(rows: int, columns: int, run: int, blocks: int, threads: int, cycles_each: float) -> "Tasks":
+        # Among many threads some are always slowed, and the rest end by waiting for them. Small blocks shorten that.
+        threads = min(threads, blocks)
+        rounds, straggling = ceil_div(blocks, threads), min(0.25, max(0, threads - 2) / 32)
+        return Tasks(launch_cycles(threads) + (rounds + straggling) * cycles_each, rows, columns, run, blocks, threads)
 
 
 def finish_rows(output: Output, sums: Sequence[View], rows: Value, columns: Value, lanes: int, vectors: int) -> None:

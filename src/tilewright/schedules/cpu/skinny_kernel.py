@@ -1,0 +1,162 @@
+"""The kernel for a few rows of A. Only they are packed; B goes from memory straight to the multipliers."""
+
+from functools import lru_cache
+
+from tilewright.ir.nodes import Kernel
+from tilewright.ir.types import I64
+from tilewright.layout import COLUMNS, ROWS
+from tilewright.problem import Signature
+from tilewright.schedules.base import KERNELS_KEPT
+from tilewright.schedules.cpu.arithmetic import Arithmetic, Factor
+from tilewright.schedules.cpu.common import LINE_BYTES, finish_rows
+from tilewright.schedules.cpu.pack import pack
+from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.output import Output
+from tilewright.target import CpuTarget
+from tilewright.writer.kernel import KernelWriter
+from tilewright.writer.tiles import View
+from tilewright.writer.values import Value, ceil_div, join, minimum, select
+
+WIDEST_TASK = 4096
+_BAND = 4
+"""Dot products are taken with up to this many rows of A at a time."""
+
+
+def _dot_streams(rows: int, target: CpuTarget) -> int:
+    band = min(rows, _BAND)
+    return min(8, (target.vector_registers - 1) // (band + 1))
+
+
+def _row_patch(rows: int, target: CpuTarget) -> tuple[int, int]:
+    """The rows and vectors of B that are held in registers."""
+    return (4, 1) if rows <= 2 else (4, 2) if target.vector_registers < 32 else (8, 2)
+
+
+@lru_cache(KERNELS_KEPT)
+def skinny_kernel(rows: int, signature: Signature, target: CpuTarget) -> Kernel:
+    return _SkinnyWriter(rows, signature, target).kernel()
+
+
+class _SkinnyWriter:
+    def __init__(self, most_rows: int, signature: Signature, target: CpuTarget) -> None:
+        self.w = w = KernelWriter(target)
+        self.gemm, self.arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target, may_flip=False)
+        self.target, self.most_rows, self.lanes = target, most_rows, self.arithmetic.lanes
+        self.band = min(most_rows, _BAND)
+        task_columns, acc = w.scalar("task_columns", I64), self.gemm.acc
+        self.batch, self.top, self.left = self.gemm.locate(w.block_id, most_rows, task_columns)
+        self.rows = w.let("rows", minimum(self.gemm.m - self.top, most_rows))
+        self.columns = w.let("columns", minimum(self.gemm.n - self.left, task_columns))
+        # Where several bands pass over the same columns of B, those must stay in the level-1 cache.
+        self.block_depth = (4096 if most_rows > _BAND else 16384) // acc.size
+        line = LINE_BYTES // acc.size
+        a_pitch = self.block_depth + line
+        self.packed_a = View(w, w.shared("packed_a", acc, max(most_rows, self.lanes) * a_pitch), (a_pitch, 1))
+        self.pitch = w.let("pitch", (ceil_div(self.columns, 2 * line) * 2 + 1) * line)
+        self.room = most_rows * (WIDEST_TASK + line)
+
+    def kernel(self) -> Kernel:
+        w, gemm, arithmetic, lanes = self.w, self.gemm, self.arithmetic, self.lanes
+        sums = [View(w, w.shared("sums", gemm.acc, self.room), (self.pitch, 1)) for _ in gemm.signature.bs]
+        banded = w.let("banded_rows", ceil_div(self.rows, self.band) * self.band)
+        with w.loop("row", 0, banded) as row, w.loop("column", 0, self.pitch, lanes) as column:
+            for each in sums:
+                each.write(row, column, arithmetic.zeros())
+
+        block_k = self.block_depth * arithmetic.group
+        with w.loop("block", 0, gemm.k, block_k) as k:
+            depth = w.let("depth", ceil_div(minimum(gemm.k - k, block_k), arithmetic.group))
+            w.comment("Pack this block of A.")
+            pack(arithmetic.a(gemm.a(self.batch).at(self.top, k)), self.packed_a.at, (banded, depth), lanes, lanes)
+            for b, its_sums in zip(gemm.bs(self.batch), sums, strict=True):
+                multiply = (
+                    self._dot_columns if b.is_contiguous(ROWS) and not b.is_contiguous(COLUMNS) else self._add_rows
+                )
+                multiply(arithmetic.b(b.at(k, self.left)), its_sums, depth)
+
+        w.comment("Apply the epilogue, and store.")
+        finish_rows(Output.open(gemm, self.batch).at(self.top, self.left), sums, self.rows, self.columns, lanes, 1)
+        method = f"Each block makes {self.most_rows} by task_columns results, reading its part of the matrix once."
+        return w.finish(gemm.name("skinny", str(self.most_rows)), gemm.summary(method))
+
+    def _dot_columns(self, b: Factor, sums: View, depth: Value) -> None:
+        w, arithmetic, lanes, streams = self.w, self.arithmetic, self.lanes, _dot_streams(self.most_rows, self.target)
+        w.comment(f"The columns of {b.view.buffer.name} are contiguous: take dot products with {streams} at a time.")
+        whole, b = self._whole_depth(b, depth, lanes), b.transposed.inside(ROWS)
+        share = ceil_div(streams * self.band, self.most_rows) if self.most_rows > self.band else 0
+        with w.loop("column", 0, self.columns, streams) as column, w.loop("band", 0, self.rows, self.band) as top:
+            w.comment("Past the edge, take the last column again: those results are not stored.")
+            lines = [b.at(minimum(column + line, self.columns - 1), 0) for line in range(streams)]
+            w.comment("Each band asks for its share of the next columns.")
+            wanted = [column + streams + minimum(top // self.band * share + line, streams - 1) for line in range(share)]
+            ahead = [
+                b.at(select(each < self.columns, each, each - column - streams), select(each < self.columns, 0, depth))
+                for each in wanted
+            ]
+            a = self.packed_a.at(top, 0)
+            totals = [[w.variable("total", arithmetic.zeros()) for _ in lines] for _ in range(self.band)]
+            for first, last, unchecked in ((0, whole, (COLUMNS,)), (whole, depth, ())):
+                with w.loop("p", first, last, lanes) as p:
+                    for line in ahead if unchecked else ():
+                        line.prefetch(0, p)
+                    ys = [line.inside(*unchecked).read(0, p, lanes) for line in lines]
+                    for row, row_totals in enumerate(totals):
+                        x = a.read(row, p, lanes)
+                        for y, total in zip(ys, row_totals, strict=True):
+                            arithmetic.add_product(w, total, x, y)
+            for row, row_totals in enumerate(totals):
+                folded = _fold(w, row_totals)
+                sums.write(top + row, column, sums.read(top + row, column, streams) + folded)
+
+    def _add_rows(self, b: Factor, sums: View, depth: Value) -> None:
+        w, lanes = self.w, self.lanes
+        streams, vectors = _row_patch(self.most_rows, self.target) if b.view.is_contiguous(COLUMNS) else (1, 1)
+        w.comment(f"Add multiples of the rows of {b.view.buffer.name}, {streams} at a time.")
+        width, whole_depth = vectors * lanes, self._whole_depth(b, depth, streams)
+        whole = w.let("whole_columns", self.columns // width * width)
+        with w.loop("p", 0, whole_depth, streams) as p:
+            with w.loop("column", 0, whole, width) as column:
+                for stream in range(streams):
+                    for offset in range(0, width, LINE_BYTES // b.view.buffer.dtype.size):
+                        b.prefetch(p + streams + stream, column + offset)
+                self._add_patch(b.inside(ROWS, COLUMNS), sums, p, column, (streams, vectors))
+            with w.loop("column", whole, self.columns, lanes) as column:
+                self._add_patch(b.inside(ROWS), sums, p, column, (streams, 1))
+        with w.loop("p", whole_depth, depth) as p, w.loop("column", 0, self.columns, lanes) as column:
+            self._add_patch(b, sums, p, column, (1, 1))
+
+    def _add_patch(self, b: Factor, sums: View, p: Value, column: Value, shape: tuple[int, int]) -> None:
+        """Holds `shape` rows and vectors of B in registers, while every row of A passes."""
+        w, arithmetic, lanes, here = self.w, self.arithmetic, self.lanes, b.at(p, column)
+        offsets = range(0, shape[COLUMNS] * lanes, lanes)
+        patch = [[here.read(stream, offset, lanes) for offset in offsets] for stream in range(shape[ROWS])]
+        with w.loop("row", 0, self.rows if self.most_rows > 1 else 1) as row:
+            parts, a = [w.variable("part", arithmetic.zeros()) for _ in offsets], self.packed_a.at(row, p)
+            for stream, ys in enumerate(patch):
+                x = w.let("factor", a.read(0, stream).splat(lanes))
+                for part, y in zip(parts, ys, strict=True):
+                    arithmetic.add_product(w, part, x, y)
+            there = sums.at(row, column)
+            for offset, part in zip(offsets, parts, strict=True):
+                there.write(0, offset, there.read(0, offset, lanes) + part)
+
+    def _whole_depth(self, b: Factor, depth: Value, step: int) -> Value:
+        """How much of `depth` can be read in whole steps, unchecked."""
+        return self.w.let("whole_depth", b.whole_words(ROWS, depth) // step * step)
+
+
+def _fold(w: KernelWriter, vectors: list[Value]) -> Value:
+    """The sum of each vector's lanes, side by side. Pairs of vectors share each addition."""
+    count, each = len(vectors), vectors[0].lanes
+    while each > 1:
+        pairs = [join(vectors[first : first + 2]) for first in range(0, len(vectors), 2)]
+        each //= 2
+        vectors = [
+            w.let(
+                "folded",
+                pair[[at for at in range(pair.lanes) if not at & each]]
+                + pair[[at for at in range(pair.lanes) if at & each]],
+            )
+            for pair in pairs
+        ]
+    return join(vectors)[:count]
