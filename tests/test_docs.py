@@ -1,5 +1,6 @@
 """The README and the pages under docs/: examples run, links lead somewhere, and nothing public is left out."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -67,7 +68,10 @@ def test_the_readme_links_to_every_page():
 def test_every_public_name_is_documented():
     text = "\n".join(map(read, DOCS))
     names = [*tw.__all__, *(f"schedules.{name}" for name in tw.schedules.__all__)]
-    assert not [name for name in names if not re.search(rf"\btw\.{re.escape(name)}\b", text)]
+    names = [f"tw.{name}" for name in names]
+    for package in map(importlib.import_module, ("tilewright.torch", "tilewright.dask")):
+        names += [f"{package.__name__}.{name}" for name in package.__all__]
+    assert not [name for name in names if not re.search(rf"\b{re.escape(name)}\b", text)]
 
 
 def test_every_command_and_option_is_documented():

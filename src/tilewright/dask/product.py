@@ -1,0 +1,78 @@
+"""tilewright.dask.matmul."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+
+from tilewright.api.request import make_request
+from tilewright.api.rules import interpret
+from tilewright.arrays.strided import Strided
+from tilewright.dask.chunks import as_array, choose_chunks, label
+from tilewright.dask.graph import tasks
+from tilewright.dask.placement import device_name
+from tilewright.dask.recipe import Recipe
+from tilewright.ir.types import as_dtype
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    c: Any = None,
+    alpha: float = 1,
+    beta: float = 1,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    out: None = None,
+    out_dtype: Any = None,
+    acc_dtype: Any = None,
+    precision: str = "full",
+    device: Any = None,
+    schedule: Any = None,
+) -> Any:
+    """`tw.matmul` as a lazy Dask array, or a tuple of them if the epilogue returns one.
+
+    Any of the arrays may be Dask's, with any chunks. The epilogue is traced now, and applied once to each finished
+    sum. `device` is a name, which each worker resolves on its own machine. There is no `out`.
+    """
+    if out is not None:
+        raise TypeError("out: a Dask array is computed later, and cannot be written; pass the result to da.store")
+    request = make_request(
+        a,
+        b,
+        c=c,
+        alpha=alpha,
+        beta=beta,
+        epilogue=epilogue,
+        operands=operands,
+        out_dtype=out_dtype,
+        acc_dtype=acc_dtype,
+        precision=precision,
+        schedule=schedule,
+    )
+    inputs = [as_array(x, name) for x, name in zip(request.inputs, request.names, strict=True)]
+    meaning = interpret(request, [_described(x, name) for x, name in zip(inputs, request.names, strict=True)], None)
+    recipe = Recipe.of(request, meaning, device_name(device))
+
+    arrays, axes = label(inputs)
+    chunks = choose_chunks(arrays, dict(zip(axes, meaning.shape, strict=True)), meaning.k, meaning.acc)
+    read = {2 + number for number in request.formula.leaves("array").values()} | ({0, 1} if meaning.k else set())
+    arrays = [each.cut(chunks, is_read=number in read) for number, each in enumerate(arrays)]
+
+    name = f"tilewright-matmul-{tokenize(recipe, [each.array for each in arrays], axes)}"
+    layer = tasks(name, recipe, arrays, axes, chunks)
+    graph = HighLevelGraph.from_collections(name, layer, dependencies=[each.array for each in arrays])
+    metas = [da.utils.meta_from_array(arrays[0].array, len(axes), dtype.numpy) for dtype in meaning.dtypes]
+    blocks = da.Array(graph, name, tuple(chunks[axis] for axis in axes), meta=metas[0])
+    if not request.formula.returns_tuple:
+        return blocks
+    return tuple(blocks.map_blocks(operator.itemgetter(place), meta=meta) for place, meta in enumerate(metas))
+
+
+def _described(array: Any, name: str) -> Strided:
+    """Its shape and type, which are all that the rules read."""
+    return Strided(None, 0, tuple(map(int, array.shape)), (0,) * array.ndim, as_dtype(array.dtype, name), None)

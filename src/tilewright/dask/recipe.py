@@ -1,0 +1,102 @@
+"""What a worker does with blocks. A `Recipe` is plain data, so no user's function travels or is traced there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.dispatch import calls_for
+from tilewright.api.request import Options, Request
+from tilewright.api.rules import Meaning
+from tilewright.dask.placement import device_here
+from tilewright.epilogue.formula import PLAIN, Formula, Node
+from tilewright.epilogue.trace import Scalar
+from tilewright.ir.types import F16, F32, as_dtype
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Types go by their names, since a copy of a `DType` would not be the one that the kernels know."""
+
+    formula: Formula
+    scalars: tuple[Scalar, ...]
+    names: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    acc: str
+    precision: str
+    device: str | None
+    schedule: Any
+
+    @staticmethod
+    def of(request: Request, meaning: Meaning, device: str | None) -> "Recipe":
+        formula = _with_casts(request.formula, lambda dtype: dtype.name)
+        dtypes = tuple(dtype.name for dtype in meaning.dtypes)
+        options = request.options
+        return Recipe(
+            formula,
+            request.scalars,
+            request.names,
+            dtypes,
+            meaning.acc.name,
+            options.precision,
+            device,
+            options.schedule,
+        )
+
+    @property
+    def sum_dtype(self) -> str:
+        """f16 sums are a permission, which is not taken between blocks."""
+        return F32.name if self.acc == F16.name else self.acc
+
+    @property
+    def needs_finishing(self) -> bool:
+        return self.formula != PLAIN or self.dtypes != (self.sum_dtype,)
+
+    def whole(self, a: Any, b: Any, *operands: Any) -> Any:
+        """A block of the result, where K is in one piece."""
+        options = Options(self.dtypes, self.acc, self.precision, None, self.schedule, self._formula())
+        return self._run(options, (a, b, *operands), self.names, self.scalars)
+
+    def accumulate(self, a: Any, b: Any, *earlier: Any) -> Any:
+        """`a @ b`, plus the sums so far."""
+        options = Options(self.sum_dtype, self.acc, self.precision, None, self.schedule)
+        return _add_to(self._run(options, (a, b), self.names[:2], ()), earlier)
+
+    def finish(self, sums: Any, *operands: Any) -> Any:
+        """Applies the epilogue: as that of a product over an empty K, with the sums as one more operand."""
+        formula = self._formula()
+        nodes = tuple(Node("array", (), len(operands)) if node.op == "product" else node for node in formula.nodes)
+        if sums.shape:
+            a, b = sums[..., :0], sums.reshape(-1)[:0].reshape(0, sums.shape[-1])
+        else:
+            a = b = sums.reshape(1)[:0]
+        options = Options(self.dtypes, self.sum_dtype, formula=formula._replace(nodes=nodes))
+        return self._run(options, (a, b, *operands, sums), (*self.names, "the sums"), self.scalars)
+
+    def _formula(self) -> Formula:
+        return _with_casts(self.formula, lambda name: as_dtype(name, "epilogue: cast"))
+
+    def _run(
+        self, options: Options, blocks: tuple[Any, ...], names: tuple[str, ...], scalars: tuple[Scalar, ...]
+    ) -> Any:
+        options = options._replace(device=device_here(self.device, blocks, names))
+        return calls_for(options).run(Request(options, blocks, names, scalars), None)
+
+
+def add(first: Any, second: Any, *others: Any) -> Any:
+    """Adds partial sums in their order. None of them is changed, as its task may be run again."""
+    with np.errstate(all="ignore"):
+        return _add_to(first + second, others)
+
+
+def _add_to(sums: Any, addends: tuple[Any, ...]) -> Any:
+    """By the blocks' own library, whose integers wrap as an accumulator does. An epilogue's would saturate."""
+    with np.errstate(all="ignore"):
+        for addend in addends:
+            sums += addend
+    return sums
+
+
+def _with_casts(formula: Formula, convert: Any) -> Formula:
+    nodes = (node._replace(detail=convert(node.detail)) if node.op == "cast" else node for node in formula.nodes)
+    return formula._replace(nodes=tuple(nodes))
