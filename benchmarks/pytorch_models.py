@@ -10,7 +10,7 @@ import argparse
 import copy
 import statistics
 import sys
-import time
+import timeit
 
 import torch
 from torch.nn import functional
@@ -56,14 +56,7 @@ def llama_mlp(tokens, small):
 def timer(run):
     """Gives a function that takes one turn, and returns the seconds of one call."""
     if DEVICE == "cpu":
-
-        def on_the_host():
-            start = time.perf_counter()
-            run()
-            return time.perf_counter() - start
-
-        return on_the_host
-
+        return lambda: timeit.timeit(run, number=1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         run()
 
@@ -95,6 +88,20 @@ def race(name, exact, theirs, ours, rounds):
     print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f}× | {errors[0]:.1e}, {errors[1]:.1e} |", flush=True)
 
 
+def host_costs():
+    """Eager calls that are too small to keep the device busy."""
+    x, weight, bias = (torch.randn(shape, device=DEVICE).bfloat16() for shape in [(16, 64), (64, 64), 64])
+    weight.requires_grad_()
+    print("\n| eager call, 16×64×64 | PyTorch | Tilewright |\n|---|---|---|")
+    plain = [lambda linear=linear: linear(x, weight, bias) for linear in (functional.linear, tilewright.torch.linear)]
+    fused = [lambda: functional.gelu(plain[0]()), lambda: tilewright.torch.linear(x, weight, bias, "gelu")]
+    for name, sides, records in [("linear", plain, False), ("with GELU", fused, False), ("recorded", plain, True)]:
+        with torch.set_grad_enabled(records):
+            turns = [[timeit.timeit(side, number=200) / 200 for side in sides] for _ in range(9)]
+        cells = [f"{statistics.median(each) * 1e6:.0f} µs" for each in zip(*turns, strict=True)]
+        print(f"| {name} | {cells[0]} | {cells[1]} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=11)
@@ -109,6 +116,7 @@ def main():
         for tokens in (16, 4096):
             race(*llama_mlp(tokens, options.small), options.rounds)
         race(*gpt2(options.small), options.rounds)
+    host_costs()
 
 
 if __name__ == "__main__":
