@@ -32,7 +32,7 @@ SYSTEM_PACKAGES = {
     "lld-19": ("its linker", lambda: shutil.which("ld.lld-19")),
     "llvm-19": ("its disassembler", lambda: shutil.which("llvm-objdump-19")),
     "gcc": ("a compiler for exported C", lambda: shutil.which("cc")),
-    "g++": ("the host compiler of nvcc", lambda: shutil.which("g++")),
+    "g++": ("a compiler for C++, and the host compiler of nvcc", lambda: shutil.which("g++")),
     "ocl-icd-opencl-dev": ("OpenCL's headers", lambda: Path("/usr/include/CL/cl.h").exists()),
     "libamdhip64-dev": ("HIP's headers and runtime", lambda: Path("/usr/include/hip/hip_runtime_api.h").exists()),
     "chromium": ("a browser for exported WGSL", lambda: shutil.which("chromium")),

@@ -39,7 +39,8 @@ def find(name):
 
 
 def require_header(header, package):
-    if not any(Path(root, header).exists() for root in ("/usr/include", "/usr/local/include")):
+    probe = f"#if !__has_include(<{header}>)\n#error\n#endif\n"
+    if subprocess.run([find("cc"), "-E", "-"], input=probe, text=True, capture_output=True).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed")
 
 

@@ -67,6 +67,7 @@ def test_the_command(target, run, tmp_path):  # noqa: F811
         ("--dtype f64", "wgsl does not have"),
         ("--shape 0x8x8", "no kernel to export"),
         ("--name ../up", "name must be a letter"),
+        ("--shape 8x8x8 --shape 9x8x8", "an export has one --shape"),
         ("--name 2d", "name must be a letter"),
         ("--min-m 9", "min_m must be from 1 to M"),
         ("--min-m 1 --shape 20000x8x8", "min_m must be from 3617"),
@@ -81,7 +82,8 @@ def test_the_command(target, run, tmp_path):  # noqa: F811
 )
 def test_a_refusal_leaves_nothing(options, cause, run, tmp_path):  # noqa: F811
     before = contents(tmp_path)
-    status, output, errors = run(f"export --target wgsl --shape 8x8x8 -o new/folder {options}")
+    shape = "" if "--shape" in options else "--shape 8x8x8"
+    status, output, errors = run(f"export --target wgsl {shape} -o new/folder {options}")
     assert (status, output) == (2, "") and cause in errors and errors.count("\n") == 1
     assert contents(tmp_path) == before
 

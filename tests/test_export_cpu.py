@@ -33,7 +33,7 @@ def caller(export, threads=3, pool=()):
     source = f'#include "matmul.h"\nextern "C" matmul_status run({parameters}) {{ return matmul_run(x, threads); }}\n'
     (folder / "library.cpp").write_text(source)
     options = ["-shared", "-fPIC", "-pthread", "-Wl,-z,text,-z,defs", "-fno-exceptions"]
-    tool("clang-19", *STRICT, *options, "library.cpp", "matmul.o", "-lm", "-o", "library.so", cwd=folder)
+    tool("g++", *STRICT, *options, "library.cpp", "matmul.o", "-lm", "-o", "library.so", cwd=folder)
     run, given = ctypes.CDLL(folder / "library.so").run, Threads(threads, *pool)
     return Caller(export, "cpu", lambda arguments: outcome(run, arguments, ctypes.byref(given)), max(threads, 1))
 
@@ -123,7 +123,7 @@ def test_a_pool_of_the_callers_own(tmp_path):
 def test_a_baseline_runs_only_where_it_is_met(level, feature, tmp_path):
     call = caller(Export(tmp_path, *factors(3, 70, 50, I8), target=f"cpu:x86-64-{level}"))
     assert feature in call.export.manifest["needs"]["features"]
-    assert ("zmm" in tool("llvm-objdump-19", "-d", "matmul.o", cwd=tmp_path)) == (level == "v4")
+    assert ("zmm" in tool("objdump", "-d", "matmul.o", cwd=tmp_path)) == (level == "v4")
     if host_features()[feature]:
         call.assert_right()
     else:

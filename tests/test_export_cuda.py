@@ -48,17 +48,25 @@ def on_the_card(export, stream=None):
     return caller(export, export.folder / "library.so", "cuda", stream)
 
 
-def two_exports(folder, targets):
-    """The first has several kernels, as its factors must be repacked."""
+def on_matrix_cores(target):
+    return {"target": target, "schedule": "hopper" if target == "sm_90" else "mma"}
+
+
+def with_several_kernels(folder, target):
+    """Its factors are not aligned, and must be repacked."""
     (a, b), bias = factors(130, 72, 203, BF16), normal(72, BF16)
-    first, second = ({"target": each, "schedule": "hopper" if each == "sm_90" else "mma"} for each in targets)
-    first = Export(folder / "one", a, b, operands=(bias,), name="first", **first | FUSED)
-    assert len(first.manifest["kernels"]) > 1
-    return first, Export(folder / "two", *factors(136, 72, 200, F16), name="second", **second)
+    export = Export(folder / "one", a, b, operands=(bias,), name="first", **on_matrix_cores(target) | FUSED)
+    assert len(export.manifest["kernels"]) > 1
+    return export
+
+
+def two_exports(folder, target):
+    second = Export(folder / "two", *factors(136, 72, 200, F16), name="second", **on_matrix_cores("sm_80"))
+    return with_several_kernels(folder, target), second
 
 
 def test_nvcc_builds_two_exports_into_one_library(tmp_path):
-    hopper, ampere = exports = two_exports(tmp_path, ("sm_90", "sm_80"))
+    hopper, ampere = exports = two_exports(tmp_path, "sm_90")
     assert "wgmma" in (hopper.folder / "first.cu").read_text()
     assert "mma.sync" in (ampere.folder / "second.cu").read_text()
     objects = map(compile_as_the_readme_says, exports)
@@ -76,7 +84,7 @@ def test_nvcc_builds_two_exports_into_one_library(tmp_path):
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1200"])
 def test_clang_builds_hip(architecture, tmp_path):
     require_header("hip/hip_runtime_api.h", "libamdhip64-dev")
-    export, _ = two_exports(tmp_path, (architecture, architecture))
+    export = with_several_kernels(tmp_path, architecture)
     # What hipcc would add, less ROCm's device library, which these kernels do not use.
     options = ["-x", "hip", "-nogpulib", "-nogpuinc", "-D__HIP_PLATFORM_AMD__", "-fPIC", "-Wall", "-Wno-unused"]
     tool("clang-19", *options, *readme_command(export.folder)[1:], cwd=export.folder)
@@ -91,7 +99,7 @@ def test_clang_builds_hip(architecture, tmp_path):
 
 @pytest.mark.gpu
 def test_two_exports_in_one_c_program(tmp_path):
-    exports = two_exports(tmp_path, ("sm_90" if get_device("cuda").target.capability == 90 else "sm_80", "sm_80"))
+    exports = two_exports(tmp_path, "sm_90" if get_device("cuda").target.capability == 90 else "sm_80")
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_as_the_readme_says, exports))
     run_the_readmes(exports, tmp_path, PRELUDE, lambda *arguments: tool("nvcc", *arguments, *objects, cwd=tmp_path))

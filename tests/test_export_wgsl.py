@@ -85,7 +85,7 @@ def test_in_the_browser(webgpu, tmp_path):
     used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), target="wgsl", **gated)
     spoilt(tmp_path / "gated", "short_k", '"k": 24,\n', '"k": 20,\n')
     spoilt(tmp_path / "gated", "idle", "pass.dispatchWorkgroups(blocks, 1, layers);", "")
-    spoilt(tmp_path / "fused", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
+    spoilt(tmp_path / "gated", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
 
     contents = {name: raw.tolist() for name, raw in used.contents(5).items()}
     call = {"folder": "gated", "sizes": {"m": 5, "n": 12, "k": 24}, "contents": contents, "offset": 272}

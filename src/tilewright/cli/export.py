@@ -17,10 +17,12 @@ from tilewright.layout import dense_strides
 
 def export(
     target: Annotated[str, Option("--target", help=f"One of {', '.join(TARGETS)}.")],
-    shape: Annotated[str, Option("--shape", metavar="MxNxK")],
+    shapes: Annotated[list[str], Option("--shape", metavar="MxNxK")],
     folder: Annotated[Path, Option("--output", "-o", metavar="FOLDER")],
-    dtype: Annotated[str, Option("--dtype", help="Such as f32, bf16 or i8.")] = "f32",
-    layout: Annotated[str, Option("--layout", help="nn, nt, tn or tt, for A and B: t is stored transposed.")] = "nn",
+    dtypes: Annotated[list[str] | None, Option("--dtype", help="Such as f32 (the default), bf16 or i8.")] = None,
+    layouts: Annotated[
+        list[str] | None, Option("--layout", help="nn (the default), nt, tn or tt: t is stored transposed.")
+    ] = None,
     batch: Annotated[int, Option("--batch", min=1, max=2**31, help="How many products one call computes.")] = 1,
     min_m: Annotated[int | None, Option("--min-m", help="Also take any M from this up to the shape's.")] = None,
     epilogue: options.EpilogueText = None,
@@ -38,8 +40,12 @@ def export(
 ) -> None:
     """Write a kernel, its manifest and a host wrapper, for use without Python. The device need not be here."""
     device = AbsentDevice(target, named_target(target, cores))
-    rows = [row._replace(batch=batch) for row in options.make_rows([shape], None, None, None)]
-    (case,) = options.make_cases(rows, [dtype], [layout], epilogue, operands, gate, schedule, precision, out_dtype)
+    rows = [row._replace(batch=batch) for row in options.make_rows(shapes, None, None, None)]
+    case, *others = options.make_cases(
+        rows, dtypes or ["f32"], layouts or ["nn"], epilogue, operands, gate, schedule, precision, out_dtype
+    )
+    if others:
+        raise ValueError("an export has one --shape, --dtype and --layout; for several values of M, use --min-m")
 
     def without_memory(shape: tuple[int, ...], dtype: DType, _: float) -> tw.Array:
         return tw.Array(Strided(device, 0, shape, dense_strides(shape), dtype, None))

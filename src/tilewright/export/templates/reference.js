@@ -102,6 +102,15 @@ const APPROXIMATE = {
 
 const point = (x) => ({ low: x, high: x });
 
+/** Whether the corners fail to bound an operation, as across a jump or a pole. */
+function isUnknown(op, args, corners) {
+  if (op !== "where" && args.some(({ low }) => Number.isNaN(low))) return true;
+  if (["and", "or", "xor"].includes(op)) return corners.length > 1;
+  if (!["div", "floordiv", "mod"].includes(op)) return false;
+  if (args[1].low <= 0 && args[1].high >= 0) return true;
+  return op === "mod" && new Set(corners.map(([x, y]) => Math.floor(x / y))).size > 1;
+}
+
 function apply({ op, dtype, to }, args) {
   const operation = op === "cast" ? TYPES[to].round : (EXACT[op] ?? ROUNDED[op] ?? APPROXIMATE[op]);
   const ends = ({ low, high }) => (low === high ? [low] : low < 0 && high > 0 ? [low, 0, high] : [low, high]);
@@ -115,9 +124,8 @@ function apply({ op, dtype, to }, args) {
     if (args.some(({ low }) => Number.isNaN(low))) values.push(0, 1);
   }
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  // Across a jump or a pole, or where an integer overflows, anything may be right.
-  const jumps = op === "mod" && new Set(corners.map(([x, y]) => Math.floor(x / y))).size > 1;
-  if (jumps || (dtype === "i32" && !(low >= -(2 ** 31) && high < 2 ** 31))) return point(NaN);
+  const overflows = dtype === "i32" && !(low >= -(2 ** 31) && high < 2 ** 31);
+  if (dtype !== "bool" && (overflows || isUnknown(op, args, corners))) return point(NaN);
   if (dtype !== "f32" || !(op in ROUNDED || op in APPROXIMATE)) return { low, high };
   // A shader compiler may reorder sums, so theirs is an error relative to the terms.
   const sizes = [low, high, ...(["add", "sub", "mod"].includes(op) ? corners.flat() : [])].map(Math.abs);
