@@ -97,8 +97,9 @@ def _tune_all(cases: list[Case], device: Device, budget: float) -> dict[str, Any
         interrupted = True
     ratios = [each["ratio"] for each in results if each["ratio"]]
     summary = {"mean_ratio": statistics.mean(ratios), "highest_ratio": max(ratios)} if ratios else {}
+    unfinished = sum(each["tried"] < each["candidates"] for each in results)
     heading = {"device": device.name, "description": device.description}
-    return heading | {"results": results, "summary": summary, "interrupted": interrupted}
+    return heading | {"results": results, "summary": summary, "unfinished": unfinished, "interrupted": interrupted}
 
 
 def _tune_one(case: Case, device: Device, budget: float, title: str) -> dict[str, Any]:
@@ -174,5 +175,7 @@ def _print_results(content: dict[str, Any]) -> None:
             print(f"{each['case']}: rejected {_text(rejected['schedule'])}: {_text(rejected['fault'])}")
     if summary := content["summary"]:
         print(f"Untuned time over tuned: mean {summary['mean_ratio']:.3f}×, highest {summary['highest_ratio']:.3f}×.")
+    if content["unfinished"]:
+        print(f"The budget ran out in {content['unfinished']} of {len(content['results'])} cases; tune again to go on.")
     if content["interrupted"]:
         print("Interrupted. What was measured is stored, and the same command goes on from there.")

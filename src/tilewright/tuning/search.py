@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,6 +11,7 @@ from statistics import median
 
 from tilewright.api.staging import Staging
 from tilewright.errors import KernelError
+from tilewright.ir.nodes import Kernel
 from tilewright.planner.choose import choose
 from tilewright.planner.trial import choose_and_load
 from tilewright.tuning.ledger import Candidate, Ledger
@@ -17,13 +19,15 @@ from tilewright.tuning.rig import Loaded, Rig
 
 _SETUP_SHARE, _FINAL_SHARE = 0.2, 0.2
 """The most of the budget that goes on spare inputs, and that is kept for the final."""
-_USUAL_COMPILE_SECONDS = 0.3
+_USUAL_COMPILE_SECONDS = 0.6
 _HEAT_SECONDS, _FINAL_TURN_SECONDS, _MOST_CALLS = 0.001, 0.005, 128
 _CHALLENGERS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 3, 15
 _HEAT_MARGIN, _FINAL_MARGIN = 1.05, 1.01
 """How much faster than the model's choice another must be, so that noise alone does not crown it."""
 _HOPELESS = 1.25
 """Times the leader's time. A candidate that is slower gets no second look."""
+_compiled = weakref.WeakSet[Kernel]()
+"""By any search so far. Shapes share kernels, and these still fit when there is no time to compile."""
 
 
 class Search:
@@ -35,7 +39,7 @@ class Search:
         self._defender = self.ledger.winner
         self._loaded: dict[Candidate, Loaded] = {}
         self._passed: set[Candidate] = set()
-        self._compile_seconds, self._check_seconds = min(_USUAL_COMPILE_SECONDS, budget / 10), 0.0
+        self._compile_seconds, self._check_seconds = min(_USUAL_COMPILE_SECONDS, budget / 3), 0.0
 
     def run(self, report: Callable[[Ledger], None]) -> None:
         """However it ends, what has been measured is saved."""
@@ -43,10 +47,11 @@ class Search:
         try:
             waiting = deque(self.ledger.untried())
             must_try_one = True  # So that even the shortest runs add up.
-            while waiting and (must_try_one or self._has_time_for([waiting[0]], self._compile_seconds)):
+            while waiting and (must_try_one or self._has_time_for([waiting[0]])):
                 report(self.ledger)
-                for candidate, loading in self._compile_some(waiting, compilers).items():
-                    if must_try_one or self._has_time_for([candidate]):
+                for candidate, loading in self._compile_some(waiting, compilers, must_try_one).items():
+                    # If compiling ran late, a shorter final is better than wasting it.
+                    if must_try_one or self._has_time_for([candidate], -self._final_seconds() / 2):
                         self._heat(candidate, loading, must_try_one)
                         report(self.ledger)
                     must_try_one = False
@@ -69,38 +74,50 @@ class Search:
         leader = ledger.fastest()[0]
         return ledger.estimates[candidate] * ledger.times[leader] / (ledger.estimates[leader] or 1)
 
-    def _has_time_for(self, candidates: list[Candidate], compiling: float = 0) -> bool:
-        heats = sum(3 * max(self._expected_seconds(each), _HEAT_SECONDS) for each in candidates)
+    def _final_seconds(self) -> float:
         turn = max(min(self.ledger.times.values(), default=0), _FINAL_TURN_SECONDS)
-        final = (_CHALLENGERS + 1) * (self._check_seconds + _MOST_ROUNDS * turn)
-        spare = self._deadline - time.monotonic() - min(final, _FINAL_SHARE * self._budget)
-        return compiling + heats + self._check_seconds < spare
+        return min((_CHALLENGERS + 1) * (self._check_seconds + _MOST_ROUNDS * turn), _FINAL_SHARE * self._budget)
+
+    def _has_time_for(self, candidates: list[Candidate], besides: float = 0) -> bool:
+        heats = sum(3 * max(self._expected_seconds(each), _HEAT_SECONDS) for each in candidates)
+        return time.monotonic() + besides + heats + self._check_seconds + self._final_seconds() < self._deadline
 
     # ---- Trying candidates
 
     def _compile_some(
-        self, waiting: deque[Candidate], compilers: ThreadPoolExecutor
+        self, waiting: deque[Candidate], compilers: ThreadPoolExecutor, must_try_one: bool
     ) -> dict[Candidate, Future[Loaded]]:
         """Kernels are written here, since that is Python's work, and compiled side by side.
 
         It waits for them all: compilers would disturb a CPU's timings, and starve the thread that feeds a GPU.
         """
-        rig, wave = self._rig, dict[Candidate, Future[Loaded]]()
-        while waiting and len(wave) < rig.device.compilers:
-            if wave and not self._has_time_for([*wave, waiting[0]], self._compile_seconds):
+        wave, compiling = dict[Candidate, Future[Loaded]](), 0.0
+        while waiting and len(wave) < self._rig.device.compilers:
+            is_optional = bool(wave) or not must_try_one
+            if is_optional and not self._has_time_for([*wave, waiting[0]], compiling):
                 break
             candidate = waiting.popleft()
-            with contextlib.suppress(Exception):  # Loading it will fail in the same way.
-                choose(rig.problem, rig.device.target, candidate)
+            if not self._is_compiled(candidate):
+                if is_optional and not self._has_time_for([*wave, candidate], self._compile_seconds):
+                    continue
+                compiling = self._compile_seconds
             wave[candidate] = compilers.submit(self._load, candidate)
         written = time.monotonic()
         wait(wave.values())
         self._compile_seconds = max(time.monotonic() - written, self._compile_seconds)
         return wave
 
+    def _is_compiled(self, candidate: Candidate) -> bool:
+        try:
+            program = choose(self._rig.problem, self._rig.device.target, candidate).program
+        except Exception:  # Loading it will fail in the same way, and be recorded.
+            return True
+        return all(launch.kernel in _compiled for launch in program.launches)
+
     def _load(self, candidate: Candidate) -> Loaded:
         if candidate not in self._loaded:
             choice, bind = choose_and_load(self._rig.problem, self._rig.device, candidate)
+            _compiled.update(launch.kernel for launch in choice.program.launches)
             self._loaded[candidate] = Loaded(bind, choice.program.workspace_bytes)
         return self._loaded[candidate]
 
