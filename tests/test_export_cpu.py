@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,6 +21,7 @@ static void start(void) {}
 """
 WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
 POOL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, WORK, ctypes.c_void_p)
+BASELINE = "cpu:x86-64-v2" if platform.machine() == "x86_64" else "cpu:aarch64"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 code")
 
 
@@ -71,6 +73,12 @@ def test_it_gives_the_plans_bits(product, tmp_path):
     caller(Export(tmp_path, a, b, **same)).assert_same_as_the_plan()
 
 
+def test_several_launches_and_a_workspace(tmp_path):
+    export = Export(tmp_path, *factors(2, 16, 200_000), target=BASELINE)
+    assert len(export.manifest["programs"][0]) > 1
+    caller(export).assert_right()
+
+
 def test_every_m_of_a_range(tmp_path):
     a, b = factors(37, 50, 45)
     same = {"epilogue": lambda x, scale: x * scale, "operands": (integers((37, 1)),)}
@@ -112,18 +120,20 @@ def test_a_pool_of_the_callers_own(tmp_path):
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda worker: work(job, worker), range(workers)))
 
-    baseline = "cpu:x86-64-v2" if platform.machine() == "x86_64" else "cpu:aarch64"
-    call = caller(Export(tmp_path, normal((260, 250), F16), normal((250, 270), F16), target=baseline), 4, [run])
+    call = caller(Export(tmp_path, normal((260, 250), F16), normal((250, 270), F16), target=BASELINE), 4, [run])
     call.assert_right()
     assert max(counts) == 4
 
 
 @on_x86
-@pytest.mark.parametrize(("level", "feature"), [("v3", "avx2"), ("v4", "avx512bw")])
-def test_a_baseline_runs_only_where_it_is_met(level, feature, tmp_path):
-    call = caller(Export(tmp_path, *factors(3, 70, 50, I8), target=f"cpu:x86-64-{level}"))
+@pytest.mark.parametrize(
+    ("level", "feature", "instruction"),
+    [("v3", "avx2", "vpmaddwd.*ymm"), ("v4", "avx512bw", "vpmaddwd.*zmm"), ("v4+vnni", "avx512vnni", "vpdpbusd.*zmm")],
+)
+def test_a_baseline_runs_only_where_it_is_met(level, feature, instruction, tmp_path):
+    call = caller(Export(tmp_path, *factors(70, 90, 130, I8), target=f"cpu:x86-64-{level}", schedule="packed"))
     assert feature in call.export.manifest["needs"]["features"]
-    assert ("zmm" in tool("objdump", "-d", "matmul.o", cwd=tmp_path)) == (level == "v4")
+    assert re.search(instruction, tool("objdump", "-d", "matmul.o", cwd=tmp_path))
     if host_features()[feature]:
         call.assert_right()
     else:
@@ -131,6 +141,9 @@ def test_a_baseline_runs_only_where_it_is_met(level, feature, tmp_path):
         assert code == "UNSUPPORTED_DEVICE" and not host_features()[subject]
 
 
-def test_an_object_for_arm(tmp_path):
-    Export(tmp_path, *factors(2, 70, 50), target="cpu:aarch64")
-    assert "fmla" in tool("llvm-objdump-19", "-d", "matmul.o", cwd=tmp_path)
+def test_an_object_for_arm_needs_dot_products_only_if_it_uses_them(tmp_path):
+    for dtype, instruction, features in ((F32, "fmla", []), (I8, "sdot", ["dotprod"])):
+        a, b = integers((2, 64), dtype), integers((70, 64), dtype).T
+        export = Export(tmp_path / instruction, a, b, target="cpu:aarch64+dotprod")
+        assert export.manifest["needs"]["features"] == features
+        assert instruction in tool("llvm-objdump-19", "-d", "--mattr=+dotprod", "matmul.o", cwd=export.folder)

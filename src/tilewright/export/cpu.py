@@ -6,6 +6,8 @@ from tilewright.export.c_wrapper import CWrapper
 from tilewright.export.manifest import Contents, Written
 from tilewright.export.processors import CPUID_BITS, Processor, processor_for
 from tilewright.export.text import fill
+from tilewright.ir import nodes as ir
+from tilewright.isa.cpu import PLAIN_LLVM
 from tilewright.printers.llvm import print_llvm
 from tilewright.runtimes.cpu.jit import optimise
 from tilewright.target import CpuTarget
@@ -43,15 +45,24 @@ def _object_file(sources: list[str], processor: Processor) -> bytes:
     return bytes(machine.emit_object(optimise(str(whole), machine)))
 
 
-def _feature_check(name: str, processor: Processor) -> str:
+def _feature_check(name: str, processor: Processor) -> tuple[str, str]:
+    """What it includes, and its code."""
     if not processor.features:
-        return fill("cpu_baseline.h", name)
+        return "", fill("cpu_baseline.h", name)
+    if processor.triple.startswith("aarch64"):
+        return "#ifdef __linux__\n#include <sys/auxv.h>\n#endif", fill("cpu_arm.h", name)
     rows = (f'      {{"{feature}", {", ".join(map(str, CPUID_BITS[feature]))}}},' for feature in processor.features)
-    return fill("cpu_x86.h", name, rows="\n".join(rows), registers=hex(processor.saved_registers))
+    return "#include <cpuid.h>", fill("cpu_x86.h", name, rows="\n".join(rows), registers=hex(processor.saved_registers))
+
+
+def _uses_dots(kernel: ir.Kernel) -> bool:
+    return any(isinstance(each, ir.Call) and PLAIN_LLVM in each.instruction.spellings for each in ir.walk(kernel.body))
 
 
 def write_cpu(contents: Contents, target: CpuTarget) -> Written:
-    name, kernels, processor = contents.name, contents.kernels, processor_for(target)
+    name, kernels = contents.name, contents.kernels
+    processor = processor_for(target, any(map(_uses_dots, kernels)))
+    feature_includes, feature_check = _feature_check(name, processor)
     workspace = contents.manifest["workspace"]
     own_bytes = _whole_lines(workspace["bytes"])
     workspace["bytes"] = _LINE_BYTES + own_bytes
@@ -63,12 +74,12 @@ def write_cpu(contents: Contents, target: CpuTarget) -> Written:
         declarations="\n".join(f"{name}_kernel {kernel.name};" for kernel in kernels),
         kernels="\n".join(f"      {kernel.name}," for kernel in kernels),
         support=wrapper.support(),
-        feature_check=_feature_check(name, processor),
+        feature_check=feature_check,
         own_bytes=own_bytes,
         scratch_bytes=workspace["bytes_per_thread"],
         calls=wrapper.calls(),
     )
-    includes = fill("cpu_includes.h", name, cpuid="#include <cpuid.h>" * bool(processor.features))
+    includes = fill("cpu_includes.h", name, features=feature_includes)
     sources = {f"{kernel.name}.ll": print_llvm(kernel) for kernel in kernels}
     files: dict[str, str | bytes] = {
         **sources,

@@ -1,5 +1,6 @@
 """The processors that an object file can be made for, and how a program finds out that it is on one."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -24,12 +25,15 @@ _V4 = {f"avx512{name}": (7, 0, _EBX, bit) for name, bit in (("f", 16), ("dq", 17
 CPUID_BITS = _V2 | _V3 | _V4 | {"avx512vnni": (7, 0, _ECX, 11), "avxvnni": (7, 1, _EAX, 4)}
 
 _L2_BYTES, _THREADS = 512 << 10, 8
-BASELINES = {
-    "x86-64-v2": CpuTarget("x86-64-v2", 16, 16, _L2_BYTES, _THREADS, has_fma=False, native_floats=()),
-    "x86-64-v3": CpuTarget("x86-64-v3", 32, 16, _L2_BYTES, _THREADS),
-    "x86-64-v4": CpuTarget("x86-64-v4", 64, 32, 2 * _L2_BYTES, _THREADS),
-    "aarch64": CpuTarget("aarch64", 16, 32, _L2_BYTES, _THREADS),
-}
+_PLAIN_BASELINES = (
+    CpuTarget("x86-64-v2", 16, 16, _L2_BYTES, _THREADS, has_fma=False, native_floats=(), integer_dot="pmaddwd"),
+    CpuTarget("x86-64-v3", 32, 16, _L2_BYTES, _THREADS, integer_dot="pmaddwd"),
+    CpuTarget("x86-64-v4", 64, 32, 2 * _L2_BYTES, _THREADS, integer_dot="pmaddwd"),
+    CpuTarget("aarch64", 16, 32, _L2_BYTES, _THREADS),
+)
+BASELINES = {each.name: each for each in _PLAIN_BASELINES}
+BASELINES["x86-64-v4+vnni"] = replace(BASELINES["x86-64-v4"], integer_dot="vnni")
+BASELINES["aarch64+dotprod"] = replace(BASELINES["aarch64"], integer_dot="sdot")
 _FEATURES = {"x86-64-v4": (*_V2, *_V3, *_V4), "x86-64-v3": (*_V2, *_V3), "x86-64-v2": (*_V2,)}
 
 
@@ -45,20 +49,16 @@ class Processor(NamedTuple):
         return 0xE6 if "avx512f" in self.features else 0x6 if "avx" in self.features else 0
 
 
-def processor_for(target: CpuTarget) -> Processor:
-    """A baseline; or, for this machine's target, the best baseline that it meets. The system is this machine's."""
+def processor_for(target: CpuTarget, uses_dots: bool) -> Processor:
+    """For a baseline, or for this machine. The operating system is always this machine's."""
     machine, _, system = llvm.get_process_triple().partition("-")
-    model = target.name if target.name in BASELINES else _own_baseline(machine)
-    if model == "aarch64":
-        return Processor(f"aarch64-{system}", "generic", ())
-    return Processor(f"x86_64-{system}", model, _FEATURES[model])
-
-
-def _own_baseline(machine: str) -> str:
-    if machine in ("aarch64", "arm64"):
-        return "aarch64"
-    present = host_features()
-    for model, features in _FEATURES.items():
-        if all(map(present.get, features)):
-            return model
-    raise UnavailableError(f"this processor meets none of {', '.join(BASELINES)}; export for one of those")
+    is_baseline = target.name in BASELINES
+    if (target.name if is_baseline else machine) in ("aarch64", "arm64"):
+        return Processor(f"aarch64-{system}", "generic", ("dotprod",) * uses_dots)
+    present = _FEATURES[target.name] if is_baseline else tuple(filter(host_features().get, _FEATURES["x86-64-v4"]))
+    model = next((model for model, features in _FEATURES.items() if {*features} <= {*present}), None)
+    if model is None:
+        raise UnavailableError(f"this processor meets none of {', '.join(BASELINES)}; export for one of those")
+    if uses_dots and target.integer_dot == "vnni":
+        present += ("avx512vnni" if "avx512bw" in present else "avxvnni",)
+    return Processor(f"x86_64-{system}", model, present)

@@ -1,5 +1,5 @@
 #include <string.h>
-@cpuid@
+@features@
 #if __has_include(<pthread.h>)
 #include <pthread.h>
 #define @NAME@_HAS_PTHREADS
