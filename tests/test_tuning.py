@@ -14,7 +14,8 @@ from support import output_of, start_python
 from test_cli import assert_refused, run  # noqa: F401
 
 import tilewright as tw
-from tilewright.api.dispatch import forget_choices
+from tilewright.api.dispatch import Calls, forget_choices
+from tilewright.api.request import make_request
 from tilewright.checking import verdict
 from tilewright.planner import choose, store
 from tilewright.planner.tuned import is_record_of, record_of
@@ -186,13 +187,18 @@ def test_if_every_candidate_fails(offer):
     assert not only_entry().get("winner")
 
 
-def test_calls_already_made_change_to_the_winner(offer):
+def test_calls_already_made_change_to_the_winner_but_plans_do_not(offer):
     written = offer("slow", "none")
-    tw.matmul(A, B), tw.matmul(A, B, device="cpu")
+    plan, own_calls = tw.plan(A, B), Calls()  # As the PyTorch operators keep.
+    calls = [lambda: tw.matmul(A, B), lambda: tw.matmul(A, B, device="cpu")]
+    calls.append(lambda: own_calls.run(make_request(A, B, acc_dtype="f32"), None))
+    for call in calls:
+        call()
     tw.tune(A, B)
-    for same in ({}, {"device": "cpu"}):
+    for call in calls:
         written.clear()
-        assert tw.check(tw.matmul(A, B, **same), A, B) and written == ["none"]
+        assert tw.check(call(), A, B) and written == ["none"]
+    assert tw.check(plan(A, B), A, B) and written == ["none"] and chosen(plan) == "slow"
 
 
 def test_a_short_budget_tries_one_candidate_and_the_next_run_goes_on(offer):

@@ -1,6 +1,7 @@
 """The hot path: from arrays to a launch, with the least work that is safe."""
 
 import operator
+import weakref
 from typing import Any
 
 from tilewright.api.call import Call, OverlapError, default_device, remember
@@ -10,6 +11,9 @@ from tilewright.arrays.kinds import Recogniser
 from tilewright.arrays.lookup import KINDS
 from tilewright.epilogue.trace import Scalar
 
+_following = weakref.WeakValueDictionary[int, "Calls"]()
+"""Those that change their kernels when tuning finds better ones."""
+
 
 class Calls:
     """The calls made so far with one set of options, whose arrays could be used as they were."""
@@ -18,12 +22,18 @@ class Calls:
         self._by_layouts: dict[Any, tuple[Recogniser | None, Call]] = {}
         self._latest: dict[int, tuple[Recogniser | None, Call]] = {}
         """By the number of arrays."""
+        _following[id(self)] = self
 
     def forget(self) -> None:
         self._by_layouts.clear()
         self._latest.clear()
 
     def learn(self, staging: Staging) -> None:
+        """Ahead of the calls, as a plan does. It then keeps its kernels, whatever is tuned later."""
+        _following.pop(id(self), None)
+        self._learn(staging)
+
+    def _learn(self, staging: Staging) -> None:
         probe = staging.kind.probe(staging.arrays)
         if probe is not None and (call := staging.direct_call(probe[1])) is not None:
             remember(self._by_layouts, probe[0], (staging.kind.recogniser(staging.arrays), call), CALLS_KEPT)
@@ -61,7 +71,7 @@ class Calls:
         result = self.run_known(request.inputs, request.scalars, out)
         if result is None:
             staging = Staging(request, out)
-            self.learn(staging)
+            self._learn(staging)
             result = self.run_known(request.inputs, request.scalars, out)
             if result is None:
                 results = staging.run()
@@ -76,9 +86,9 @@ _by_options: dict[Options, Calls] = {}
 def forget_choices() -> None:
     """Makes every call but a plan's ask the planner again, which may have learnt something."""
     forget_calls()
-    BARE_CALLS.forget()
-    for calls in list(_by_options.values()):
-        calls.forget()
+    for reference in _following.valuerefs():  # Unlike iterating, this is safe beside other threads.
+        if calls := reference():
+            calls.forget()
 
 
 def calls_for(options: Options) -> Calls:
