@@ -33,7 +33,7 @@ def _work(problem: Problem, cut: Slices) -> float:
 
 def combine_cycles(problem: Problem, cut: Slices, target: CpuTarget) -> float:
     threads = useful_threads(_work(problem, cut), target)
-    return launch_cycles(threads) + _work(problem, cut) / threads
+    return launch_cycles(target.threads) + _work(problem, cut) / threads
 
 
 def combine(problem: Problem, cut: Slices, target: CpuTarget) -> Launch:

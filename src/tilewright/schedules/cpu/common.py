@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.layout import COLUMNS, ROWS, Layout
-from tilewright.problem import Problem
+from tilewright.problem import Matrix, Problem
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
@@ -18,6 +18,9 @@ TASK_CYCLES = 400
 MEMORY_CYCLES_PER_BYTE = 1 / 4
 CACHE_CYCLES_PER_BYTE = 1 / 7
 """For one thread, from the cache that all share."""
+PACK_CYCLES = {COLUMNS: 4, ROWS: 7, None: 30}
+"""To pack a vector from the level-2 cache, by the contiguous axis."""
+_PIECE_CYCLES = 40
 _CYCLES_WORTH_A_THREAD = 15_000
 
 
@@ -32,7 +35,23 @@ def useful_threads(cycles: float, target: CpuTarget) -> int:
 
 
 def launch_cycles(threads: int) -> float:
-    return 4000 + 600 * (threads - 1)
+    return 9000 + 1000 * (threads - 1)
+
+
+def finish_cycles(problem: Problem, lanes: int) -> float:
+    """For one result."""
+    return (4 + problem.epilogue.work) / lanes + 2 * (problem.outputs[0].contiguous_axis != COLUMNS)
+
+
+def fetch_cycles(matrix: Matrix, rows: int, columns: int) -> float:
+    """For a block. Each of its contiguous pieces starts with a wait."""
+    pieces = {COLUMNS: rows, ROWS: columns, None: rows * columns / 2}[matrix.contiguous_axis]
+    return rows * columns * matrix.dtype.size * MEMORY_CYCLES_PER_BYTE + pieces * _PIECE_CYCLES
+
+
+def overlapped(multiply: float, fetch: float) -> float:
+    """The cycles for both at once. Neither hides the other entirely."""
+    return max(multiply, fetch) + min(multiply, fetch) / 2
 
 
 class Tasks(NamedTuple):
@@ -51,7 +70,7 @@ class Tasks(NamedTuple):
     def of(rows: int, columns: int, run: int, blocks: int, threads: int, cycles_each: float) -> "Tasks":
         # Among many threads some are always slowed, and the rest end by waiting for them. Small blocks shorten that.
         threads = min(threads, blocks)
-        rounds, straggling = ceil_div(blocks, threads), min(0.25, max(0, threads - 2) / 32)
+        rounds, straggling = ceil_div(blocks, threads), min(0.75, max(0, threads - 2) / 16)
         return Tasks(launch_cycles(threads) + (rounds + straggling) * cycles_each, rows, columns, run, blocks, threads)
 
 

@@ -1,16 +1,25 @@
 """The CPU's general schedule: the sizes of its microkernel, blocks and tasks, and what they cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import ClassVar, Self
 
-from tilewright.layout import COLUMNS, ROWS
-from tilewright.problem import Matrix, Problem
+from tilewright.problem import Problem
 from tilewright.program import Launch
 from tilewright.schedules.base import size_fault
 from tilewright.schedules.cpu.arithmetic import Arithmetic
-from tilewright.schedules.cpu.common import MEMORY_CYCLES_PER_BYTE, TASK_CYCLES, Tasks, useful_threads
+from tilewright.schedules.cpu.common import (
+    CACHE_CYCLES_PER_BYTE,
+    MEMORY_CYCLES_PER_BYTE,
+    PACK_CYCLES,
+    TASK_CYCLES,
+    Tasks,
+    fetch_cycles,
+    finish_cycles,
+    overlapped,
+    useful_threads,
+)
 from tilewright.schedules.cpu.packed_kernel import (
     DEEPEST_BLOCK,
     DEPTH_GRAIN,
@@ -24,7 +33,12 @@ from tilewright.target import CpuTarget
 from tilewright.writer.values import ceil_div
 
 _USUAL_BLOCK_K = 256
-_BLOCKS_A_THREAD = 16
+_BLOCKS_A_THREAD = 8
+_LONGEST_RUN_CYCLES = 2e6
+"""Short tasks are taken several at a time, so that each can fetch for the next."""
+_EFFICIENCY = 0.97
+_MICROKERNEL_CYCLES = 60
+"""To start it, and to put its sums away."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +55,13 @@ class Packed(CpuSchedule):
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *_ = _microkernels(target)
         yield from (cls(*usual, _USUAL_BLOCK_K, slices=slices) for slices in slice_counts(problem, target))
+        yield from (cls(*usual, block_k) for block_k in (128, 64) if block_k < problem.k)
 
     @classmethod
     def rarities(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *others = _microkernels(target)
-        yield from (cls(*usual, block_k) for block_k in (64, 128, DEEPEST_BLOCK) if block_k // 2 < problem.k)
+        if problem.k > _USUAL_BLOCK_K:
+            yield cls(*usual, DEEPEST_BLOCK)
         yield from (cls(*other, _USUAL_BLOCK_K) for other in others)
 
     def fault(self, problem: Problem, target: CpuTarget) -> str | None:
@@ -83,42 +99,48 @@ def _microkernels(target: CpuTarget) -> list[tuple[int, int]]:
     return [(12, 2), (8, 3), (6, 4)] if target.vector_bytes == 64 else [(6, 4), (8, 3), (12, 2)]
 
 
-def _pack_cycles(matrix: Matrix) -> float:
-    """For a vector whose elements are in the level-2 cache."""
-    return {COLUMNS: 3, ROWS: 6, None: 30}[matrix.contiguous_axis]
-
-
-@lru_cache(16)
+@lru_cache(32)
 def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     """The cut into rectangles that should finish first: few enough to pack little, enough to share evenly."""
     arithmetic, m, n, k = Arithmetic.of(problem, target), problem.m, problem.n, problem.k
-    products, lanes, size, step = len(problem.bs), arithmetic.lanes, arithmetic.acc.size, grain(schedule.rows)
+    products, lanes, step = len(problem.bs), arithmetic.lanes, grain(schedule.rows)
     width, depth = schedule.vectors * lanes // products, schedule.depth(problem, target)
-    words = ceil_div(k, arithmetic.group)
-    blocks = max(1, ceil_div(words, depth))
-    a_pack, b_pack = _pack_cycles(problem.a), _pack_cycles(problem.bs[0]) * products
-    a_bytes, b_bytes = k * problem.a.dtype.size, k * sum(b.dtype.size for b in problem.bs)
-    result_bytes = sum(each.dtype.size for each in problem.outputs)
+    vectors_deep, blocks = k / arithmetic.group / lanes, max(1, ceil_div(k, depth * arithmetic.group))
+    a_pack, b_pack = (vectors_deep * PACK_CYCLES[each.contiguous_axis] for each in (problem.a, problem.bs[0]))
+    block_k, finish = min(k, depth * arithmetic.group), finish_cycles(problem, lanes)
+    store = sum(each.dtype.size for each in problem.outputs) * MEMORY_CYCLES_PER_BYTE
+    multiply = products * k / (_EFFICIENCY * arithmetic.multiply_adds)
+    multiply += blocks * _MICROKERNEL_CYCLES / (schedule.rows * width)
 
     def cycles(rows: int, columns: int, run: int) -> float:
-        microkernels = ceil_div(rows, schedule.rows) * ceil_div(columns, width) * blocks
-        multiply = rows * columns * products * k / (0.95 * arithmetic.multiply_adds) + 60 * microkernels
-        copy = (rows * a_pack + columns * b_pack) * words / lanes + rows * columns * (4 + problem.epilogue.work) / lanes
-        fetch = (min(rows, m) * (a_bytes + columns * result_bytes) + columns * b_bytes) * MEMORY_CYCLES_PER_BYTE
-        # Only the first block of B is not fetched during the multiplying.
-        first = columns * b_bytes * MEMORY_CYCLES_PER_BYTE / blocks
-        return first + run * (TASK_CYCLES + copy + max(multiply, fetch) + 0.25 * min(multiply, fetch))
+        results, sum_bytes = rows * columns, rows * columns * products * arithmetic.acc.size
+        copy = rows * a_pack + columns * products * b_pack + results * finish
+        if sum_bytes > target.l2_bytes // 2:
+            copy += (blocks - 1) * sum_bytes * CACHE_CYCLES_PER_BYTE / 2
+        a_block, b_block = (
+            fetch_cycles(problem.a, rows, block_k),
+            products * fetch_cycles(problem.bs[0], block_k, columns),
+        )
+        fetch = blocks * (a_block + b_block) + results * store
+        # Nothing hides the wait for the first block of B.
+        return b_block + run * (TASK_CYCLES + copy + overlapped(results * multiply, fetch))
 
     threads = useful_threads(problem.batches * cycles(m, n, 1), target)
-    widest = max(1, min(PACKED_B_BYTES, target.l2_bytes // 2) // (depth * schedule.vectors * target.vector_bytes))
-    options, fewest_across = [], ceil_div(n, widest * width)
-    for across in range(fewest_across, min(ceil_div(n, width), fewest_across + threads) + 1):
-        columns = ceil_div(n, across * width) * width
-        tallest = PARTIAL_SUM_BYTES // (columns * products * size * schedule.rows) * schedule.rows
-        fewest_down = ceil_div(m, tallest)
-        for down in range(fewest_down, min(ceil_div(m, schedule.rows), fewest_down + threads) + 1):
-            rows = ceil_div(m, down * step) * step
+    most_panels = min(PACKED_B_BYTES, target.l2_bytes // 2) // (depth * schedule.vectors * target.vector_bytes)
+    options = []
+    for columns in _extents(n, width, max(1, most_panels) * width, threads):
+        tallest = PARTIAL_SUM_BYTES // (columns * products * arithmetic.acc.size * schedule.rows) * schedule.rows
+        for rows in _extents(m, step, tallest, threads):
             count = problem.batches * ceil_div(m, rows) * ceil_div(n, columns)
-            run = max(1, count // (threads * _BLOCKS_A_THREAD))
+            plenty = count // (threads * _BLOCKS_A_THREAD)
+            run = max(1, min(plenty, int(_LONGEST_RUN_CYCLES / max(1, rows * columns * multiply))))
             options.append(Tasks.of(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
+            if plenty > 1:
+                break
     return min(options)
+
+
+def _extents(whole: int, step: int, most: int, threads: int) -> Iterable[int]:
+    """Multiples of `step` that cut `whole` into even pieces, the longest first."""
+    fewest = ceil_div(whole, most)
+    return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in range(fewest, fewest + threads + 1))

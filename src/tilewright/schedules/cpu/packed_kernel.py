@@ -29,7 +29,7 @@ from tilewright.writer.values import Value, ceil_div, constant, maximum, minimum
 
 PARTIAL_SUM_BYTES = 2 << 20
 """Each thread's room for sums between blocks of K, which bounds a task's area."""
-PACKED_B_BYTES = 1 << 20
+PACKED_B_BYTES = 512 << 10
 DEEPEST_BLOCK = 512
 DEPTH_GRAIN = 16
 _STRIDE = 8

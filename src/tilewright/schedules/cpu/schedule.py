@@ -12,7 +12,7 @@ from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, Tasks
 from tilewright.schedules.slices import SLICE_GRAIN, in_equal_slices, partial_bytes
 from tilewright.target import CpuTarget
 
-_SHALLOWEST = 128
+_SHALLOWEST = 64
 _MOST_PARTIAL_BYTES = 32 << 20
 
 

@@ -1,21 +1,34 @@
 """Matrix-vector products, and a few dozen vectors at once. The matrix is read once, in its own order, unpacked."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from tilewright.layout import COLUMNS, ROWS
+from tilewright.layout import ROWS
 from tilewright.problem import Problem
 from tilewright.program import Launch
 from tilewright.schedules.cpu.arithmetic import Arithmetic
-from tilewright.schedules.cpu.common import MEMORY_CYCLES_PER_BYTE, TASK_CYCLES, Tasks, useful_threads
+from tilewright.schedules.cpu.common import (
+    CACHE_CYCLES_PER_BYTE,
+    MEMORY_CYCLES_PER_BYTE,
+    PACK_CYCLES,
+    TASK_CYCLES,
+    Tasks,
+    finish_cycles,
+    overlapped,
+    useful_threads,
+)
 from tilewright.schedules.cpu.schedule import CpuSchedule, slice_counts
-from tilewright.schedules.cpu.skinny_kernel import WIDEST_TASK, skinny_kernel
+from tilewright.schedules.cpu.skinny_kernel import BAND, WIDEST_TASK, block_depth, dot_streams, skinny_kernel
 from tilewright.target import CpuTarget
 from tilewright.writer.values import ceil_div
 
 _ROWS = (1, 2, 4, 8, 16, 64)
-_PIECE_CYCLES = 100
+_EFFICIENCY = 0.78
+_PIECE_CYCLES = 160
+"""The wait at the start of each contiguous piece of the matrix."""
+_FOLD_CYCLES = 5
+"""To add up the lanes of one dot product."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,13 @@ class Skinny(CpuSchedule):
         rows = next((rows for rows in _ROWS if rows >= problem.widened.m), _ROWS[-1])
         yield from (cls(rows, slices=slices) for slices in slice_counts(problem, target))
 
+    @classmethod
+    def rarities(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        """Twice or half as many slices."""
+        for usual in cls.candidates(problem, target):
+            if problem.widened.m <= usual.rows and usual.slices > 1:
+                yield from (replace(usual, slices=slices) for slices in (usual.slices // 2, usual.slices * 2))
+
     def fault(self, problem: Problem, target: CpuTarget) -> str | None:
         return super().fault(problem, target) if self.rows in _ROWS else f"rows must be one of {_ROWS}"
 
@@ -40,30 +60,40 @@ class Skinny(CpuSchedule):
 
     def tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         problem = problem.widened
-        arithmetic, k, n, rows = (
-            Arithmetic.of(problem, target, may_flip=False),
-            problem.k,
-            problem.n,
-            min(self.rows, problem.m),
-        )
-        axis, grain = problem.bs[0].contiguous_axis, 16 if problem.bs[0].contiguous_axis == ROWS else 32
-        multiply = rows * k / (0.7 * arithmetic.multiply_adds) + 3 * rows + 2 * k * (axis is None)
-        fetch = k * problem.bs[0].dtype.size * MEMORY_CYCLES_PER_BYTE
-        per_column = len(problem.bs) * (max(multiply, fetch) + 0.25 * min(multiply, fetch))
-        per_column += rows * (4 + problem.epilogue.work) / arithmetic.lanes + rows * (
-            problem.outputs[0].contiguous_axis != COLUMNS
-        )
-        # Contiguous rows are cut into a piece for each task, and each piece starts with a wait for memory.
-        per_task = (
-            TASK_CYCLES
-            + rows * k * problem.a.dtype.size * MEMORY_CYCLES_PER_BYTE / 2
-            + k * _PIECE_CYCLES * (axis != ROWS)
-        )
-        passes = problem.batches * ceil_div(problem.m, self.rows)
+        arithmetic = Arithmetic.of(problem, target, may_flip=False)
+        n, rows, lanes = problem.n, min(self.rows, problem.m), arithmetic.lanes
+        passes, dots = problem.batches * ceil_div(problem.m, self.rows), problem.bs[0].contiguous_axis == ROWS
+        grain, step = (lanes, dot_streams(self.rows, target)) if dots else (4 * lanes, lanes)
+        per_column, per_task = self._cycles(problem, arithmetic, dots)
+        # A comes from memory once; after that from the shared cache, unless it stays in a thread's own.
+        a_bytes = rows * problem.k * problem.a.dtype.size
+        per_task += a_bytes * CACHE_CYCLES_PER_BYTE * (passes > 1 or a_bytes > target.l2_bytes // 8)
+        start = a_bytes * MEMORY_CYCLES_PER_BYTE / 2
+
         threads = useful_threads(passes * (n * per_column + per_task), target)
-        fewest, options = ceil_div(ceil_div(n, WIDEST_TASK // grain * grain) * passes, threads), []
-        for each in (fewest, 2 * fewest, 4 * fewest, 8 * fewest):
+        sums_that_fit = target.l2_bytes // 8 // (rows * len(problem.bs) * arithmetic.acc.size)
+        widest = min(WIDEST_TASK, max(1, sums_that_fit // grain) * grain)
+        fewest, options = ceil_div(ceil_div(n, widest) * passes, threads), []
+        for each in (fewest, 2 * fewest, 3 * fewest, 4 * fewest, 8 * fewest):
             columns = ceil_div(n, each * threads // passes * grain) * grain
-            cycles = min(columns, n) * per_column + per_task
+            cycles = ceil_div(min(columns, n), step) * step * per_column + per_task
             options.append(Tasks.of(self.rows, columns, 1, passes * ceil_div(n, columns), threads, cycles))
-        return min(options)
+        best = min(options)
+        return best._replace(cycles=start + best.cycles)
+
+    def _cycles(self, problem: Problem, arithmetic: Arithmetic, dots: bool) -> tuple[float, float]:
+        """For each column of a task, and for the task besides."""
+        k, rows, products, b = problem.k, min(self.rows, problem.m), len(problem.bs), problem.bs[0]
+        multiply = k / (_EFFICIENCY * arithmetic.multiply_adds)
+        fetch = k * b.dtype.size * MEMORY_CYCLES_PER_BYTE
+        per_task = TASK_CYCLES + rows * k / arithmetic.group / arithmetic.lanes * PACK_CYCLES[problem.a.contiguous_axis]
+        if dots:
+            band, blocks = min(self.rows, BAND), ceil_div(k, block_depth(self.rows, arithmetic) * arithmetic.group)
+            multiply = ceil_div(rows, band) * band * (multiply + blocks * _FOLD_CYCLES)
+            fetch += _PIECE_CYCLES / 2
+        else:
+            # The sums are read and written for every patch, which costs most when they are many or it is narrow.
+            slowing = 2 if problem.n < 4 * arithmetic.lanes else 1.1 if rows <= 16 else 1.3
+            multiply = rows * multiply * slowing + 2 * k * (b.contiguous_axis is None)
+            per_task += products * k * _PIECE_CYCLES
+        return products * overlapped(multiply, fetch) + rows * finish_cycles(problem, arithmetic.lanes), per_task

@@ -18,18 +18,23 @@ from tilewright.writer.tiles import View
 from tilewright.writer.values import Value, ceil_div, join, minimum, select
 
 WIDEST_TASK = 4096
-_BAND = 4
+BAND = 4
 """Dot products are taken with up to this many rows of A at a time."""
 
 
-def _dot_streams(rows: int, target: CpuTarget) -> int:
-    band = min(rows, _BAND)
+def block_depth(rows: int, arithmetic: Arithmetic) -> int:
+    """In words. Where several bands pass over the same columns of B, those must stay in the level-1 cache."""
+    return (4096 if rows > BAND else 16384) // arithmetic.acc.size
+
+
+def dot_streams(rows: int, target: CpuTarget) -> int:
+    band = min(rows, BAND)
     return min(8, (target.vector_registers - 1) // (band + 1))
 
 
 def _row_patch(rows: int, target: CpuTarget) -> tuple[int, int]:
     """The rows and vectors of B that are held in registers."""
-    return (4, 1) if rows <= 2 else (4, 2) if target.vector_registers < 32 else (8, 2)
+    return (8, 1) if rows <= 2 else (4, 2) if target.vector_registers < 32 else (6, 4)
 
 
 @lru_cache(KERNELS_KEPT)
@@ -42,13 +47,12 @@ class _SkinnyWriter:
         self.w = w = KernelWriter(target)
         self.gemm, self.arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target, may_flip=False)
         self.target, self.most_rows, self.lanes = target, most_rows, self.arithmetic.lanes
-        self.band = min(most_rows, _BAND)
+        self.band = min(most_rows, BAND)
         task_columns, acc = w.scalar("task_columns", I64), self.gemm.acc
         self.batch, self.top, self.left = self.gemm.locate(w.block_id, most_rows, task_columns)
         self.rows = w.let("rows", minimum(self.gemm.m - self.top, most_rows))
         self.columns = w.let("columns", minimum(self.gemm.n - self.left, task_columns))
-        # Where several bands pass over the same columns of B, those must stay in the level-1 cache.
-        self.block_depth = (4096 if most_rows > _BAND else 16384) // acc.size
+        self.block_depth = block_depth(most_rows, self.arithmetic)
         line = LINE_BYTES // acc.size
         a_pitch = self.block_depth + line
         self.packed_a = View(w, w.shared("packed_a", acc, max(most_rows, self.lanes) * a_pitch), (a_pitch, 1))
@@ -80,7 +84,7 @@ class _SkinnyWriter:
         return w.finish(gemm.name("skinny", str(self.most_rows)), gemm.summary(method))
 
     def _dot_columns(self, b: Factor, sums: View, depth: Value) -> None:
-        w, arithmetic, lanes, streams = self.w, self.arithmetic, self.lanes, _dot_streams(self.most_rows, self.target)
+        w, arithmetic, lanes, streams = self.w, self.arithmetic, self.lanes, dot_streams(self.most_rows, self.target)
         w.comment(f"The columns of {b.view.buffer.name} are contiguous: take dot products with {streams} at a time.")
         whole, b = self._whole_depth(b, depth, lanes), b.transposed.inside(ROWS)
         share = ceil_div(streams * self.band, self.most_rows) if self.most_rows > self.band else 0
@@ -116,7 +120,8 @@ class _SkinnyWriter:
         whole = w.let("whole_columns", self.columns // width * width)
         with w.loop("p", 0, whole_depth, streams) as p:
             with w.loop("column", 0, whole, width) as column:
-                for stream in range(streams):
+                # With fewer rows the loads come fast enough for the processor to run ahead unasked.
+                for stream in range(streams if self.most_rows > 8 else 0):
                     for offset in range(0, width, LINE_BYTES // b.view.buffer.dtype.size):
                         b.prefetch(p + streams + stream, column + offset)
                 self._add_patch(b.inside(ROWS, COLUMNS), sums, p, column, (streams, vectors))
