@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from tilewright.ir.nodes import Instruction
-from tilewright.ir.types import I8, I16, I32, U8, UNSIGNED, DType
+from tilewright.ir.types import I8, I16, I32, U8, DType
 from tilewright.isa.cpu import as_words, neon_dot, pmaddwd, vpdpbusd
 from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Problem, Signature
@@ -16,7 +14,7 @@ from tilewright.target import CpuTarget
 from tilewright.writer.convert import convert
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.tiles import View
-from tilewright.writer.values import Index, Value, constant, minimum
+from tilewright.writer.values import Index, Value, constant, join, minimum
 
 _TOP_BITS = 0x80808080
 
@@ -112,14 +110,13 @@ class Factor:
         w, view, (row, column) = self.view.w, self.view, self._elements(row, column)
         if self.group == 1:
             return w.let("words", convert(w, w.let("raw", view.read(row, column, lanes)), self.word))
-        narrow = I16 if self.group == 2 else view.buffer.dtype
         if self.k_axis == COLUMNS:
-            elements = view.read(row, column, lanes * self.group).cast(narrow)
-            words = w.result("words", as_words(elements.type), elements)
+            elements = view.read(row, column, lanes * self.group)
         else:
-            rows = [view.read(row + place, column, lanes).cast(narrow) for place in range(self.group)]
-            bits = [each.bitcast(UNSIGNED[narrow.bits]).cast(I32) for each in rows]
-            words = reduce(operator.or_, (each << place * narrow.bits for place, each in enumerate(bits)))
+            rows = join([view.read(row + place, column, lanes) for place in range(self.group)])
+            elements = rows[[place * lanes + lane for lane in range(lanes) for place in range(self.group)]]
+        elements = elements.cast(I16) if self.group == 2 else elements
+        words = w.result("words", as_words(elements.type), elements)
         return w.let("words", words ^ _TOP_BITS if self.flipped else words)
 
     def _elements(self, row: Index, column: Index) -> tuple[Index, Index]:

@@ -44,9 +44,19 @@ def finish_cycles(problem: Problem, lanes: int) -> float:
 
 
 def fetch_cycles(matrix: Matrix, rows: int, columns: int) -> float:
-    """For a block. Each of its contiguous pieces starts with a wait."""
+    """For a block."""
     pieces = {COLUMNS: rows, ROWS: columns, None: rows * columns / 2}[matrix.contiguous_axis]
-    return rows * columns * matrix.dtype.size * MEMORY_CYCLES_PER_BYTE + pieces * _PIECE_CYCLES
+    return rows * columns * matrix.dtype.size * MEMORY_CYCLES_PER_BYTE + pieces * piece_cycles(matrix, _PIECE_CYCLES)
+
+
+def piece_cycles(matrix: Matrix, wait: float) -> float:
+    """Each contiguous piece of a block starts with a wait, unless it is so near the last that all is one stream."""
+    return min(wait, max(map(abs, matrix.strides)) * matrix.dtype.size / 32)
+
+
+def store_cycles(problem: Problem) -> float:
+    """For one result."""
+    return sum(each.dtype.size for each in problem.outputs) * MEMORY_CYCLES_PER_BYTE
 
 
 def overlapped(multiply: float, fetch: float) -> float:

@@ -11,13 +11,13 @@ from tilewright.schedules.base import size_fault
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.common import (
     CACHE_CYCLES_PER_BYTE,
-    MEMORY_CYCLES_PER_BYTE,
     PACK_CYCLES,
     TASK_CYCLES,
     Tasks,
     fetch_cycles,
     finish_cycles,
     overlapped,
+    store_cycles,
     useful_threads,
 )
 from tilewright.schedules.cpu.packed_kernel import (
@@ -34,9 +34,11 @@ from tilewright.writer.values import ceil_div
 
 _USUAL_BLOCK_K = 256
 _BLOCKS_A_THREAD = 8
+_MOST_CUTS_TRIED = 32
 _LONGEST_RUN_CYCLES = 2e6
 """Short tasks are taken several at a time, so that each can fetch for the next."""
 _EFFICIENCY = 0.97
+_BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
 """To start it, and to put its sums away."""
 
@@ -107,8 +109,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     width, depth = schedule.vectors * lanes // products, schedule.depth(problem, target)
     vectors_deep, blocks = k / arithmetic.group / lanes, max(1, ceil_div(k, depth * arithmetic.group))
     a_pack, b_pack = (vectors_deep * PACK_CYCLES[each.contiguous_axis] for each in (problem.a, problem.bs[0]))
-    block_k, finish = min(k, depth * arithmetic.group), finish_cycles(problem, lanes)
-    store = sum(each.dtype.size for each in problem.outputs) * MEMORY_CYCLES_PER_BYTE
+    block_k, finish, store = min(k, depth * arithmetic.group), finish_cycles(problem, lanes), store_cycles(problem)
     multiply = products * k / (_EFFICIENCY * arithmetic.multiply_adds)
     multiply += blocks * _MICROKERNEL_CYCLES / (schedule.rows * width)
 
@@ -117,13 +118,10 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
         copy = rows * a_pack + columns * products * b_pack + results * finish
         if sum_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * sum_bytes * CACHE_CYCLES_PER_BYTE / 2
-        a_block, b_block = (
-            fetch_cycles(problem.a, rows, block_k),
-            products * fetch_cycles(problem.bs[0], block_k, columns),
-        )
-        fetch = blocks * (a_block + b_block) + results * store
+        b_block = products * fetch_cycles(problem.bs[0], block_k, columns)
+        fetch = blocks * (fetch_cycles(problem.a, rows, block_k) + b_block) + results * store
         # Nothing hides the wait for the first block of B.
-        return b_block + run * (TASK_CYCLES + copy + overlapped(results * multiply, fetch))
+        return b_block + run * (TASK_CYCLES + blocks * _BLOCK_CYCLES + copy + overlapped(results * multiply, fetch))
 
     threads = useful_threads(problem.batches * cycles(m, n, 1), target)
     most_panels = min(PACKED_B_BYTES, target.l2_bytes // 2) // (depth * schedule.vectors * target.vector_bytes)
@@ -143,4 +141,5 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 def _extents(whole: int, step: int, most: int, threads: int) -> Iterable[int]:
     """Multiples of `step` that cut `whole` into even pieces, the longest first."""
     fewest = ceil_div(whole, most)
-    return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in range(fewest, fewest + threads + 1))
+    counts = range(fewest, fewest + min(threads, _MOST_CUTS_TRIED) + 1)
+    return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in counts)

@@ -25,14 +25,14 @@ from tilewright.schedules.output import Output
 from tilewright.target import CpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.tiles import View
-from tilewright.writer.values import Value, ceil_div, constant, maximum, minimum, select
+from tilewright.writer.values import Index, Value, ceil_div, constant, maximum, minimum, select
 
 PARTIAL_SUM_BYTES = 2 << 20
 """Each thread's room for sums between blocks of K, which bounds a task's area."""
 PACKED_B_BYTES = 512 << 10
 DEEPEST_BLOCK = 512
 DEPTH_GRAIN = 16
-_STRIDE = 8
+_STRIDE = 16
 """The microkernel takes this many words of K between looks ahead."""
 
 
@@ -107,8 +107,8 @@ class _PackedWriter:
         rows = w.let("rows", minimum(self.task_rows, gemm.m - here.top))
         columns = w.let("columns", minimum(self.task_columns, gemm.n - here.left))
         panels = w.let("panels", ceil_div(columns, self.width))
-        strides = w.let("strides", ceil_div(minimum(gemm.k - here.k, self.block_k), _STRIDE * arithmetic.group))
-        depth = w.let("depth", strides * _STRIDE)
+        depth = w.let("depth", ceil_div(minimum(gemm.k - here.k, self.block_k), arithmetic.group))
+        strides = w.let("strides", depth // _STRIDE)
         output = Output.open(gemm, here.batch).at(here.top, here.left)
 
         w.comment("Pack this block of B as panels, each one microkernel wide.")
@@ -146,7 +146,7 @@ class _PackedWriter:
                     width = minimum(columns - column, self.width)
                     finish_rows(tile, finished, height, width, self.lanes, self.width // self.lanes)
 
-    def _tile(self, start: Value | int) -> View:
+    def _tile(self, start: Index) -> View:
         return View(self.w, self.sums, (self.panel_width, 1), start).at(0, 0)
 
     def _panel(self, number: Value) -> View:
@@ -182,19 +182,27 @@ class _PackedWriter:
         a, b, columns = self.packed_a.at(strip, 0), self._panel(panel).at(0, 0), range(0, self.panel_width, lanes)
         starts = {column: b.read(-1, column, lanes) if arithmetic.flips_a else arithmetic.zeros() for column in columns}
         sums = {(row, column): w.variable("sum", starts[column]) for row in range(rows) for column in columns}
-        unfetched = w.let("unfetched", select(last, constant(rows // 2 * _STRIDE, I64), 0))
-        with w.loop("stride", 0, depth, _STRIDE) as first:
-            for lookahead in ahead:
-                lookahead.step()
-            with w.when(first < unfetched):
-                self._prefetch_results(tile.at(first // (_STRIDE // 2), 0), 2)
+
+        def steps(first: Index, count: Index, unroll: int) -> None:
             a_part, b_part = a.at(0, first), b.at(first, 0)
-            with w.loop("p", 0, _STRIDE, unroll=4 if rows == self.rows and arithmetic.is_fused else 1) as p:
+            with w.loop("p", 0, count, unroll=unroll) as p:
                 right = {column: b_part.read(p, column, lanes) for column in columns}
                 for row in range(rows):
                     left = w.let("left", a_part.read(row, p).splat(lanes))
                     for column in columns:
                         arithmetic.add_product(w, sums[row, column], left, right[column])
+
+        unrolled = rows == self.rows and arithmetic.is_fused
+        whole = w.let("whole_strides", depth // _STRIDE * _STRIDE) if unrolled else depth
+        results_ahead = w.let("results_ahead", select(last, constant(rows // self.grain * _STRIDE, I64), 0))
+        with w.loop("stride", 0, whole, _STRIDE) as first:
+            for lookahead in ahead:
+                lookahead.step()
+            with w.when(first < results_ahead):
+                self._prefetch_results(tile.at(first // _STRIDE * self.grain, 0), self.grain)
+            steps(first, _STRIDE if unrolled else minimum(depth - first, _STRIDE), 4 if unrolled else 1)
+        if unrolled:
+            steps(whole, depth - whole, 1)
         return sums
 
     def _prefetch_results(self, output: Output, rows: int) -> None:

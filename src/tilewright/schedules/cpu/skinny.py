@@ -16,6 +16,8 @@ from tilewright.schedules.cpu.common import (
     Tasks,
     finish_cycles,
     overlapped,
+    piece_cycles,
+    store_cycles,
     useful_threads,
 )
 from tilewright.schedules.cpu.schedule import CpuSchedule, slice_counts
@@ -90,10 +92,11 @@ class Skinny(CpuSchedule):
         if dots:
             band, blocks = min(self.rows, BAND), ceil_div(k, block_depth(self.rows, arithmetic) * arithmetic.group)
             multiply = ceil_div(rows, band) * band * (multiply + blocks * _FOLD_CYCLES)
-            fetch += _PIECE_CYCLES / 2
+            fetch += piece_cycles(b, _PIECE_CYCLES) / 2
         else:
             # The sums are read and written for every patch, which costs most when they are many or it is narrow.
             slowing = 2 if problem.n < 4 * arithmetic.lanes else 1.1 if rows <= 16 else 1.3
             multiply = rows * multiply * slowing + 2 * k * (b.contiguous_axis is None)
-            per_task += products * k * _PIECE_CYCLES
-        return products * overlapped(multiply, fetch) + rows * finish_cycles(problem, arithmetic.lanes), per_task
+            per_task += products * k * piece_cycles(b, _PIECE_CYCLES)
+        finish = rows * (finish_cycles(problem, arithmetic.lanes) + store_cycles(problem))
+        return products * overlapped(multiply, fetch) + finish, per_task

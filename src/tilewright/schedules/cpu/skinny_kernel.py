@@ -18,6 +18,8 @@ from tilewright.writer.tiles import View
 from tilewright.writer.values import Value, ceil_div, join, minimum, select
 
 WIDEST_TASK = 4096
+_MOST_STREAMS = 8
+"""Lines of the matrix that are read side by side. They may all fall into one set of the level-1 cache."""
 BAND = 4
 """Dot products are taken with up to this many rows of A at a time."""
 
@@ -29,12 +31,12 @@ def block_depth(rows: int, arithmetic: Arithmetic) -> int:
 
 def dot_streams(rows: int, target: CpuTarget) -> int:
     band = min(rows, BAND)
-    return min(8, (target.vector_registers - 1) // (band + 1))
+    return min(_MOST_STREAMS, (target.vector_registers - 1) // (band + 1))
 
 
 def _row_patch(rows: int, target: CpuTarget) -> tuple[int, int]:
     """The rows and vectors of B that are held in registers."""
-    return (8, 1) if rows <= 2 else (4, 2) if target.vector_registers < 32 else (6, 4)
+    return (_MOST_STREAMS, 2 // rows) if rows <= 2 else (4, 2) if target.vector_registers < 32 else (6, 4)
 
 
 @lru_cache(KERNELS_KEPT)
@@ -55,7 +57,8 @@ class _SkinnyWriter:
         self.block_depth = block_depth(most_rows, self.arithmetic)
         line = LINE_BYTES // acc.size
         a_pitch = self.block_depth + line
-        self.packed_a = View(w, w.shared("packed_a", acc, max(most_rows, self.lanes) * a_pitch), (a_pitch, 1))
+        self.packed_a = View(w, w.shared("packed_a", acc, most_rows * a_pitch), (a_pitch, 1))
+        # An odd number of lines keeps the rows of sums from falling into the same cache sets.
         self.pitch = w.let("pitch", (ceil_div(self.columns, 2 * line) * 2 + 1) * line)
         self.room = most_rows * (WIDEST_TASK + line)
 
@@ -73,9 +76,8 @@ class _SkinnyWriter:
             w.comment("Pack this block of A.")
             pack(arithmetic.a(gemm.a(self.batch).at(self.top, k)), self.packed_a.at, (banded, depth), lanes, lanes)
             for b, its_sums in zip(gemm.bs(self.batch), sums, strict=True):
-                multiply = (
-                    self._dot_columns if b.is_contiguous(ROWS) and not b.is_contiguous(COLUMNS) else self._add_rows
-                )
+                by_columns = b.is_contiguous(ROWS) and not b.is_contiguous(COLUMNS)
+                multiply = self._dot_columns if by_columns else self._add_rows
                 multiply(arithmetic.b(b.at(k, self.left)), its_sums, depth)
 
         w.comment("Apply the epilogue, and store.")
@@ -91,12 +93,12 @@ class _SkinnyWriter:
         with w.loop("column", 0, self.columns, streams) as column, w.loop("band", 0, self.rows, self.band) as top:
             w.comment("Past the edge, take the last column again: those results are not stored.")
             lines = [b.at(minimum(column + line, self.columns - 1), 0) for line in range(streams)]
-            w.comment("Each band asks for its share of the next columns.")
-            wanted = [column + streams + minimum(top // self.band * share + line, streams - 1) for line in range(share)]
-            ahead = [
-                b.at(select(each < self.columns, each, each - column - streams), select(each < self.columns, 0, depth))
-                for each in wanted
-            ]
+            ahead = []
+            for line in range(share):
+                # Each band asks for its share of the next columns; after the last, of the next block's first.
+                own = w.let("own_line", minimum(top // self.band * share + line, streams - 1))
+                more = w.let("more", column + streams + own < self.columns)
+                ahead.append(b.at(select(more, column + streams + own, own), select(more, 0, depth)))
             a = self.packed_a.at(top, 0)
             totals = [[w.variable("total", arithmetic.zeros()) for _ in lines] for _ in range(self.band)]
             for first, last, unchecked in ((0, whole, (COLUMNS,)), (whole, depth, ())):
@@ -108,6 +110,7 @@ class _SkinnyWriter:
                         x = a.read(row, p, lanes)
                         for y, total in zip(ys, row_totals, strict=True):
                             arithmetic.add_product(w, total, x, y)
+            # Any that are past the edge land in the padding.
             for row, row_totals in enumerate(totals):
                 folded = _fold(w, row_totals)
                 sums.write(top + row, column, sums.read(top + row, column, streams) + folded)
@@ -115,6 +118,7 @@ class _SkinnyWriter:
     def _add_rows(self, b: Factor, sums: View, depth: Value) -> None:
         w, lanes = self.w, self.lanes
         streams, vectors = _row_patch(self.most_rows, self.target) if b.view.is_contiguous(COLUMNS) else (1, 1)
+        streams = min(streams, _MOST_STREAMS // b.group)
         w.comment(f"Add multiples of the rows of {b.view.buffer.name}, {streams} at a time.")
         width, whole_depth = vectors * lanes, self._whole_depth(b, depth, streams)
         whole = w.let("whole_columns", self.columns // width * width)
@@ -152,16 +156,12 @@ class _SkinnyWriter:
 
 def _fold(w: KernelWriter, vectors: list[Value]) -> Value:
     """The sum of each vector's lanes, side by side. Pairs of vectors share each addition."""
-    count, each = len(vectors), vectors[0].lanes
-    while each > 1:
+    count, partials = len(vectors), vectors[0].lanes
+    while partials > 1:
+        partials //= 2
         pairs = [join(vectors[first : first + 2]) for first in range(0, len(vectors), 2)]
-        each //= 2
-        vectors = [
-            w.let(
-                "folded",
-                pair[[at for at in range(pair.lanes) if not at & each]]
-                + pair[[at for at in range(pair.lanes) if at & each]],
-            )
-            for pair in pairs
-        ]
+        vectors = []
+        for pair in pairs:
+            low = [lane for lane in range(pair.lanes) if not lane & partials]
+            vectors.append(w.let("folded", pair[low] + pair[[lane + partials for lane in low]]))
     return join(vectors)[:count]
