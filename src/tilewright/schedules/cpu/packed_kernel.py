@@ -113,7 +113,7 @@ class _PackedWriter:
 
         w.comment("Pack this block of B as panels, each one microkernel wide.")
         self._pack_b([b.at(here.k, here.left) for b in gemm.bs(here.batch)], depth, panels)
-        steps = maximum(rows // self.rows, 1) * panels * strides
+        steps = rows // self.rows * panels * strides
         next_bs = [
             Lookahead(b.at(after.k, after.left), (self.block_k, self.task_columns), steps) for b in gemm.bs(after.batch)
         ]
@@ -192,17 +192,17 @@ class _PackedWriter:
                     for column in columns:
                         arithmetic.add_product(w, sums[row, column], left, right[column])
 
-        unrolled = rows == self.rows and arithmetic.is_fused
-        whole = w.let("whole_strides", depth // _STRIDE * _STRIDE) if unrolled else depth
-        results_ahead = w.let("results_ahead", select(last, constant(rows // self.grain * _STRIDE, I64), 0))
-        with w.loop("stride", 0, whole, _STRIDE) as first:
-            for lookahead in ahead:
-                lookahead.step()
-            with w.when(first < results_ahead):
-                self._prefetch_results(tile.at(first // _STRIDE * self.grain, 0), self.grain)
-            steps(first, _STRIDE if unrolled else minimum(depth - first, _STRIDE), 4 if unrolled else 1)
-        if unrolled:
-            steps(whole, depth - whole, 1)
+        done: Index = 0
+        if rows == self.rows:  # The lower versions run too seldom to repay compiling this.
+            done = w.let("whole_strides", depth // _STRIDE * _STRIDE)
+            results_ahead = w.let("results_ahead", select(last, constant(rows // self.grain * _STRIDE, I64), 0))
+            with w.loop("stride", 0, done, _STRIDE) as first:
+                for lookahead in ahead:
+                    lookahead.step()
+                with w.when(first < results_ahead):
+                    self._prefetch_results(tile.at(first // _STRIDE * self.grain, 0), self.grain)
+                steps(first, _STRIDE, 4 if arithmetic.is_fused else 1)
+        steps(done, depth - done, 1)
         return sums
 
     def _prefetch_results(self, output: Output, rows: int) -> None:

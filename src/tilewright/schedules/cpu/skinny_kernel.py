@@ -94,9 +94,9 @@ class _SkinnyWriter:
             w.comment("Past the edge, take the last column again: those results are not stored.")
             lines = [b.at(minimum(column + line, self.columns - 1), 0) for line in range(streams)]
             ahead = []
-            for line in range(share):
+            for place in range(share):
                 # Each band asks for its share of the next columns; after the last, of the next block's first.
-                own = w.let("own_line", minimum(top // self.band * share + line, streams - 1))
+                own = w.let("own_line", minimum(top // self.band * share + place, streams - 1))
                 more = w.let("more", column + streams + own < self.columns)
                 ahead.append(b.at(select(more, column + streams + own, own), select(more, 0, depth)))
             a = self.packed_a.at(top, 0)
