@@ -35,11 +35,18 @@ def optimise(source: str, machine: Any) -> Any:
     except RuntimeError as error:
         raise KernelError(f"LLVM refused a generated kernel: {error}") from error
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    # Kernels arrive vectorised, and say themselves which loops to unroll.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    # Kernels arrive vectorised, and say themselves which loops to unroll. LLVM's usual pipeline takes three
+    # times as long as these passes, and its code is no faster.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_loop_unroll_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
     return module
 
 
