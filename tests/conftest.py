@@ -5,8 +5,10 @@ import os
 import tempfile
 
 import pytest
+from kernels import tiny_hopper
 
 import tilewright as tw
+from tilewright.runtimes.registry import get_device
 
 pytest.register_assert_rewrite("support")
 
@@ -64,3 +66,13 @@ def opencl():
 @pytest.fixture
 def webgpu():
     return _present("webgpu")
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request):
+    """A Hopper card, emulated and real."""
+    if request.param == "emulated":
+        return tiny_hopper()
+    if get_device("cuda").target.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    return get_device("cuda")

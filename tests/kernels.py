@@ -14,7 +14,19 @@ from tilewright.ir import nodes as ir
 from tilewright.program import Launch, Program, Slot
 from tilewright.runtimes.emulated import EmulatedDevice
 from tilewright.runtimes.registry import get_device
+from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.target import FLAGSHIPS
+
+HOPPER_KINDS = {
+    "deferred, multicast": Hopper(128, 192, cluster_m=2, deferred=True),
+    "odd width": Hopper(128, 208, cluster_n=2, deferred=True),
+    "pingpong": Hopper(128, 160, pingpong=True),
+    "three consumers": Hopper(192, 128, 3, store_slots=1),
+    "one consumer": Hopper(64, 96, 1, lookahead=4),
+    "shared K": Hopper(128, 64, cluster_k=2),
+    "swapped": Hopper(64, 24, 1, cluster_k=2, residents=2, swapped=True, lookahead=4),
+}
+"""Between them, every piece of the Hopper kernel."""
 
 
 def opencl_target(arch):
@@ -71,12 +83,13 @@ def run(w, blocks=1, device="emulator:sm_90", **arrays):
 
 
 def candidates(family, a, b, device, **same):
-    return [schedule for _, schedule in tw.plan(a, b, device=device, schedule=family, **same)._choice.ranking]
+    ranking = tw.plan(a, b, device=device, schedule=family, **same)._choice.ranking
+    return [schedule for _, schedule in ranking if schedule.family == family]
 
 
-def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, **same):
+def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, m=256, **same):
     """A product with no data, for compiling its kernels."""
-    m, n, k = 256 + ragged, 512 + ragged, 128 + ragged
+    m, n, k = m + ragged, 512 + ragged, 512 + ragged
 
     def factor(shape, order):
         return np.empty(batch + shape, dtype) if order == "n" else np.empty(batch + shape[::-1], dtype).mT

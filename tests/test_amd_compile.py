@@ -12,6 +12,7 @@ from support import BF16, E4M3, F16, F32, F64, I8
 import tilewright as tw
 from tilewright.planner.choose import choose
 from tilewright.printers.languages import PRINTERS
+from tilewright.schedules.mma.schedule import Mma
 from tilewright.target import FLAGSHIPS
 
 TYPES = {"gfx90a": (F16, BF16, F32, F64), "gfx942": (F16, BF16, F32, F64, I8)}
@@ -49,7 +50,7 @@ def build(kernel, target, folder):
 
 
 def assert_uses_the_matrix_cores(work, target, folder):
-    for _, schedule in choose(work, target, "mma").ranking:
+    for schedule in Mma.candidates(work, target):
         kernel = choose(work, target, schedule).program.launches[-1].kernel
         # CDNA 2 spells its instructions with an underscore less.
         assert re.search(schedule.instruction.replace("_", "_?"), build(kernel, target, folder))

@@ -4,6 +4,7 @@ import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import kernels
 import numpy as np
 import pytest
 from support import (
@@ -51,8 +52,10 @@ def candidates(family, dtype):
     """Each valid member of a family. Its name is printed, so that a failure shows which it was."""
     if family == "hopper" and "sm_90" not in tw.devices()[1].description:
         pytest.skip("needs a Hopper GPU")
-    plan = tw.plan(*factors(4096, 4096, 64, dtype), device="cuda", schedule=family)
-    for _, schedule in plan._choice.ranking:
+    schedules = kernels.candidates(family, *factors(4096, 4096, 64, dtype), "cuda")
+    for schedule in schedules + [
+        each for each in kernels.HOPPER_KINDS.values() if family == "hopper" and each.cluster_k == 1
+    ]:
         print(schedule)
         yield schedule
 

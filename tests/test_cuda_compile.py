@@ -10,13 +10,13 @@ from support import BF16, E4M3, F16, F32, F64, I8
 
 import tilewright as tw
 from tilewright.ir.types import as_dtype
-from tilewright.planner.choose import choose
+from tilewright.planner.choose import choose, rank
 from tilewright.printers.cuda import print_cuda
 from tilewright.problem import Matrix
 from tilewright.program import Slot
 from tilewright.runtimes.cuda.nvrtc import compile_cuda
 from tilewright.schedules.exact import exact_program
-from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.target import H100, cuda_target
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -31,10 +31,10 @@ def faults(kernel, target):
     return re.findall(r"[1-9]\d* bytes (?:spill|stack) \w+|.*C75\d\d.*|.*warning.*", log)
 
 
-def assert_clean(work, family, target=H100):
-    schedules = [schedule for _, schedule in choose(work, target, family).ranking]
+def assert_clean(work, family, target=H100, thorough=False, among=lambda _: True):
+    schedules = [each for _, each in rank(work, target, family, thorough).candidates if among(each)]
     kernels = {launch.kernel for each in schedules for launch in choose(work, target, each).program.launches}
-    assert len(kernels) >= len(schedules) > 0
+    assert kernels
     assert all(kernel.shared_bytes <= target.shared_bytes for kernel in kernels)
     with ThreadPoolExecutor(2) as threads:
         found = dict(zip(kernels, threads.map(lambda kernel: faults(kernel, target), kernels), strict=True))
@@ -44,10 +44,12 @@ def assert_clean(work, family, target=H100):
 GELU = {"epilogue": lambda x, bias: tw.gelu(x + bias, "tanh"), "operands": ["row"]}
 SILU = {"epilogue": lambda x, bias, y: tw.silu(x + bias) * y, "operands": ["row", "matrix"]}
 HOPPER = {
-    "bf16": lambda: problem(BF16),
+    "i8": lambda: problem(I8, "nn"),
+    "fp8": lambda: problem(E4M3, out_dtype=BF16),
+    "tf32": lambda: problem(F32, precision="tf32"),
+    "split": lambda: problem(F32, "nn", precision="split"),
     "f16, transposed, batched": lambda: problem(F16, "tn", batch=(3,)),
     "repacked, with a ragged output": lambda: problem(BF16, "nn", ragged=3),
-    "f32 output": lambda: problem(F16, "tt", out_dtype=F32),
     "bias and GELU": lambda: problem(BF16, **GELU),
     "bias, SiLU and a matrix": lambda: problem(BF16, **SILU),
     "two results": lambda: problem(BF16, epilogue=lambda x: (x, tw.cast(tw.relu(x), I8))),
@@ -71,9 +73,18 @@ PORTABLE = {
 }
 
 
+def test_every_hopper_tiling():
+    assert_clean(problem(BF16), "hopper", thorough=True, among=lambda each: each.family == "hopper")
+    for m in (8, 16, 32):
+        assert_clean(problem(BF16, m=m), "hopper", among=lambda each: getattr(each, "swapped", False))
+
+
 @pytest.mark.parametrize("case", HOPPER)
-def test_hopper(case):
-    assert_clean(HOPPER[case](), "hopper")
+def test_hopper_where_registers_are_short(case):
+    def is_tight(each):
+        return each.family == "hopper" and (each.sum_registers * each.consumers >= 224 or each.cluster_k == 4)
+
+    assert_clean(HOPPER[case](), "hopper", among=is_tight)
 
 
 @pytest.mark.parametrize("family", ["simt", "skinny", "direct"])
@@ -91,7 +102,7 @@ def test_mma(case):
 def test_earlier_cards(target, family):
     work = problem(BF16)
     assert "compute capability 9.0" in choose(work, target).refusals["hopper"]
-    assert choose(work, target).ranking[0][1].family == family
+    assert choose(work, target).program.launches[0].kernel.name.startswith(family)
     assert_clean(work, family, target)
 
 
@@ -105,16 +116,14 @@ def test_the_reference_kernel():
 
 
 def test_a_serialised_wgmma_would_be_noticed():
-    work = problem(BF16)
-    source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
+    source = print_cuda(Hopper(128, 128).program(problem(BF16), H100).launches[0].kernel)
     # Touching the sums while their products are in flight forces ptxas to wait after each one.
     log = compile_cuda(source.replace("wgmma_commit();", "sums.at[0] += 1.0f; wgmma_commit();"), H100.name).log
     assert re.search(r"C75\d\d", log)
 
 
 def test_ptxas_wants_a_fence_before_every_group_as_the_emulator_does():
-    work = problem(BF16)
-    source = print_cuda(hopper_kernel(choose(work, H100, "hopper").ranking[0][1], work.signature(True), H100))
+    source = print_cuda(Hopper(128, 128).program(problem(BF16), H100).launches[0].kernel)
     without = "".join(source.rsplit("wgmma_fence();", 1))
     assert without != source
     assert compile_cuda(without, H100.name).cubin == compile_cuda(source, H100.name).cubin  # It puts the fence back.

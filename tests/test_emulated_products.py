@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import Altered, candidates, opencl_target, rewritten, tiny_hopper
+from kernels import HOPPER_KINDS, Altered, candidates, opencl_target, rewritten, tiny_hopper
 from support import (
     BF16,
     F16,
@@ -35,7 +35,6 @@ MATRIX_TYPES = {
     **dict.fromkeys(("gfx1100", "gfx1200"), (F16, BF16)),
 }
 TRANSPOSES = [("padded", "padded columns", "padded"), ("padded columns", "padded", "padded")]
-HOPPER = candidates("hopper", *factors(256, 256, 64, F16), tiny_hopper())
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(x, each) for x in MATRIX_TYPES for each in MATRIX_TYPES[x]], ids=str)
@@ -48,16 +47,16 @@ def test_each_mma_candidate(arch, dtype):
     check_product(*factors(37, 45, 71, dtype), device, ("offset", "reversed", "columns"), result, schedule="mma")
 
 
-@pytest.mark.parametrize("schedule", HOPPER, ids=lambda each: f"{each.tile_m}x{each.tile_n}x{each.cluster}")
-def test_each_hopper_candidate(schedule):
+@pytest.mark.parametrize("schedule", HOPPER_KINDS.values(), ids=HOPPER_KINDS)
+def test_each_kind_of_hopper_kernel(schedule):
     for layouts, dtype in zip(TRANSPOSES, (F16, BF16), strict=True):
-        check_product(*factors(264, 328, 136, dtype), tiny_hopper(), layouts, schedule=schedule)
+        check_product(*factors(200, 264, 136, dtype), tiny_hopper(), layouts, schedule=schedule)
     check_product(*factors(67, 77, 93, F16), tiny_hopper(), ("offset", "stepped", "offset"), schedule=schedule)
 
 
-@pytest.mark.parametrize("schedule", HOPPER, ids=lambda each: f"{each.tile_m}x{each.tile_n}x{each.cluster}")
-def test_each_hopper_candidate_in_place_with_batches(schedule):
-    a, b, c = integers((3, 136, 40), BF16), integers((40, 200), BF16), integers((3, 136, 200), BF16, 1)
+@pytest.mark.parametrize("schedule", HOPPER_KINDS.values(), ids=HOPPER_KINDS)
+def test_each_kind_of_hopper_kernel_in_place_with_batches(schedule):
+    a, b, c = integers((2, 136, 72), BF16), integers((72, 200), BF16), integers((2, 136, 200), BF16, 1)
     out, there = Guarded(c, tiny_hopper(), "padded"), (put(a, tiny_hopper(), "padded"), put(b, tiny_hopper()))
     tw.matmul(*there, c=out.array, out=out.array, schedule=schedule)
     assert_equal(out.numpy(), (product(a, b) + c.astype(F64)).astype(BF16))

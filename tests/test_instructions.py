@@ -31,7 +31,7 @@ def maps(instruction):
     """For a, b and d: the row and column in lane x, slot s."""
     name = instruction.name
     if name.startswith("wgmma"):
-        a = mma_maps(2)[0]
+        a = mma_maps(4 // instruction.dtype.itemsize)[0]
         return (
             lambda x, s: (16 * (x // 32) + a(x % 32, s)[0], a(x % 32, s)[1]),
             None,

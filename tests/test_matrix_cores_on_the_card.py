@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from kernels import candidates
 from support import BF16, F16, F32, F64, I8, I32, assert_equal, check_product, factors, normal
 
 import tilewright as tw
 from tilewright.ir.nodes import Operand
-from tilewright.ir.types import U16, U32, Type
+from tilewright.ir.types import U32, UNSIGNED, Type
 from tilewright.isa import hopper
 from tilewright.isa.ptx import ptx
 from tilewright.isa.table import instructions
@@ -72,30 +73,42 @@ def test_each_mma_has_the_tables_layouts_and_bits(name):
     assert_same_bits(run_on_slots(w, **slots), expected)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16"])
-def test_each_wgmma_has_the_tables_layouts_and_bits(dtype):
+@pytest.mark.parametrize(
+    "kind", ["k16.f32.f16", "k16.f32.bf16", "k8.f32.tf32", "k32.f32.e4m3", "k32.f32.e5m2", "k32.s32.s8", "k32.s32.u8"]
+)
+def test_each_wgmma_has_the_tables_layouts_and_bits(kind):
     """The shipped kernel reads A from shared memory, so this spells the form that takes it from registers."""
-    for n in range(8, 257, 8) if dtype == "f16" else (8, 112, 256):
-        instruction = own(f"wgmma.m64n{n}k16.f32.{dtype}")
+    for n in range(8, 257, 8) if kind == "k16.f32.f16" else (8, 112, 256):
+        instruction = own(f"wgmma.m64n{n}{kind}")
+        k, flags = instruction.k, "1" + ", 1, 1" * ("f32" in kind) + ", 0" * ("k16" in kind)
         text = (
             "{\n.reg .b64 b;\nmov.b64 b, {$b, 0x40000040};\nwgmma.fence.sync.aligned;\n"
-            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{dtype}.{dtype}\n{{$d}},\n{{$a}}, b, 1, 1, 1, 0;\n"
+            f"wgmma.mma_async.sync.aligned.m64n{n}{kind}.{kind.split('.')[-1]}\n{{$d}},\n{{$a}}, b, {flags};\n"
             "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;\n}"
         )
         sums = Operand("d", instruction.fragments["d"].registers, "update")
         wgmma = ptx("wgmma", "", text, sums, Operand("a", Type(U32, 4)), Operand("b", Type(U32)))
         w = KernelWriter(get_device("cuda").target, 128)
-        staged = w.shared("staged", U16, n * 64, 1024)
-        with w.loop("at", w.thread_id, n * 16, 128) as at:
-            value = w.load(w.buffer("b", U16), w.block_id * (n * 16) + at)
-            w.store(staged, at % n * 64 + (at // n ^ at % n % 8 * 8), value)
+        bits = UNSIGNED[256 // k]
+        staged = w.shared("staged", bits, n * 4 * k, 1024)
+        with w.loop("at", w.thread_id, n * k, 128) as at:
+            value = w.load(w.buffer("b", bits), w.block_id * (n * k) + at)
+            w.store(staged, at % n * (4 * k) + (at // n ^ at % n % 8 * (k // 2)), value)
         w.call(hopper.ASYNC_FENCE)
         w.barrier()
         (a, _), (d, store) = (load_slots(w, x, instruction.fragments[x]) for x in "ad")
-        w.call(wgmma, d, a, w.result("address", hopper.SHARED_ADDRESS, element(staged, 0)) >> 4 & 0x3FFF | 1 << 16)
+        w.call(
+            wgmma,
+            d,
+            a.bitcast(U32),
+            w.result("address", hopper.SHARED_ADDRESS, element(staged, 0)) >> 4 & 0x3FFF | 1 << 16,
+        )
         store()
-        shapes = {"a": (128, 8), "b": (16, n), "d": (128, n // 2)}
-        slots = {x: random((TRIALS, *shapes[x]), F32 if x == "d" else instruction.dtype, ord(x)) for x in "abd"}
+        shapes = {"a": (128, k // 2), "b": (k, n), "d": (128, n // 2)}
+        slots = {
+            x: random((TRIALS, *shapes[x]), instruction.acc_dtype if x == "d" else instruction.dtype, ord(x))
+            for x in "abd"
+        }
         expected = np.array([instruction(*each) for each in zip(*slots.values(), strict=True)])
         assert_same_bits(run_on_slots(w, **slots), expected)
 
@@ -125,7 +138,7 @@ def test_each_mma_candidate(runtime, dtype):
         pytest.skip(f"{runtime}:0 has no matrix cores")
     result = I32 if dtype == I8 else dtype
     assert tw.plan(*factors(2048, 2048, 512, F64), device=runtime).name.startswith("mma")
-    for _, schedule in tw.plan(*factors(256, 256, 64, dtype), device=runtime, schedule="mma")._choice.ranking:
+    for schedule in candidates("mma", *factors(256, 256, 64, dtype), runtime):
         for layouts in [("padded", "padded columns"), ("padded columns", "padded")]:
             for size in [(272, 528, 656), (131, 77, 93)]:
                 check_product(*factors(*size, dtype), runtime, (*layouts, "padded"), result, schedule=schedule)

@@ -3,17 +3,18 @@
 from dataclasses import replace
 
 import pytest
-from kernels import Altered, candidates, opencl_target, rewritten
-from support import BF16, F16, F32, F64, I8, assert_equal, integers, normal, product
+from kernels import HOPPER_KINDS, Altered, candidates, opencl_target, rewritten
+from support import BF16, E4M3, F16, F32, F64, I8, assert_equal, integers, normal, product
 
 import tilewright as tw
 from tilewright.ir import nodes as ir
 from tilewright.schedules import Simt
+from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.target import FLAGSHIPS, H100
 
 _NOT_SYNCHRONISING = {
     *("hint", "elect", "from_first_lane", "address_of", "trade", "round_pairs"),
-    *("mma", "wgmma", "tma_load", "tma_store", "copy_async", "load_matrices", "store_matrices"),
+    *("mma", "wgmma", "tma_load", "tma_store", "send_to_block", "copy_async", "load_matrices", "store_matrices"),
 }
 
 
@@ -32,7 +33,7 @@ def survivors(target, schedule, dtype, sizes, **same):
     plans = [tw.plan(a, b, device=device, schedule=schedule, **same) for a, b in data]
     (kernel,) = {launch.kernel for plan in plans for launch in plan._choice.program.launches}
     for plan, (a, b) in zip(plans, data, strict=True):
-        assert tw.check(plan(a, b), a, b, **same)
+        assert tw.check(plan(a, b), a, b, device=device, **same)
 
     def is_noticed(doomed):
         device.alter = lambda each: rewritten(each, lambda statement: None if statement is doomed else statement)
@@ -61,16 +62,20 @@ def fused(x):
     return tw.relu(x) + 1
 
 
-HOPPER = [(each, None) for each in family("hopper", BF16, H100)]
-HOPPER += [(each, fused) for each, _ in HOPPER if each.tile_n == 192]
+HOPPER = {name: (schedule, BF16, 0, {}) for name, schedule in HOPPER_KINDS.items() if name != "odd width"}
+HOPPER["rolled epilogue"] = Hopper(128, 192, pingpong=True), BF16, 0, {"epilogue": fused}
+HOPPER["unaligned rows"] = Hopper(64, 128, 1, store_slots=1), BF16, 1, {}
+HOPPER["sums added at each step"] = Hopper(64, 128, 1), E4M3, 0, {}
 
 
-@pytest.mark.parametrize(("schedule", "epilogue"), HOPPER, ids=lambda each: getattr(each, "tile_n", bool(each)))
-def test_hopper(schedule, epilogue):
-    """One cluster takes three tiles, of one step and of more steps than the ring holds."""
-    target = replace(H100, multiprocessors=schedule.cluster)
-    sizes = [(schedule.tile_m, 2 * schedule.tile_n + 8, k) for k in (64, 64 * 9)]
-    assert not survivors(target, schedule, BF16, sizes, epilogue=epilogue)
+@pytest.mark.parametrize(("schedule", "dtype", "ragged", "same"), HOPPER.values(), ids=HOPPER)
+def test_hopper(schedule, dtype, ragged, same):
+    """One cluster takes three tiles, of the fewest steps and of more than its rings hold."""
+    target, depth = replace(H100, multiprocessors=schedule.cluster), 128 // dtype.itemsize * schedule.cluster_k
+    m, n = schedule.tile_m, (2 if schedule.cluster_k == 1 else 0) * schedule.tile_n + 8 + ragged
+    stages = H100.shared_bytes // schedule.residents // ((schedule.tile_m + schedule.tile_n) * 128)
+    sizes = [(m, n, steps * depth) for steps in (1, stages + 2)]
+    assert not survivors(target, schedule, dtype, sizes, **same)
 
 
 MMA = [(H100, F16), (H100, F64), (FLAGSHIPS["sm_80"], I8), (opencl_target("sm_90"), F16)]

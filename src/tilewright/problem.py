@@ -60,6 +60,11 @@ class Matrix:
             else span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
         )
 
+    def distinct_bytes(self, batch: tuple[int, ...]) -> int:
+        """Of its elements, counting those that are broadcast once."""
+        axes = zip(batch + self.shape, self.batch_strides + self.strides, strict=True)
+        return self.dtype.size * prod(extent if stride else min(extent, 1) for extent, stride in axes)
+
     def without_idle_strides(self) -> Matrix:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular form."""
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
@@ -150,6 +155,19 @@ class Problem:
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return (self.a, *self.bs, *self.operands, *self.outputs)
+
+    @property
+    def may_be_in_place(self) -> bool:
+        """Whether a result might overwrite an operand, so that none may be computed twice."""
+
+        def placed(matrices: tuple[Matrix, ...]) -> set[object]:
+            return {(each.without_idle_strides().strides, each.dtype.size) for each in matrices}
+
+        return bool(placed(self.operands) & placed(self.outputs))
+
+    @property
+    def distinct_bytes(self) -> int:
+        return sum(each.distinct_bytes(self.batch) for each in self.matrices)
 
     def with_matrices(self, matrices: list[Matrix]) -> Problem:
         """A copy with each of `self.matrices` replaced."""

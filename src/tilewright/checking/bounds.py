@@ -12,7 +12,9 @@ from tilewright.api.rules import Meaning
 from tilewright.epilogue import host
 from tilewright.epilogue.formula import Node
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import BOOL, F64, DType
+from tilewright.ir.types import BOOL, E4M3, E5M2, F64, DType
+from tilewright.isa.nvidia import FP8_SUM_BITS
+from tilewright.target import GpuTarget, Target
 
 # The error that each operation may add, in ulps. The rest are exact.
 _ULPS = {
@@ -43,14 +45,26 @@ def tiniest(dtype: DType, flushed: bool = False) -> float:
     return 2.0 ** (1 - dtype.exponent_bias - (0 if flushed else dtype.fraction_bits))
 
 
-def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, precision: str, flushed: bool) -> Bounded:
-    """docs/accuracy.md derives this bound."""
+def term_error(meaning: Meaning, factors: Sequence[DType], target: Target) -> float:
+    """The relative error that may be put down to each product, over and above the rounding of the sums."""
+    if (
+        isinstance(target, GpuTarget)
+        and target.capability == 90
+        and {*factors} <= {E4M3, E5M2}
+        and meaning.acc is not F64
+    ):
+        # A step's 128 terms are each cut below the largest, and so are the 4 sums that go in and come out.
+        return (min(meaning.k, 128) + 8) * 2.0**-FP8_SUM_BITS
+    return _INPUT_ROUNDING[meaning.precision]
+
+
+def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, inputs: float, flushed: bool) -> Bounded:
+    """docs/accuracy.md derives this bound. `inputs` is the `term_error`."""
     acc, k = meaning.acc, meaning.k
     if acc.is_integer:
         return Bounded(sums, sums, sums)
     unit = unit_roundoff(acc) * (2 if acc is F64 else 1)  # In f64 the reference rounds as well.
     scattered, systematic = 2 * math.sqrt(k) * unit, (k + 2) / 2 * unit
-    inputs = _INPUT_ROUNDING[precision]
     scattered, systematic = scattered + inputs * min(1, 8 / math.sqrt(k + 1)), systematic + inputs
     error = scattered * magnitudes + systematic * np.abs(sums) + k * tiniest(acc, flushed)
     finite = np.isfinite(sums)

@@ -15,7 +15,7 @@ from tilewright.arrays.lookup import view_of
 from tilewright.arrays.strided import Strided
 from tilewright.checking.answer import stage
 from tilewright.checking.blocks import Block, Blocks, Selection
-from tilewright.checking.bounds import Bounded, Evaluator, product_bounds, tiniest, unit_roundoff
+from tilewright.checking.bounds import Bounded, Evaluator, product_bounds, term_error, tiniest, unit_roundoff
 from tilewright.epilogue import host
 from tilewright.ir.types import F16, DType
 
@@ -167,10 +167,11 @@ def _compare_piece(staging: Staging, dtypes: list[DType], seen: list[range], blo
     """The rows in `seen` were checked whole before, and are not counted again."""
     is_new = np.array([not any(row in rows for rows in seen) for row in block.ranges[1]])[:, None]
     meaning, request, flushed = staging.meaning, staging.request, staging.device.target.flushes_subnormals
-    findings = []
+    findings, factors = [], [each.dtype for each in staging.inputs[: 1 + request.options.products]]
     with np.errstate(all="ignore"):
+        inputs = term_error(meaning, factors, staging.device.target)
         pairs = zip(block.sums, block.magnitudes, strict=True)
-        products = [product_bounds(*pair, meaning, request.options.precision, flushed) for pair in pairs]
+        products = [product_bounds(*pair, meaning, inputs, flushed) for pair in pairs]
         evaluator = Evaluator(meaning, request.scalars, with_bounds=True, flushed=flushed)
         answers = evaluator.results(products, block.arrays)
         for number, (answer, dtype) in enumerate(zip(answers, dtypes, strict=True)):

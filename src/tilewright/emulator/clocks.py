@@ -15,7 +15,7 @@ from tilewright.errors import KernelError
 
 NEVER = np.iinfo(np.int32).max
 """The epoch of work that nobody has waited for yet."""
-_MOST_ENGINES = 256
+_MOST_ENGINES = 384
 
 
 class Clocks:

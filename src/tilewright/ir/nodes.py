@@ -82,6 +82,8 @@ class TensorMap:
     dtype: DType
     box: tuple[int, ...]
     """The extents of one copy, innermost first."""
+    rounds_to_tf32: bool = False
+    """Whether f32 is rounded as it is loaded. The matrix cores would only truncate it."""
 
 
 @dataclass(frozen=True, slots=True)

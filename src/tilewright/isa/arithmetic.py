@@ -13,7 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Rule: TypeAlias = Callable[[Array, Array, Array], Array]
 
 _NO_EXPONENT = -10_000
-_TF32_BITS = np.uint32(0xFFFFE000)
+_TF32_BITS = 10
 
 
 def _two_sum(x: Array, y: Array) -> tuple[Array, Array]:
@@ -73,9 +73,21 @@ def _exponents(x: Array) -> Array:
     return np.where(x == 0, _NO_EXPONENT, exponents).astype(np.int16)
 
 
-def _toward_zero(x: Array) -> Array:
+def _toward_zero(x: Array, fraction_bits: int) -> Array:
     near = x.astype(np.float32)
-    return np.where((np.abs(near) > np.abs(x)) & (np.abs(x) < 2.0**128), np.nextafter(near, np.float32(0)), near)
+    cut = np.where((np.abs(near) > np.abs(x)) & (np.abs(x) < 2.0**128), np.nextafter(near, np.float32(0)), near)
+    return _with_fraction_bits(cut, fraction_bits)
+
+
+def _with_fraction_bits(x: Array, count: int) -> Array:
+    return np.asarray(x.view(np.uint32) >> 23 - count << 23 - count).view(np.float32)
+
+
+def rounded_to_tf32(x: Array) -> Array:
+    """As TMA does it: to nearest even."""
+    bits, dropped = x.view(np.uint32), 23 - _TF32_BITS
+    raised = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)).view(np.float32)
+    return np.where(np.isnan(x), np.float32(np.nan), _with_fraction_bits(raised, _TF32_BITS))
 
 
 @dataclass(frozen=True)
@@ -88,10 +100,12 @@ class Aligned:
 
     block: int
     fraction_bits: int
+    kept_bits: int = 23
+    """The fraction bits of an f32 total."""
 
     def __call__(self, a: Array, b: Array, c: Array) -> Array:
         if a.dtype == np.float32:
-            a, b = ((each.view(np.uint32) & _TF32_BITS).view(np.float32) for each in (a, b))
+            a, b = (_with_fraction_bits(each, _TF32_BITS) for each in (a, b))
         # With K ahead of both M and N, NumPy reduces whole matrices at a time.
         left, right = a.swapaxes(-1, -2)[..., :, :, None], b[..., :, None, :]
         for k in range(0, a.shape[-1], self.block):
@@ -101,5 +115,5 @@ class Aligned:
             terms = x.astype(np.float64) * y.astype(np.float64)
             terms *= scale[..., None, :, :]
             total = (np.trunc(terms, out=terms).sum(axis=-3) + np.trunc(c * scale)) / scale + 0.0
-            c = _toward_zero(total) if c.dtype == np.float32 else total.astype(c.dtype)
+            c = _toward_zero(total, self.kept_bits) if c.dtype == np.float32 else total.astype(c.dtype)
         return c

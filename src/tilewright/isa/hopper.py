@@ -4,13 +4,13 @@ from functools import cache
 
 from tilewright.ir.nodes import Instruction, Operand
 from tilewright.ir.types import F32, I32, U16, U32, DType, Type
-from tilewright.isa.ptx import integer, ptx
+from tilewright.isa.ptx import integer, ptx, type_name
 from tilewright.layout import COLUMNS, ROWS, Digit, Layout
 
 SWIZZLE_BYTES = 128
 """The width of a swizzled row. Its 16-byte pieces are permuted by XOR with the row number mod 8."""
 SWIZZLE_ATOM_BYTES = 8 * SWIZZLE_BYTES
-WGMMA_M, WGMMA_K = 64, 16
+WGMMA_M, WGMMA_K_BYTES = 64, 32
 
 
 _BARRIER = Operand("barrier", "shared", "update")
@@ -105,6 +105,24 @@ MBARRIER_ARRIVE_AT = ptx(
     integer("rank"),
 )
 
+
+@cache
+def send_to_block(dtype: DType) -> Instruction:
+    return ptx(
+        f"send_to_block_{dtype}",
+        "Stores four values in a block of the cluster, and counts their bytes at its twin of the barrier.",
+        "{\n.reg .b32 place, barrier;\nmapa.shared::cluster.u32 place, $place, $rank;\n"
+        "mapa.shared::cluster.u32 barrier, $barrier, $rank;\n"
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.{type_name(dtype, sums=True)}\n"
+        "[place], {$values}, [barrier];\n}",
+        Operand("place", "shared", "write"),
+        _BARRIER,
+        integer("rank"),
+        Operand("values", Type(dtype, 4)),
+        effect=("send_to_block",),
+    )
+
+
 # ---- The copy engine
 
 PREFETCH_TENSOR_MAP = ptx(
@@ -144,6 +162,15 @@ def tma_load(rank: int, multicast: bool) -> Instruction:
     summary = "Copies a box, zero past the edges, into shared memory."
     return ptx(
         f"tma_load_{rank}d", summary, f"{opcode}\n[$target], {box}, [$barrier];", *operands, effect=("tma_load",)
+    )
+
+
+@cache
+def tma_prefetch(rank: int) -> Instruction:
+    box, coordinates = _coordinates(rank)
+    text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global {box};"
+    return ptx(
+        f"tma_prefetch_{rank}d", "Calls a box into the level-2 cache.", text, _MAP, *coordinates, effect=("hint",)
     )
 
 
@@ -231,19 +258,21 @@ def warp_accumulator_layout(n: int) -> Layout:
 
 
 @cache
-def wgmma(n: int, dtype: DType, a_along_k: bool, b_along_k: bool, accumulate: bool) -> Instruction:
-    shape = f"m{WGMMA_M}n{n}k{WGMMA_K}"
+def wgmma(n: int, a: DType, b: DType, a_along_k: bool, b_along_k: bool, accumulate: bool) -> Instruction:
+    shape, sums = f"m{WGMMA_M}n{n}k{WGMMA_K_BYTES // a.size}", I32 if a.is_integer else F32
+    name = f"{shape}.{type_name(sums, sums=True)}.{type_name(a)}"
+    signs, transposes = [1, 1] * a.is_float, [not a_along_k, not b_along_k] * (a.size == 2)
+    flags = ", ".join(str(int(flag)) for flag in (accumulate, *signs, *transposes))
     return ptx(
         f"wgmma_{shape}" + ("" if accumulate else "_first"),
         f"Starts d {'+=' if accumulate else '='} a @ b, with both operands in shared memory.",
         f"{{\n.reg .b64 a, b;\nmov.b64 a, {{$a, {_DESCRIPTOR_HIGH:#x}}};\nmov.b64 b, {{$b, {_DESCRIPTOR_HIGH:#x}}};\n"
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{dtype}.{dtype}\n{{$d}},\n"
-        f"a, b, {int(accumulate)}, 1, 1, {int(not a_along_k)}, {int(not b_along_k)};\n}}",
-        Operand("d", Type(F32, n // 2), "update" if accumulate else "write"),
+        f"wgmma.mma_async.sync.aligned.{name}.{type_name(b)}\n{{$d}},\na, b, {flags};\n}}",
+        Operand("d", Type(sums, n // 2), "update" if accumulate else "write"),
         Operand("a", Type(U32)),
         Operand("b", Type(U32)),
         scope="warpgroup",
-        effect=("wgmma", f"wgmma.{shape}.f32.{dtype}", a_along_k, b_along_k, accumulate),
+        effect=("wgmma", f"wgmma.{name}", b, a_along_k, b_along_k, accumulate),
     )
 
 

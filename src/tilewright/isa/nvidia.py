@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from tilewright.ir.types import BF16, F16, F32, F64, I8, I32, U8, DType
+from tilewright.ir.types import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8, DType
 from tilewright.isa.arithmetic import Aligned, Rule, chained, rounded_once
 from tilewright.isa.matrix import Fragment, MatrixInstruction
+from tilewright.isa.ptx import type_name
 from tilewright.layout import COLUMNS, ROWS, Digit
 
+FP8_SUM_BITS = 13
+"""The fraction bits that wgmma keeps when it adds products of fp8."""
 _TYPES = {"f16": F16, "bf16": BF16, "tf32": F32, "f32": F32, "f64": F64, "s8": I8, "u8": U8, "s32": I32}
 # m, k, and the types of the sums and of the factors. n is always 8.
 _AMPERE = (
@@ -22,6 +25,8 @@ _HOPPER = tuple((16, k, "f64", "f64") for k in (8, 16, 4))
 def _rule(arch: str, dtype: DType) -> Rule:
     if dtype.is_integer or dtype is F64:
         return chained if dtype is F64 else rounded_once
+    if dtype.size == 1:
+        return Aligned(32, FP8_SUM_BITS, FP8_SUM_BITS)
     return Aligned(32 // dtype.size, 25) if arch == "sm_90" else Aligned(16 // dtype.size, 24)
 
 
@@ -61,9 +66,16 @@ def instructions(arch: str) -> Iterator[MatrixInstruction]:
         text = _with_factors_as_bits(text, fragments) if factors == "tf32" else text
         name = f"mma.{shape}.{sums}.{factors}"
         yield MatrixInstruction(name, arch, m, 8, k, fragments, {"ptx": text}, _rule(arch, dtype))
-    for dtype in (F16, BF16) if arch == "sm_90" else ():
-        for n in range(8, 257, 8):
-            fragments = _fragments(64, n, 16, dtype, F32)
+    if arch == "sm_90":
+        yield from _wgmmas(arch)
+
+
+def _wgmmas(arch: str) -> Iterator[MatrixInstruction]:
+    """Being asynchronous, they are spelled in `tilewright.isa.hopper`, beside their fences."""
+    for dtype in (F16, BF16, F32, E4M3, E5M2, I8, U8):
+        sums, k = I32 if dtype.is_integer else F32, 32 // dtype.size
+        for n in (n for n in range(8, 257, 8) if dtype.is_float or n <= 32 or n % 16 == 0):
+            fragments = _fragments(64, n, k, dtype, sums)
             del fragments["b"]
-            # Being asynchronous, it is spelled in `tilewright.isa.hopper`, beside its fences.
-            yield MatrixInstruction(f"wgmma.m64n{n}k16.f32.{dtype}", arch, 64, n, 16, fragments, {}, _rule(arch, dtype))
+            name = f"wgmma.m64n{n}k{k}.{type_name(sums, sums=True)}.{type_name(dtype)}"
+            yield MatrixInstruction(name, arch, 64, n, k, fragments, {}, _rule(arch, dtype))

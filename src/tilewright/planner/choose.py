@@ -1,6 +1,6 @@
 """Ranks every schedule that can run a problem by its expected cost."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.layout import ROWS
 from tilewright.planner.pieces import program_in_pieces
@@ -11,12 +11,14 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma.schedule import Mma
+from tilewright.schedules.portable.costs import streaming_seconds
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.portable.simt import LOCAL64, Simt
 from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
 from tilewright.schedules.sliced import Sliced
 from tilewright.target import CpuTarget, GpuTarget, Target
 
+_Ranked: TypeAlias = tuple[float, Schedule[Any]]
 _PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
 _ALIASES = {"hopper": "wgmma"}
 
@@ -31,7 +33,7 @@ def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
 class Ranking(NamedTuple):
     problem: Problem
     """As the schedules saw it, which may be transposed."""
-    candidates: list[tuple[float, Schedule[Any]]]
+    candidates: list[_Ranked]
     """The valid ones with their costs, cheapest first."""
     refusals: dict[str, str]
     """Why each family with no valid candidate has none."""
@@ -40,7 +42,7 @@ class Ranking(NamedTuple):
 class Choice(NamedTuple):
     problem: Problem
     program: Program
-    ranking: list[tuple[float, Schedule[Any]]]
+    ranking: list[_Ranked]
     """The chosen one first."""
     refusals: dict[str, str]
     reason: str
@@ -66,20 +68,28 @@ def rank(problem: Problem, target: Target, wanted: object = None, thorough: bool
     ranking = []
     refusals: dict[str, str] = {}
     for schedule in _candidates(problem, target, wanted, thorough):
-        if (fault := schedule.fault(problem, target)) is not None:
+        if (fault := schedule.fault(problem, target)) is None:
+            ranking.append((schedule.cost(problem, target), schedule))
+        else:
             refusals.setdefault(schedule.family, fault)
-            continue
-        ranking.append((schedule.cost(problem, target), schedule))
-        if isinstance(target, GpuTarget) and not _is_single(wanted):
-            sliced = [each for each in Sliced.around(schedule, problem, target) if not each.fault(problem, target)]
-            ranking += [(each.cost(problem, target), each) for each in sliced]
     if not ranking:
         reasons = "; ".join(f"{family}: {fault}" for family, fault in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
+    if isinstance(target, GpuTarget) and not _is_single(wanted):
+        ranking += _sliced(ranking, problem, target)
     ranking.sort(key=lambda ranked: ranked[0])
     for _, schedule in ranking:
         refusals.pop(schedule.family, None)
     return Ranking(problem, ranking, refusals)
+
+
+def _sliced(whole: list[_Ranked], problem: Problem, target: GpuTarget) -> list[_Ranked]:
+    """Costing them is slow, so those that could not win even if slicing were free but for its launch are left out."""
+    to_beat = min(cost for cost, _ in whole) - streaming_seconds(target, 0)
+    cuts = [
+        each for cost, inner in whole for each in Sliced.around(inner, problem, target) if cost / each.slices < to_beat
+    ]
+    return [(each.cost(problem, target), each) for each in cuts if each.fault(problem, target) is None]
 
 
 def innermost(schedule: Schedule[Any]) -> Schedule[Any]:

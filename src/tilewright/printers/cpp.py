@@ -103,10 +103,10 @@ class CppPrinter(CStylePrinter):
 
     def _parameter(self, parameter: ir.Parameter) -> str:
         match parameter:
-            case ir.TensorMap(name, dtype, box):
+            case ir.TensorMap(name, dtype, box, rounds):
                 self.need(_TENSOR_MAP)
-                shape = "x".join(map(str, box))
-                return f"const __grid_constant__ TensorMap {name} /* {dtype}, box {shape}, 128-byte swizzle */"
+                kind, shape = "tf32" if rounds else dtype, "x".join(map(str, box))
+                return f"const __grid_constant__ TensorMap {name} /* {kind}, box {shape}, 128-byte swizzle */"
             case ir.Buffer(name, dtype, _, writable):
                 return f"{'' if writable else 'const '}{dtype}* {name}"
             case ir.Var(type_, name):

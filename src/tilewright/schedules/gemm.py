@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from tilewright.ir.types import BOOL, F16, F32, U8, DType
+from tilewright.isa.hopper import ADMIT_NEXT_GRID, AWAIT_PREVIOUS_GRID
 from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Form, Signature
+from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.tiles import View
 from tilewright.writer.values import Index, Value, ceil_div, minimum, select
@@ -13,6 +15,14 @@ from tilewright.writer.values import Index, Value, ceil_div, minimum, select
 def sum_type(acc: DType) -> DType:
     """The type that sums are usually kept in. Asking for f16 only permits it, and few kernels gain by it."""
     return F32 if acc is F16 else acc
+
+
+def await_previous_launch(w: KernelWriter) -> bool:
+    """Lets a short kernel start early, to hide the gap between launches. Says whether the target can."""
+    if can := isinstance(w.target, GpuTarget) and w.target.capability >= 90:
+        w.call(AWAIT_PREVIOUS_GRID)
+        w.call(ADMIT_NEXT_GRID)
+    return can
 
 
 def split_batch(w: KernelWriter, flat: Value, rank: int) -> list[Value]:

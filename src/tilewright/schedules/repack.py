@@ -1,24 +1,56 @@
-"""Copies a matrix of any strides into the workspace, with aligned and padded lines."""
+"""Copies factors of any strides into the workspace, with aligned and padded lines. f32 can be split on the way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import inf, prod
+from typing import NamedTuple
 
 from tilewright.ir.nodes import Kernel
-from tilewright.ir.types import I64
-from tilewright.layout import COLUMNS, ROWS, Layout
+from tilewright.ir.types import BF16, F32, I32, I64
+from tilewright.layout import COLUMNS, ROWS, Digit, Layout, dense_strides
 from tilewright.problem import VECTOR_BYTES, Form, Matrix, Problem, batch_arguments
 from tilewright.program import WORKSPACE, Launch, Slot
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.gemm import matrix_view, split_batch
+from tilewright.schedules.gemm import await_previous_launch, matrix_view, split_batch
+from tilewright.schedules.portable.costs import streaming_seconds
 from tilewright.target import GpuTarget
+from tilewright.writer.convert import convert
 from tilewright.writer.kernel import KernelWriter
-from tilewright.writer.values import ceil_div
+from tilewright.writer.tiles import Tile, View
+from tilewright.writer.values import Value, ceil_div, join, maximum, minimum, select
 
-_THREADS = (8, 32)
-_ROWS = 32
+_THREADS = 256
 _LINE_BYTES = 128
+_PARTS = 3
+_LARGEST_BF16 = (2 - 2.0**-BF16.fraction_bits) * 2.0**BF16.exponent_bias
+
+
+class _Copy(NamedTuple):
+    """Both matrices are turned so that the copy's lines are its rows."""
+
+    source: Matrix
+    target: Matrix
+    batch: tuple[int, ...]
+
+
+class Repacking(NamedTuple):
+    problem: Problem
+    """With the copies as its factors."""
+    copies: tuple[_Copy, ...]
+    workspace_bytes: int
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(copy.target.base.reach[1] for copy in self.copies)
+
+    def seconds(self, target: GpuTarget) -> float:
+        read = (source.distinct_bytes(batch) for source, _, batch in self.copies)
+        written = (copy.target.base.reach[1] for copy in self.copies)
+        return sum(streaming_seconds(target, sum(moved)) for moved in zip(read, written, strict=True))
+
+    def launches(self, target: GpuTarget) -> list[Launch]:
+        return [_launch(copy, target) for copy in self.copies]
 
 
 def nearest_axis(matrix: Matrix) -> int:
@@ -28,69 +60,100 @@ def nearest_axis(matrix: Matrix) -> int:
     return ROWS if abs(matrix.strides[ROWS]) < abs(matrix.strides[COLUMNS]) else COLUMNS
 
 
-def with_repacked_factors(
-    problem: Problem, axes: Sequence[int], suits: Callable[[Matrix, int], bool], target: GpuTarget
-) -> tuple[Problem, list[Launch], int]:
-    """Copies each factor that does not suit its axis. Gives the new problem, the launches and the workspace's size."""
-    matrices, launches, workspace = list(problem.matrices), [], problem.workspace_taken
+def plan_repacking(
+    problem: Problem, axes: Sequence[int], suits: Callable[[Matrix, int], bool], split: bool = False
+) -> Repacking:
+    """Copies each factor that does not suit its axis, so that it is contiguous along that.
+
+    With `split`, all are copied, each element as three bf16 parts whose sum it is. The parts take turns, 64 at a time.
+    """
+    matrices, copies, end = list(problem.matrices), [], problem.workspace_taken
     for place, axis in enumerate(axes):
-        if not suits(matrices[place], axis):
-            matrices[place], launch, workspace = _repack(matrices[place], problem.batch, axis, workspace, target)
-            launches.append(launch)
-    return problem.with_matrices(matrices), launches, workspace
+        if split or not suits(matrices[place], axis):
+            source = matrices[place].transposed if axis == ROWS else matrices[place]
+            copies.append(copy := _lay_out(source, problem.batch, end, split))
+            matrices[place] = copy.target.transposed if axis == ROWS else copy.target
+            end += copy.target.base.reach[1]
+    return Repacking(problem.with_matrices(matrices), tuple(copies), end)
 
 
-def copy_bytes(matrix: Matrix, batch: tuple[int, ...], axis: int) -> int:
-    """The size of its copy, with lines along `axis`."""
-    matrices = prod(extent for extent, stride in zip(batch, matrix.batch_strides, strict=True) if stride)
-    line = ceil_div(matrix.shape[axis] * matrix.dtype.size, _LINE_BYTES) * _LINE_BYTES
-    return matrices * matrix.shape[1 - axis] * line
-
-
-def _repack(
-    matrix: Matrix, batch: tuple[int, ...], axis: int, offset: int, target: GpuTarget
-) -> tuple[Matrix, Launch, int]:
-    """The copy, contiguous along `axis`, at `offset` in the workspace; its launch; and where it ends."""
-    source = matrix.transposed if axis == ROWS else matrix
-    (rows, columns), size = source.shape, matrix.dtype.size
-    pitch = ceil_div(columns * size, _LINE_BYTES) * _LINE_BYTES // size
+def _lay_out(source: Matrix, batch: tuple[int, ...], offset: int, split: bool) -> _Copy:
+    (rows, columns), dtype = source.shape, BF16 if split else source.dtype
+    pitch = ceil_div(columns * dtype.size, _LINE_BYTES) * _LINE_BYTES // dtype.size * (_PARTS if split else 1)
     # A broadcast batch axis is copied once, and stays broadcast.
-    distinct = tuple(extent if stride else 1 for extent, stride in zip(batch, matrix.batch_strides, strict=True))
-    batch_strides = tuple(
-        prod(distinct[place + 1 :]) * rows * pitch * (extent > 1) for place, extent in enumerate(distinct)
-    )
-    size_in_all = copy_bytes(matrix, batch, axis)
-    base = Slot(WORKSPACE, offset, reach=(0, size_in_all))
-    copy = Matrix(matrix.name, matrix.dtype, source.shape, (pitch, 1), batch_strides, base)
-    old, new = replace(source, name="source"), replace(copy, name="copy")
-    kernel = _kernel(old.form(alignment_matters=False), len(batch), target)
-    blocks = prod(distinct) * ceil_div(rows, _ROWS) * ceil_div(columns, _THREADS[COLUMNS] * VECTOR_BYTES // size)
+    batch = tuple(extent if stride else 1 for extent, stride in zip(batch, source.batch_strides, strict=True))
+    strides = dense_strides((*batch, rows, pitch))
+    batch_strides = tuple(stride * (extent > 1) for stride, extent in zip(strides, batch, strict=False))
+    base = Slot(WORKSPACE, offset, reach=(0, prod(batch) * rows * pitch * dtype.size))
+    copy = Matrix(source.name, dtype, (rows, pitch if split else columns), (pitch, 1), batch_strides, base)
+    return _Copy(source, copy, batch)
+
+
+def _launch(copy: _Copy, target: GpuTarget) -> Launch:
+    old, new, batch = replace(copy.source, name="source"), replace(copy.target, name="copy"), copy.batch
+    form, split, (rows, columns) = old.form(alignment_matters=True), old.dtype is not new.dtype, old.shape
+    height, width = _layout(form, split).shape
     arguments = (
-        {"rows": rows, "columns": columns}
-        | batch_arguments(distinct)
-        | old.arguments(distinct)
-        | new.arguments(distinct)
+        {"rows": rows, "columns": columns} | batch_arguments(batch) | old.arguments(batch) | new.arguments(batch)
     )
-    end = offset + size_in_all
-    return copy.transposed if axis == ROWS else copy, Launch(kernel, blocks, arguments, assists=True), end
+    blocks = prod(batch) * ceil_div(rows, height) * ceil_div(columns, width)
+    return Launch(_kernel(form, split, len(batch), target), blocks, arguments, assists=True)
+
+
+def _layout(source: Form, split: bool) -> Layout:
+    """Each register is one store. Its width is a multiple of a line's."""
+    run = VECTOR_BYTES // (BF16 if split else source.dtype).size
+    if source.contiguous_axis != ROWS:
+        return Layout.spread((32, 32 * run), (_THREADS // 32, 32), run)
+    # Each thread transposes a patch by itself. A warp's patches cover whole sectors on both sides.
+    if source.vector == 1:
+        return Layout((Digit(ROWS, 32, 1), Digit(COLUMNS, _THREADS // 32, 2 * run)), (Digit(COLUMNS, 2, run),), run)
+    depth = min(source.vector, 4)
+    threads = (Digit(ROWS, 8, depth), Digit(COLUMNS, _THREADS // 16, run), Digit(ROWS, 2, 8 * depth))
+    return Layout(threads, (Digit(ROWS, depth, 1),), run)
 
 
 @lru_cache(KERNELS_KEPT)
-def _kernel(source: Form, batch_rank: int, target: GpuTarget) -> Kernel:
-    w = KernelWriter(target, threads=prod(_THREADS))
-    run = VECTOR_BYTES // source.dtype.size
-    layout = Layout.spread((_ROWS, _THREADS[COLUMNS] * run), _THREADS, run)
+def _kernel(source: Form, split: bool, batch_rank: int, target: GpuTarget) -> Kernel:
+    w, layout = KernelWriter(target, _THREADS), _layout(source, split)
+    starts_early = await_previous_launch(w)
     height, width = layout.shape
-    extents = rows, columns = w.scalar("rows", I64), w.scalar("columns", I64)
-    down, across = w.let("down", ceil_div(rows, height)), w.let("across", ceil_div(columns, width))
+    rows, columns = w.scalar("rows", I64), w.scalar("columns", I64)
+    down, across = w.let("down", ceil_div(rows, height).cast(I32)), w.let("across", ceil_div(columns, width).cast(I32))
     batch = split_batch(w, w.block_id // (down * across), batch_rank)
     own_row, own_column = layout.origin(w.thread_id)
-    row = w.let("row", w.block_id // across % down * height + own_row)
-    column = w.let("column", w.block_id % across * width + own_column)
-    tile = matrix_view(w, source, batch, extents, writable=False).at(row, column).load(layout)
-    w.comment("A vector that the edge cuts is stored whole: its zeros land in the padding.")
-    matrix_view(w, Form("copy", source.dtype, (None, 1), run), batch, extents, writable=True).at(row, column).store(
-        tile
-    )
-    summary = "Copies a strided matrix into rows that are aligned and padded."
-    return w.finish(f"repack_{source.dtype}", summary)
+    row = w.let("row", (w.block_id // across % down).cast(I64) * height + own_row)
+    column = w.let("column", (w.block_id % across).cast(I64) * width + own_column)
+    tile = _load(matrix_view(w, source, batch, (rows, columns), writable=False).at(row, column), layout)
+
+    w.comment("Each line is stored to the end of its padding, where the loads gave zeros.")
+    dtype = BF16 if split else source.dtype
+    line = _LINE_BYTES // dtype.size
+    extents = (rows, w.let("padded_columns", ceil_div(columns, line) * line * (_PARTS if split else 1)))
+    copy = matrix_view(w, Form("copy", dtype, (None, 1), layout.run), batch, extents, writable=True)
+    if not split:
+        copy.at(row, column).store(tile)
+        summary = "Copies a strided matrix into rows that are aligned and padded."
+        return w.finish(f"repack_{dtype}", summary, starts_early)
+    for down_by, across_by, values in tile.items():
+        start = w.let("start", column + across_by)
+        for number, part in enumerate(_parts(w, w.let("whole", values))):
+            copy.write(row + down_by, (start // line * _PARTS + number) * line + start % line, part)
+    return w.finish("split_f32", f"Copies f32 as its high, middle and low bf16 parts, {line} at a time.", starts_early)
+
+
+def _load(source: View, layout: Layout) -> Tile:
+    if not source.is_contiguous(ROWS) or source.vector == 1:
+        return source.load(layout)
+    lines = [source.transposed.read(column, 0, len(layout.offsets)) for column in range(layout.run)]
+    return Tile(layout, tuple(join([line[row] for line in lines]) for row, _ in layout.offsets))
+
+
+def _parts(w: KernelWriter, whole: Value) -> list[Value]:
+    """An infinity becomes ±1, 0 and itself: the low part meets only high parts, so no zero turns it into NaN."""
+    finite = w.let("finite", abs(whole) < inf)
+    bounded = select(finite, minimum(maximum(whole, -_LARGEST_BF16), _LARGEST_BF16), (whole > 0).cast(F32) * 2 - 1)
+    high = w.let("high", convert(w, w.let("bounded", bounded), BF16))
+    rest = w.let("rest", whole - convert(w, high, F32))
+    middle = w.let("middle", convert(w, w.let("finite_rest", select(finite, rest, 0)), BF16))
+    return [high, middle, w.let("low", convert(w, w.let("last", rest - convert(w, middle, F32)), BF16))]

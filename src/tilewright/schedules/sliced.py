@@ -46,7 +46,7 @@ class Sliced(Schedule[GpuTarget]):
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         cut = in_equal_slices(problem, self.slices)
-        return sum(self.inner.cost(part, target) for part in cut.parts) + combine_seconds(problem, cut, target)
+        return sum(self.inner.cost(part, target) for part in cut.parts) + combine_seconds(cut, target)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
         cut = in_equal_slices(problem, self.slices)

@@ -1,6 +1,7 @@
 """Cuts a deep product along K. Each slice stores its own sums in the workspace, for a last launch to add in order."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.epilogue.formula import PLAIN, Epilogue
@@ -35,6 +36,7 @@ def partial_bytes(problem: Problem, slices: int) -> int:
     return len(problem.bs) * slices * problem.batches * problem.m * problem.n * sum_type(problem.acc).size
 
 
+@lru_cache(16)
 def in_equal_slices(problem: Problem, slices: int) -> Slices:
     """The slices form a new first batch axis. What little they leave over of K is one more product."""
     depth = problem.k // (slices * SLICE_GRAIN) * SLICE_GRAIN

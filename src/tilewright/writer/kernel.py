@@ -76,8 +76,8 @@ class KernelWriter:
     def buffer(self, name: str, dtype: DType, writable: bool = False) -> ir.Buffer:
         return self._parameter(ir.Buffer(name, dtype, "global", writable))
 
-    def tensor_map(self, name: str, dtype: DType, box: tuple[int, ...]) -> ir.TensorMap:
-        return self._parameter(ir.TensorMap(name, dtype, box))
+    def tensor_map(self, name: str, dtype: DType, box: tuple[int, ...], rounds_to_tf32: bool = False) -> ir.TensorMap:
+        return self._parameter(ir.TensorMap(name, dtype, box, rounds_to_tf32))
 
     def shared(self, name: str, dtype: DType, length: int, alignment: int = 64, pitch: int = 0) -> ir.Buffer:
         offset = -(-self.shared_bytes // alignment) * alignment

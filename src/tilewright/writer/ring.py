@@ -4,20 +4,40 @@ from tilewright.ir import nodes as ir
 from tilewright.ir.types import I32, U32, U64
 from tilewright.isa import hopper as isa
 from tilewright.writer.kernel import KernelWriter, element
-from tilewright.writer.values import Value, constant
+from tilewright.writer.values import Value, constant, select
+
+
+class Cursor:
+    """One side's place in the ring. It counts, because a division at each step would hold up the matrix cores."""
+
+    def __init__(self, w: KernelWriter, stages: int) -> None:
+        self.w, self.stages = w, stages
+        self.stage, self.lap = w.variable("stage", constant(0, I32)), w.variable("lap", constant(0, U32))
+        """Of the laps, only the parity is kept."""
+
+    def take(self) -> Value:
+        """Gives the stage, and moves on to the next."""
+        w = self.w
+        taken, wraps = w.let("taken", self.stage), w.let("wraps", self.stage.equals(self.stages - 1))
+        w.assign(self.stage, select(wraps, 0, taken + 1))
+        w.assign(self.lap, self.lap ^ wraps.cast(U32))
+        return taken
+
+    def skip(self, count: Value) -> None:
+        ahead = self.w.let("ahead", self.stage + count)
+        self.w.assign(self.stage, ahead % self.stages)
+        self.w.assign(self.lap, self.lap ^ (ahead // self.stages & 1).cast(U32))
 
 
 class Ring:
     """Each stage has a `full` barrier, which its copies complete, and an `empty` one, which its readers do.
 
-    Either side names a stage by its position: how many stages went through the ring before it. In a
-    cluster the producers write into each other's stages, so a reader reports to every block.
+    If several `blocks` write into each other's stages, a reader reports to them all.
     """
 
-    def __init__(self, w: KernelWriter, stages: int, reading_warps: int) -> None:
-        self.w = w
-        self.stages = stages
-        self.arrivals = reading_warps * w.cluster
+    def __init__(self, w: KernelWriter, stages: int, reading_warps: int, blocks: int) -> None:
+        self.w, self.stages, self.blocks = w, stages, blocks
+        self.arrivals = reading_warps * blocks
         self.full = w.shared("full", U64, stages, alignment=8)
         self.empty = w.shared("empty", U64, stages, alignment=8)
 
@@ -28,43 +48,35 @@ class Ring:
             self.w.call(isa.MBARRIER_INIT, element(self.empty, stage), self.arrivals)
         self.w.call(isa.MBARRIER_PUBLISH)
 
-    def start(self) -> Value:
-        """A position variable, at the start."""
-        return self.w.variable("position", constant(0, U32))
+    def start(self) -> Cursor:
+        return Cursor(self.w, self.stages)
 
-    def acquire(self, position: Value, expected_bytes: int) -> tuple[Value, ir.Element]:
+    def acquire(self, cursor: Cursor, expected_bytes: int) -> tuple[Value, ir.Element]:
         """Producer: waits for a free stage. Gives its number, and the barrier that its copies must name."""
-        stage = self._await_empty(position)
+        stage = self._take_empty(cursor)
         self.w.call(isa.MBARRIER_EXPECT, element(self.full, stage), expected_bytes)
         return stage, element(self.full, stage)
 
-    def drain(self, position: Value) -> None:
+    def drain(self, cursor: Cursor) -> None:
         """Producer: keeps the block alive until no other block will touch its barriers."""
-        if self.w.cluster > 1:
+        if self.blocks > 1:
             self.w.comment("Stay until the other blocks have sent their last arrivals here.")
-            with self.w.loop("unreleased", position, position + self.stages) as unreleased:
-                self._await_empty(unreleased)
+            with self.w.loop("unreleased", 0, self.stages):
+                self._take_empty(cursor)
 
-    def wait(self, position: Value) -> Value:
-        """Consumer: waits for a stage's data, and gives its number."""
-        stage = self._stage(position)
-        self.w.call(isa.MBARRIER_WAIT, element(self.full, stage), position // self.stages & 1)
-        return stage
+    def wait(self, cursor: Cursor) -> None:
+        """Consumer: waits for the data of the stage that it will take next."""
+        self.w.call(isa.MBARRIER_WAIT, element(self.full, cursor.stage), cursor.lap)
 
-    def release(self, position: Value, lane: Value) -> None:
+    def release(self, stage: Value, lane: Value) -> None:
         """Consumer: this warp has finished with a stage."""
-        barrier = element(self.empty, self._stage(position))
-        with self.w.when(lane < self.w.cluster):
-            if self.w.cluster > 1:
-                self.w.call(isa.MBARRIER_ARRIVE_AT, barrier, lane)
+        with self.w.when(lane < self.blocks):
+            if self.blocks > 1:
+                self.w.call(isa.MBARRIER_ARRIVE_AT, element(self.empty, stage), lane)
             else:
-                self.w.call(isa.MBARRIER_ARRIVE, barrier)
+                self.w.call(isa.MBARRIER_ARRIVE, element(self.empty, stage))
 
-    def _stage(self, position: Value) -> Value:
-        return self.w.let("stage", (position % self.stages).cast(I32))
-
-    def _await_empty(self, position: Value) -> Value:
+    def _take_empty(self, cursor: Cursor) -> Value:
         # On the first lap this names the phase before the first, which counts as complete.
-        stage = self._stage(position)
-        self.w.call(isa.MBARRIER_WAIT, element(self.empty, stage), position // self.stages & 1 ^ 1)
-        return stage
+        self.w.call(isa.MBARRIER_WAIT, element(self.empty, cursor.stage), cursor.lap ^ 1)
+        return cursor.take()

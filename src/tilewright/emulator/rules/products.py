@@ -9,6 +9,7 @@ from tilewright.emulator.history import Access
 from tilewright.emulator.rules.tma import swizzled
 from tilewright.emulator.team import Ban, Team
 from tilewright.ir.nodes import WARPGROUP_THREADS, Argument, Var
+from tilewright.ir.types import DType, as_dtype
 from tilewright.isa.matrix import MatrixInstruction
 from tilewright.isa.table import instructions
 
@@ -65,32 +66,40 @@ def _engines(team: Team) -> Array:
     return np.array([team.clocks.engine(("wgmma", first), "the matrix cores") for first in team.acting[::32]])
 
 
-def _operand(team: Team, descriptor: Argument, extent: int, along_k: bool, access: Access) -> Array:
+def _operand(team: Team, descriptor: Argument, extent: int, dtype: DType, along_k: bool, access: Access) -> Array:
     """[M or N, K], as a descriptor with the 128-byte swizzle and 1024 bytes between groups of rows lays it out."""
     bits = team.uniform(descriptor, "a matrix descriptor")
     start, leading = (bits & 0x3FFF) << 4, (bits >> 16 & 0x3FFF) << 4
-    line, k = np.ogrid[:extent, :16]
-    addresses = start + (line * 128 + k * 2 if along_k else line // 64 * leading + line % 64 * 2 + k * 128)
+    line, k = np.ogrid[:extent, : 32 // dtype.size]
+    addresses = start + (line * 128 + k * dtype.size if along_k else line // 64 * leading + line % 64 * 2 + k * 128)
     for region in team.block.shared.values():
-        if 0 <= start - region.address < region.storage.size and region.dtype.size == 2:
+        if 0 <= start - region.address < region.storage.size and region.dtype.size == dtype.size:
             elements = region.read(swizzled(region, addresses).reshape(1, -1), access, team.cluster.parties)
-            return elements.reshape(extent, 16)
+            return elements.reshape(extent, -1).view(dtype.numpy)
     raise FaultError("out-of-bounds access", team.acting, f"describe a matrix at address {start}, where there is none")
 
 
 def wgmma(
-    team: Team, name: str, a_along_k: bool, b_along_k: bool, accumulate: bool, d: Var, a: Argument, b: Argument
+    team: Team,
+    name: str,
+    b_type: DType,
+    a_along_k: bool,
+    b_along_k: bool,
+    accumulate: bool,
+    d: Var,
+    a: Argument,
+    b: Argument,
 ) -> None:
     instruction, pipe = _own(team, name), _pipe(team)
     # The PTX manual spares a later group on the same sums, but ptxas then adds a fence of its own.
     if not pipe.is_fenced or d.name in team.assigned:
         raise FaultError("race", team.acting, f"give {d.name} to the matrix cores with no wgmma fence before")
     access = Access(team.acting[::32], _engines(team), np.array([pipe.committed + 1]), team.line, by_engine=True)
-    left = _operand(team, a, instruction.m, a_along_k, access).view(instruction.dtype)
-    right = _operand(team, b, instruction.n, b_along_k, access).view(instruction.dtype).T
+    left = _operand(team, a, instruction.m, as_dtype(instruction.dtype, "a"), a_along_k, access)
+    right = _operand(team, b, instruction.n, b_type, b_along_k, access).T
     if (ban := team.bans.get(d.name)) and ban.kind == "race":
         del team.bans[d.name]
-    before = team.each(d) if accumulate else np.zeros((WARPGROUP_THREADS, d.type.lanes), np.float32)
+    before = team.each(d) if accumulate else np.zeros((WARPGROUP_THREADS, d.type.lanes), instruction.acc_dtype)
     _give_sums(team, instruction, d, instruction.rule(left, right, _matrices(team, instruction, "d", before)[0]))
     team.assigned.discard(d.name)
     team.bans[d.name] = Ban(team.active, "race", "which the matrix cores may still be writing")

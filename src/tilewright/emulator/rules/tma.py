@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tilewright.emulator.cluster import Block
 from tilewright.emulator.faults import Array, FaultError
 from tilewright.emulator.history import Access
 from tilewright.emulator.memory import Region, Tensor
 from tilewright.emulator.rules import mbarriers
 from tilewright.emulator.team import Team
-from tilewright.ir.nodes import Argument
+from tilewright.ir.nodes import Argument, TensorMap
+from tilewright.isa.arithmetic import rounded_to_tf32
 
-__all__ = ["async_fence", "tma_load", "tma_store", "tma_store_commit", "tma_store_wait"]
+__all__ = ["async_fence", "send_to_block", "tma_load", "tma_store", "tma_store_commit", "tma_store_wait"]
 
 
 def swizzled(region: Region, addresses: Array) -> Array:
@@ -43,7 +45,7 @@ def _in_shared(team: Team, element: Argument, count: int) -> tuple[Region, Array
     return region, swizzled(region, region.addresses(first + np.arange(count)))
 
 
-def tma_load(team: Team, target: Argument, barrier: Argument, tensor_map: Argument, *rest: Argument) -> None:
+def tma_load(team: Team, target: Argument, barrier: Argument, tensor_map: TensorMap, *rest: Argument) -> None:
     tensor, parties = team.tensor(tensor_map), team.cluster.parties
     corner, multicast = rest[: len(tensor.box)], rest[len(tensor.box) :]
     for thread in _each_thread(team):
@@ -51,16 +53,33 @@ def tma_load(team: Team, target: Argument, barrier: Argument, tensor_map: Argume
         values, source = np.zeros((1, len(indices)), tensor.region.dtype.numpy), tensor.region
         if inside.any():
             values[:, inside] = source.read(indices[None, inside], team.access(source, thread), parties)
+        values = rounded_to_tf32(values) if tensor_map.rounds_to_tf32 else values
         (region, places), ((name, _),) = _in_shared(team, target, len(indices)), mbarriers.name_of(team, barrier)
         bits = team.uniform(multicast[0], "") if multicast else 1 << team.block.rank
         for block in (mbarriers.peer(team, rank, thread) for rank in range(bits.bit_length()) if bits >> rank & 1):
-            found = mbarriers.find(team, block, name, thread)
-            if not found.is_published:
-                raise FaultError("race", thread, f"give {name} to the copy engine, but no fence follows its set-up")
-            copy = Access(thread, np.array([found.agent]), np.array([len(found.phases) + 1]), team.line, True)
-            block.shared[region.name].write(places[None], values, copy, parties)
-            mbarriers.must_outlive(team, block, thread, copy.agents, copy.epochs)
-            found.count(team, thread, expected_bytes=-values.nbytes)
+            _deliver(team, thread, block, region.name, places[None], values, name)
+
+
+def send_to_block(team: Team, place: Argument, barrier: Argument, rank: Argument, values: Argument) -> None:
+    there, ranks, sent = team.place(place), team.each(rank)[:, 0], team.each(values)
+    there.region.require_aligned(there.indices, sent[0].nbytes, team.acting)
+    places = there.indices[:, None] + np.arange(sent.shape[1])
+    for name, named in mbarriers.name_of(team, barrier):
+        for each in np.unique(ranks[named]):
+            rows = named & (ranks == each)
+            block = mbarriers.peer(team, each, team.acting[rows])
+            _deliver(team, team.acting[rows], block, there.region.name, places[rows], sent[rows], name)
+
+
+def _deliver(team: Team, threads: Array, block: Block, buffer: str, places: Array, values: Array, barrier: str) -> None:
+    """Writes to a block's shared memory, and counts the bytes at its barrier."""
+    found = mbarriers.find(team, block, barrier, threads)
+    if not found.is_published:
+        raise FaultError("race", threads, f"give {barrier} to the copy engine, but no fence follows its set-up")
+    copy = Access(threads, np.array([found.agent]), np.array([len(found.phases) + 1]), team.line, True)
+    block.shared[buffer].write(places, values, copy, team.cluster.parties)
+    mbarriers.must_outlive(team, block, threads, copy.agents, copy.epochs)
+    found.count(team, threads, expected_bytes=-values.nbytes)
 
 
 def _committed(team: Team) -> Counter[int]:

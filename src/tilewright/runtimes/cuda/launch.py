@@ -95,9 +95,10 @@ class CudaLaunch:
 
 def _encode(tensor_map: ir.TensorMap, shape: TensorShape, address: int) -> bytes:
     size = tensor_map.dtype.size
+    element_type = "TFLOAT32" if tensor_map.rounds_to_tf32 else _ELEMENT_TYPES[size]
     encoded = checked(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[size]}"),
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element_type}"),
             len(shape.extents),
             address,
             [cu.cuuint64_t(extent) for extent in shape.extents],

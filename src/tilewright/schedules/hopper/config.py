@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-TILE_K = 64
-"""One swizzled row of 16-bit elements."""
 CHUNK = 64
-"""The columns that are finished and stored at a time: again one swizzled row."""
+"""The columns that are finished and stored at a time: one swizzled row of 16-bit results."""
+SQUARE = 16
+"""The side of what one stmatrix stores."""
 WARP_ROWS = 16
 WARP = 32
 WARPS = 4
@@ -24,14 +24,23 @@ class Tiling:
     cluster_m: int = 1
     cluster_n: int = 1
     """Blocks in a cluster lie side by side. Each loads a share of the operand that they have in common."""
+    cluster_k: int = 1
+    """Or they share one tile: each takes a stretch of K, and they add up their sums in shared memory."""
     deferred: bool = False
     """Rounded results wait in registers, and leave during the next tile's first steps."""
+    residents: int = 1
+    """How many blocks a multiprocessor should have room for. The second may be the next launch's."""
     store_slots: int = 2
     """How many chunks each warp can have on their way out."""
 
     @property
-    def cluster(self) -> int:
+    def neighbours(self) -> int:
+        """How many blocks feed each other's rings."""
         return self.cluster_m * self.cluster_n
+
+    @property
+    def cluster(self) -> int:
+        return self.neighbours * self.cluster_k
 
     @property
     def sharers(self) -> int:
@@ -49,4 +58,6 @@ class Tiling:
     @property
     def registers(self) -> tuple[int, int]:
         """The budgets of a producer thread and a consumer thread."""
+        if self.consumers == 3:
+            return 32, 160
         return (24, 240) if self.sum_registers > 128 else (40, 232)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tilewright.isa import hopper as isa
-from tilewright.layout import COLUMNS, ROWS
+from tilewright.layout import COLUMNS, ROWS, Layout
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.hopper.config import CHUNK, WARP, WARP_ROWS, Tiling
 from tilewright.schedules.hopper.stores import Stores
@@ -12,7 +12,6 @@ from tilewright.schedules.output import Operands, Output
 from tilewright.writer.tiles import Tile, View
 from tilewright.writer.values import Value, ceil_div
 
-_LAYOUT = isa.warp_accumulator_layout(CHUNK)
 _CHUNK_REGISTERS = CHUNK // 2
 _LINE_BYTES = 128
 _WORKING_REGISTERS = 56
@@ -38,7 +37,11 @@ class Drain:
         Those have no registers to fetch ahead into, so a loop costs them little."""
         rows = [0] if self.rolled else self.strips
         self.chunks = [(row, column) for row in rows for column in range(0, self.width, CHUNK)]
-        self.stores = Stores(gemm, tiling, self.chunks)
+        self.stores = Stores(gemm, tiling, rows)
+
+    def _layout(self, column: int) -> Layout:
+        """Of the chunk that starts there. The last may be narrow."""
+        return isa.warp_accumulator_layout(min(CHUNK, self.width - column))
 
     def enter(self, warp: Value, lane: Value) -> None:
         self.lane = lane
@@ -47,7 +50,7 @@ class Drain:
     def aim(self, batch: Sequence[Value], row: Value, column: Value) -> None:
         """Early in the main loop, with the warp's first row and column: calls operands into the level-2 cache."""
         self.corner = (column, row, *batch)
-        output = Output.open(self.gemm, batch, list(self.stores.maps))
+        output = Output.open(self.gemm, batch, list(self.stores.forms))
         for view in output.operands.values():
             line = _LINE_BYTES // view.buffer.dtype.size
             if view.is_contiguous(COLUMNS) and view.is_broadcast(ROWS):
@@ -62,7 +65,7 @@ class Drain:
 
     def fetch_ahead(self) -> None:
         """While the last products run: loads the operands of as many chunks as the spare registers hold."""
-        own_row, own_column = _LAYOUT.origin(self.lane)
+        own_row, own_column = self._layout(0).origin(self.lane)
         self.output = self.output.at(self.corner[1] + own_row, self.corner[0] + own_column)
         self.fetched: list[Operands] = []
         self._fetch(finished=0, at_least=0)
@@ -72,7 +75,7 @@ class Drain:
         freed = finished * _CHUNK_REGISTERS // (2 if self.stores.deferred else 1)
         room = (self.spare_registers + freed) // max(1, sum(map(_registers_for, self.output.operands.values())))
         for row, column in self.chunks[len(self.fetched) : finished + max(room, at_least)]:
-            self.fetched.append(self.output.at(row, column).fetch(_LAYOUT))
+            self.fetched.append(self.output.at(row, column).fetch(self._layout(column)))
 
     def finish(self, sums: Sequence[Value]) -> None:
         """`sums` has one wgmma result for each 64 rows."""
@@ -91,11 +94,12 @@ class Drain:
         for chunk, (row, column) in enumerate(self.chunks):
             self.gemm.w.comment(f"Finish the chunk at row {row}, column {column}.")
             self._fetch(finished=chunk, at_least=1)
-            starts = range(column // 2, self.tiling.tile_n // 2, self.width // 2)
-            products = [Tile.split(_LAYOUT, sums[row // isa.WGMMA_M][at : at + _CHUNK_REGISTERS]) for at in starts]
+            layout, starts = self._layout(column), range(column // 2, self.tiling.tile_n // 2, self.width // 2)
+            strip, count = sums[row // isa.WGMMA_M], layout.shape[COLUMNS] // 2
+            products = [Tile.split(layout, strip[at : at + count]) for at in starts]
             here = self.output.at(row, column)
             for number, result in enumerate(here.evaluate(products, self.fetched[chunk])):
-                if number in self.stores.maps:
-                    self.stores.store(number, chunk, result, self.corner)
+                if number in self.stores.forms:
+                    self.stores.store(number, row, column, result, self.corner)
                 else:
                     here.store(number, result)

@@ -1,105 +1,144 @@
-"""Which problems the Hopper kernel takes, what each tiling should cost, and the launches that it needs."""
+"""Which problems the Hopper kernel takes, which tilings are worth considering, and the launches that each needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self
 
-from tilewright.ir.types import BF16, F16, F32
 from tilewright.isa.hopper import WGMMA_M
-from tilewright.problem import Matrix, Problem
+from tilewright.layout import ROWS
+from tilewright.problem import Problem
 from tilewright.program import Launch, Program
-from tilewright.schedules.base import Schedule
-from tilewright.schedules.gemm import sum_type
-from tilewright.schedules.hopper.config import CHUNK, TILE_K, Tiling
+from tilewright.schedules.base import Schedule, size_fault
+from tilewright.schedules.hopper import menu
+from tilewright.schedules.hopper.arithmetic import arithmetic_for
+from tilewright.schedules.hopper.config import CHUNK, Tiling
+from tilewright.schedules.hopper.cost import seconds
 from tilewright.schedules.hopper.feed import tensor_shape
+from tilewright.schedules.hopper.job import Job, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.schedules.hopper.room import clusters_at_once, ring_size
 from tilewright.schedules.hopper.stores import staged_outputs
-from tilewright.schedules.repack import nearest_axis, with_repacked_factors
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
 _LARGEST_INDEX = 2**30
 _MOST_BATCH_AXES = 3
-_CYCLES_PER_SECOND = 1.6e9
+_LARGEST_CLUSTER = 8
+_LOOKAHEAD = 4
 
 
 @dataclass(frozen=True)
 class Hopper(Tiling, Schedule[GpuTarget]):
     family: ClassVar[str] = "hopper"
 
+    swapped: bool = False
+    """It computes the transpose, so that a small M is the wgmma's width, which can be as little as 8."""
     band_rows: int = 2048
     """Tiles are visited in bands of this many rows of the result."""
+    lookahead: int = 0
+    """How many steps are called into the level-2 cache while the previous kernel may still be running."""
 
     @classmethod
     def candidates(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        yield cls(128, 256, cluster_m=2, deferred=True)
-        yield cls(128, 256, deferred=True)
-        if _has_lean_epilogue(problem):
-            yield cls(128, 192, pingpong=True, cluster_m=2)
-        yield cls(128, 128, pingpong=True)
-        yield cls(64, 128, consumers=1)
-        yield cls(64, 64, consumers=1)
+        if target.capability != 90 or arithmetic_for(problem) is None:
+            yield cls(64, 64, 1)  # Its fault says why there is none.
+            return
+        job, swapped = prepare(problem, False), problem.m <= problem.n and len(problem.bs) == 1
+        yield from (cls._of(each, job, swapped) for each in menu.narrow(problem.m if swapped else problem.n))
+        yield from (cls._of(each, job) for each in menu.usual(job))
+
+    @classmethod
+    def rarities(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
+        if target.capability == 90 and arithmetic_for(problem):
+            job = prepare(problem, False)
+            yield from (cls._of(each, job) for each in menu.unusual(job))
+            for each in cls.candidates(problem, target):
+                yield replace(each, lookahead=0 if each.lookahead else _LOOKAHEAD)
+
+    @classmethod
+    def _of(cls, tiling: Tiling, job: Job, swapped: bool = False) -> Self:
+        """Looking ahead pays for a short kernel. A long one before it would push those lines out of the cache."""
+        is_short = tiling.tile_m * tiling.tile_n <= 64 * 128 and job.read_bytes <= (16 if swapped else 56) << 20
+        return cls(**vars(tiling), swapped=swapped, lookahead=_LOOKAHEAD * is_short)
 
     def fault(self, problem: Problem, target: GpuTarget) -> str | None:
-        dtypes = {matrix.dtype for matrix in (problem.a, *problem.bs)}
         if target.capability != 90:
             return f"it needs compute capability 9.0, and this device is {target.name}"
-        if dtypes not in ({F16}, {BF16}) or sum_type(problem.acc) is not F32:
-            return "its inputs must be all f16 or all bf16, with f32 sums"
-        if problem.k == 0 or max(problem.m, problem.n, problem.k, self._tiles(problem)) > _LARGEST_INDEX:
-            return "K must not be empty, and M, N, K and the number of tiles must be at most 2^30"
+        if arithmetic_for(problem) is None:
+            return "its inputs must be all f16, all bf16, fp8, 8-bit integers, or f32 with a lesser precision"
+        if fault := self._shape_fault(len(problem.bs)):
+            return fault
         if len(problem.batch) > _MOST_BATCH_AXES:
             return f"a tensor map has room for {_MOST_BATCH_AXES} batch axes that cannot be merged"
-        if self.consumer_rows % WGMMA_M or self.tile_n % (CHUNK * len(problem.bs)) or self.tile_n > 256:
-            return "each consumer's rows and each product's columns must be multiples of 64, with tile_n at most 256"
-        if self.sum_registers > self.registers[1] - 32 or (self.pingpong and self.consumers != 2):
-            return "its sums do not fit the registers, or it has no second consumer to take turns with"
-        return None
+        if (
+            problem.k == 0
+            or max(problem.m, problem.n, 3 * problem.k, self._tiles(problem) * self.cluster_k) > _LARGEST_INDEX
+        ):
+            return "K must not be empty, and M, N, 3K and the number of tiles must be at most 2^30"
+        job = prepare(problem, self.swapped)
+        arithmetic, signature = job.arithmetic, job.signature
+        width = self.tile_n // len(problem.bs)
+        if len(problem.bs) > 1 and signature.bs[0].contiguous_axis != ROWS and width % CHUNK:
+            return "gated matrices that are stored [K, N] need widths that are multiples of 64"
+        if problem.acc.is_integer and self.tile_n > 32 and self.tile_n % 16:
+            return "for integers, tile_n must be a multiple of 16"
+        held = self.sum_registers // 2 * (self.deferred and len(staged_outputs(signature, self)) == 1)
+        if self.sum_registers + held + self.tile_n // 2 * arithmetic.promotes > self.registers[1] - 32:
+            return "its sums do not fit the registers"
+        if self.pingpong and arithmetic.promotes:
+            return "sums that are added in f32 at each step need both consumers at once"
+        if ceil_div(problem.k, arithmetic.depth) < self.cluster_k:
+            return "K is too short to give each block of the cluster a step"
+        return "its ring would have under three stages" if ring_size(self, signature, target).stages < 3 else None
+
+    def _shape_fault(self, products: int) -> str | None:
+        sizes = ("tile_m", "tile_n", "consumers", "cluster_m", "cluster_n", "cluster_k", "residents", "store_slots")
+        if fault := size_fault(self, *sizes):
+            return fault
+        if self.consumers > 3 or (self.pingpong and self.consumers != 2):
+            return "it has at most three consumers, and exactly two if they take turns"
+        if self.tile_m % (WGMMA_M * self.sharers) or self.tile_n % (8 * products * self.cluster_m):
+            return "each consumer's rows must be a multiple of 64, and each block's share of a product's columns of 8"
+        if max(self.tile_m, self.tile_n) > 256 or self.cluster > _LARGEST_CLUSTER or self.neighbours not in (1, 2, 4):
+            return "tiles are at most 256 on a side, and clusters at most 8 blocks, of which 1, 2 or 4 lie side by side"
+        if self.cluster_k > 1 and (self.neighbours > 1 or self.pingpong):
+            return "blocks that share out K have one tile, and no neighbours"
+        return "a gated product cannot be swapped" if self.swapped and products > 1 else None
 
     def _tiles(self, problem: Problem) -> int:
         """How many tiles there are for clusters to take."""
+        rows, columns = (problem.n, problem.m) if self.swapped else (problem.m, problem.n)
         width = self.tile_n // len(problem.bs) * self.cluster_n
-        return problem.batches * ceil_div(problem.m, self.tile_m * self.cluster_m) * ceil_div(problem.n, width)
+        return problem.batches * ceil_div(rows, self.tile_m * self.cluster_m) * ceil_div(columns, width)
+
+    def _blocks(self, problem: Problem, target: GpuTarget) -> int:
+        tiles, room = self._tiles(problem), clusters_at_once(self, target)
+        return (tiles if self.cluster_k > 1 else min(tiles, room)) * self.cluster
+
+    def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
+        return 1 if self.cluster_k > 1 else target.multiprocessors / self._blocks(problem, target)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
-        rounds = ceil_div(self._tiles(problem), target.multiprocessors // self.cluster)
-        # A step is bound by the matrix cores, or by the 60 bytes a cycle that a multiprocessor can load.
-        step = max(self.tile_m * self.tile_n * TILE_K / 2048, (self.tile_m + self.tile_n) * TILE_K * 2 / 60)
-        main_loop = ceil_div(problem.k, TILE_K) * (step + (12 if self.cluster > 1 else 14))
-        results = self.tile_m * self.tile_n / len(problem.bs)
-        arithmetic, storing = results * problem.epilogue.work / 80, 300 + results / 24
-        if self.pingpong:
-            # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
-            each = max(main_loop + arithmetic * (0.1 if self.tile_n > 128 else 0.5), arithmetic + storing)
-        else:
-            each = (
-                main_loop + arithmetic + (300 if self.deferred and staged_outputs(problem.signature(True)) else storing)
-            )
-        return ((rounds - 1) * each + main_loop + arithmetic + storing) / _CYCLES_PER_SECOND
+        job = prepare(problem, self.swapped)
+        return seconds(self, self._tiles(problem), job, target) + job.repacking.seconds(target)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        # The matrices of a gated product share one wgmma, so they must be contiguous along the same axis.
-        axes = [nearest_axis(problem.a)] + [nearest_axis(problem.bs[0])] * len(problem.bs)
-        problem, launches, workspace = with_repacked_factors(problem, axes, _suits_tma, target)
-
-        signature, tiles = problem.signature(alignment_matters=True), self._tiles(problem)
-        mapped = [problem.a, *problem.bs, *(problem.outputs[number] for number in staged_outputs(signature))]
+        tiles, blocks = self._tiles(problem), self._blocks(problem, target)
+        job = prepare(problem, self.swapped)
+        problem, signature, repacking = job.problem, job.signature, job.repacking
+        staged = [problem.outputs[number] for number in staged_outputs(signature, self)]
+        mapped = [problem.a, *problem.bs, *staged]
         arguments = problem.arguments() | {f"{each.name}_map": tensor_shape(each, problem.batch) for each in mapped}
-        arguments |= {"tiles": tiles, "band_tiles": max(1, self.band_rows // (self.tile_m * self.cluster_m))}
-        blocks = min(tiles, target.multiprocessors // self.cluster) * self.cluster
-        launches.append(Launch(hopper_kernel(self, signature, target), blocks, arguments))
-        return Program(problem.slots, tuple(launches), workspace)
+        arguments |= {"tiles": tiles, "lookahead": self.lookahead}
+        arguments |= {"band_tiles": max(1, self.band_rows // (self.tile_m * self.cluster_m))}
+        arguments |= {"last_top": _last_start(problem, problem.m, self.tile_m)}
+        arguments |= {"last_left": _last_start(problem, problem.n, self.tile_n // len(problem.bs))}
+        tiling = Tiling(**{field.name: getattr(self, field.name) for field in fields(Tiling)})
+        kernel = hopper_kernel(tiling, job.arithmetic, signature, target)
+        launches = (*repacking.launches(target), Launch(kernel, blocks, arguments))
+        return Program(problem.slots, launches, repacking.workspace_bytes)
 
 
-def _has_lean_epilogue(problem: Problem) -> bool:
-    """Whether it fits the few registers that 192 sums leave."""
-    signature = problem.signature(alignment_matters=True)
-    all_staged = len(staged_outputs(signature)) == len(signature.outputs)
-    simple = len(signature.operands) <= 2 and all(form.vector > 1 or 0 in form.steps for form in signature.operands)
-    return all_staged and simple and problem.epilogue.work <= 24
-
-
-def _suits_tma(matrix: Matrix, axis: int) -> bool:
-    return (
-        matrix.contiguous_axis == axis and matrix.has_aligned_lines and matrix.strides[1 - axis] >= matrix.shape[axis]
-    )
+def _last_start(problem: Problem, extent: int, tile: int) -> int:
+    """TMA takes four times as long over a row past the edge, so the last tile moves back to overlap its neighbour."""
+    return _LARGEST_INDEX if problem.may_be_in_place else ceil_div(max(extent - tile, 0), 8) * 8

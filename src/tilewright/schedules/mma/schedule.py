@@ -13,8 +13,8 @@ from tilewright.schedules.base import Schedule
 from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.mma.config import Tiling
 from tilewright.schedules.mma.kernel import mma_kernel
-from tilewright.schedules.portable.costs import launch_seconds
-from tilewright.schedules.repack import copy_bytes, nearest_axis, with_repacked_factors
+from tilewright.schedules.portable.costs import copies_at_once, launch_seconds, per_second
+from tilewright.schedules.repack import Repacking, nearest_axis, plan_repacking
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -33,6 +33,11 @@ def _instruction_for(problem: Problem, target: GpuTarget) -> MatrixInstruction |
         if ({each.dtype}, each.acc_dtype) == (factors, sums) and each.spellings and "tf32" not in each.name:
             return each
     return None
+
+
+def peak_rate(problem: Problem, target: GpuTarget) -> float:
+    """Multiply-adds a second, or 0 if it has no instruction for them."""
+    return per_second(target, _RATES[problem.a.dtype.size]) if _instruction_for(problem, target) else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +78,7 @@ class Mma(Tiling, Schedule[GpuTarget]):
         if problem.k == 0 or max(problem.m, problem.n, problem.k) > 2**30:
             return "K must not be empty, and M, N and K must be at most 2^30"
         reaches = [each.reach(problem.batch) for each in (problem.a, *problem.bs)]
-        if max(end - first for first, end in reaches) + _copied_bytes(problem) > target.reach_bytes // 4:
+        if max(end - first for first, end in reaches) + _repacking(problem).copied_bytes > target.reach_bytes // 4:
             return "its factors, or their padded copies, stretch further than one launch can address"
         if (needed := self.stages * self._step_bytes(problem)) > target.shared_bytes:
             return f"it needs {needed:,} bytes of shared memory, and the device has {target.shared_bytes:,}"
@@ -85,38 +90,37 @@ class Mma(Tiling, Schedule[GpuTarget]):
     def _blocks(self, problem: Problem) -> int:
         return problem.batches * ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
+    def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
+        return copies_at_once(target, self._blocks(problem), self.warps * target.warp_lanes)
+
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         steps, threads = ceil_div(problem.k, self.tile_k), self.warps * target.warp_lanes
         results = self.tile_m * self.tile_n * len(problem.bs)
         cycles = results * (steps * self.tile_k / _RATES[problem.a.dtype.size] + (4 + problem.epilogue.work) / 64)
         # Most of what a block streams comes from the level-2 cache, at twice the rate of memory.
         streamed, round_trips = steps * self._step_bytes(problem) / 2, 2 + steps / self.stages
-        seconds = launch_seconds(target, self._blocks(problem), threads, cycles * 128 / threads, round_trips, streamed)
-        if copied := _copied_bytes(problem):
-            seconds += launch_seconds(target, target.multiprocessors, threads, 0, 2, copied / target.multiprocessors)
-        return seconds
+        seconds = launch_seconds(
+            problem, target, self._blocks(problem), threads, cycles * 128 / threads, round_trips, streamed
+        )
+        return seconds + _repacking(problem).seconds(target)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        problem, launches, workspace = with_repacked_factors(problem, _axes(problem), _moves_as_vectors, target)
+        repacking = _repacking(problem)
+        problem = repacking.problem
 
         # A repacked line ends in zeros, up to a whole vector.
         signature, vector = problem.signature(alignment_matters=True), VECTOR_BYTES // problem.a.dtype.size
         a, *bs = (replace(form, vector=vector) for form in (signature.a, *signature.bs))
         kernel = mma_kernel(self, replace(signature, a=a, bs=tuple(bs)), target)
-        return Program(
-            problem.slots, (*launches, Launch(kernel, self._blocks(problem), problem.arguments())), workspace
-        )
+        launches = (*repacking.launches(target), Launch(kernel, self._blocks(problem), problem.arguments()))
+        return Program(problem.slots, launches, repacking.workspace_bytes)
 
 
-def _axes(problem: Problem) -> list[int]:
-    """Along which each factor must be contiguous. Bytes cannot be transposed on their way out of shared memory."""
+def _repacking(problem: Problem) -> Repacking:
+    """Bytes cannot be transposed on their way out of shared memory, so they must be contiguous along K."""
     along_k = [COLUMNS] + [ROWS] * len(problem.bs)
-    return along_k if problem.a.dtype.size == 1 else [nearest_axis(each) for each in (problem.a, *problem.bs)]
-
-
-def _copied_bytes(problem: Problem) -> int:
-    factors = zip((problem.a, *problem.bs), _axes(problem), strict=True)
-    return sum(copy_bytes(each, problem.batch, axis) for each, axis in factors if not _moves_as_vectors(each, axis))
+    axes = along_k if problem.a.dtype.size == 1 else [nearest_axis(each) for each in (problem.a, *problem.bs)]
+    return plan_repacking(problem, axes, _moves_as_vectors)
 
 
 def _moves_as_vectors(matrix: Matrix, axis: int) -> bool:

@@ -1,17 +1,59 @@
 """A coarse model of a GPU's time, enough to rank kernels of very different shapes."""
 
+from tilewright.problem import Problem
+from tilewright.schedules.gemm import sum_type
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
 _CYCLES_PER_SECOND = 1.5e9
+_LAUNCH_SECONDS = 2e-6
+_MEMORY_SHARE = 0.85
 _LANES = {"discrete": 128, "integrated": 64, "mobile": 32, "cpu": 8}
 _RESIDENT_THREADS = 512
 _ROUND_TRIP_CYCLES = 500
 _BYTES_PER_CYCLE = 20
 
 
+def slowest(*times: float, power: float = 5.5) -> float:
+    """A soft maximum: resources that are all nearly saturated delay each other."""
+    return float(sum([time**power for time in times]) ** (1 / power))
+
+
+def peak_rate(problem: Problem, target: GpuTarget) -> float:
+    """Multiply-adds a second, without matrix cores."""
+    return per_second(target, _LANES[target.device_class] * 4 / sum_type(problem.acc).size)
+
+
+def per_second(target: GpuTarget, per_cycle: float) -> float:
+    """For the whole device, from a multiprocessor's rate."""
+    return per_cycle * target.multiprocessors * _CYCLES_PER_SECOND
+
+
+def bandwidth(target: GpuTarget) -> float:
+    """Only CUDA tells it."""
+    return target.memory_bandwidth if target.api == "cuda" else per_second(target, _BYTES_PER_CYCLE)
+
+
+def copies_at_once(target: GpuTarget, blocks: int, threads: int) -> float:
+    """A device that runs blocks on a CPU's threads hides no latency, and is full with one for each."""
+    return (
+        target.multiprocessors * (1 if target.device_class == "cpu" else max(1, _RESIDENT_THREADS // threads)) / blocks
+    )
+
+
+def streaming_seconds(target: GpuTarget, moved_bytes: float) -> float:
+    """For a launch that does little but read and write."""
+    return _LAUNCH_SECONDS + moved_bytes / (_MEMORY_SHARE * bandwidth(target))
+
+
 def launch_seconds(
-    target: GpuTarget, blocks: int, threads: int, instructions: float, round_trips: float, streamed_bytes: float = 0
+    problem: Problem,
+    target: GpuTarget,
+    blocks: int,
+    threads: int,
+    instructions: float,
+    round_trips: float,
+    streamed_bytes: float = 0,
 ) -> float:
     """`instructions`, and `round_trips` to memory one after another, are each thread's; the bytes are a block's."""
     rounds = ceil_div(blocks, target.multiprocessors)
@@ -19,4 +61,5 @@ def launch_seconds(
     if target.device_class == "cpu":
         return issuing / _CYCLES_PER_SECOND
     waiting = ceil_div(rounds * threads, max(threads, _RESIDENT_THREADS)) * round_trips * _ROUND_TRIP_CYCLES
-    return max(issuing, waiting, rounds * streamed_bytes / _BYTES_PER_CYCLE) / _CYCLES_PER_SECOND
+    working = max(issuing, waiting, rounds * streamed_bytes / _BYTES_PER_CYCLE) / _CYCLES_PER_SECOND
+    return _LAUNCH_SECONDS + slowest(working, problem.distinct_bytes / (_MEMORY_SHARE * bandwidth(target)))

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 from tilewright.ir.nodes import Kernel
 from tilewright.ir.types import I32
 from tilewright.layout import COLUMNS, ROWS, Layout
-from tilewright.problem import Matrix, Problem, Signature
+from tilewright.problem import Problem, Signature
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, size_fault
 from tilewright.schedules.gemm import Gemm, split_batch
@@ -67,19 +67,15 @@ class Direct(Schedule[GpuTarget]):
         instructions = (problem.k + 2 * self.k0) * (self.m0 * columns + load * (self.m0 + columns))
         blocks, threads = problem.batches * self._blocks(problem), self.threads_m * self.threads_n
         round_trips = 1 + problem.k / self.k0 / (4 if target.device_class == "mobile" else 1)
-        return launch_seconds(target, blocks, threads, instructions, round_trips)
+        return launch_seconds(problem, target, blocks, threads, instructions, round_trips)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        def placed(matrices: tuple[Matrix, ...]) -> set[object]:
-            return {(each.without_idle_strides().strides, each.dtype.size) for each in matrices}
-
-        might_be_in_place = bool(placed(problem.operands) & placed(problem.outputs))
         fitted = replace(
             self,
             m0=min(self.m0, problem.m),
             n0=min(self.n0, problem.n),
             k0=min(self.k0, max(problem.k, 1)),
-            edges="partial" if might_be_in_place else self.edges,
+            edges="partial" if problem.may_be_in_place else self.edges,
         )
         kernel = _kernel(fitted, problem.signature(alignment_matters=True), target)
         launch = Launch(kernel, fitted._blocks(problem), problem.arguments(), layers=problem.batches)

@@ -16,7 +16,7 @@ from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, size_fault
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
-from tilewright.schedules.portable.costs import launch_seconds
+from tilewright.schedules.portable.costs import copies_at_once, launch_seconds
 from tilewright.schedules.portable.patch import ending_at, widest_run
 from tilewright.schedules.portable.stage import Stage, stage_pitch
 from tilewright.target import GpuTarget
@@ -72,6 +72,8 @@ class Simt(Schedule[GpuTarget]):
             yield cls(tile_m=32, tile_n=32, tile_k=16, buffering="single", unroll=1)
             return
         sizes = [(64, 64, 16, 4, 4), (32, 32, 16, 2, 4)]
+        if min(problem.m, problem.n) <= 48:
+            sizes.append((16, 128, 16, 4, 4) if problem.m < problem.n else (128, 16, 16, 4, 4))
         if target.device_class != "mobile" and sum_type(problem.acc).size == 4:
             # 128 sums a thread need a discrete GPU's 255 registers.
             sizes.insert(0, (128, 128, 8, 16, 8) if target.device_class == "discrete" else (64, 64, 8, 8, 8))
@@ -117,13 +119,16 @@ class Simt(Schedule[GpuTarget]):
     def _blocks(self, problem: Problem) -> int:
         return problem.batches * ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
 
+    def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
+        return copies_at_once(target, self._blocks(problem), self.threads)
+
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         columns = self.thread_n * len(problem.bs)
         # For each element of K a thread multiplies, and reads its fragments at a quarter of that rate.
         per_k = (self.thread_m * columns + 2 * (self.thread_m + columns)) * sum_type(problem.acc).size / 4
         steps = ceil_div(problem.k, self.tile_k) + 2
         return launch_seconds(
-            target, self._blocks(problem), self.threads, steps * self.tile_k * per_k, round_trips=steps
+            problem, target, self._blocks(problem), self.threads, steps * self.tile_k * per_k, round_trips=steps
         )
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:

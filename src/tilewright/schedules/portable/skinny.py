@@ -13,7 +13,7 @@ from tilewright.program import Launch, Program
 from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.gemm import Gemm, sum_type
 from tilewright.schedules.output import Output
-from tilewright.schedules.portable.costs import launch_seconds
+from tilewright.schedules.portable.costs import copies_at_once, launch_seconds
 from tilewright.schedules.portable.patch import MOST_LANES, Patch, widest_run
 from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
@@ -49,6 +49,9 @@ class Skinny(Schedule[GpuTarget]):
     def _blocks(self, problem: Problem) -> int:
         return problem.batches * ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.columns)
 
+    def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
+        return copies_at_once(target, self._blocks(problem.widened), self.threads)
+
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         problem = problem.widened
         elements = problem.k * self.columns * len(problem.bs)
@@ -56,7 +59,7 @@ class Skinny(Schedule[GpuTarget]):
         instructions = 100 + share * (1 + 2 * self.rows) * size / 4
         # Starting, adding up the slices and storing each take about as long as a trip to memory.
         round_trips, streamed = 3 + share / MOST_LANES / self.loads, elements * problem.bs[0].dtype.size
-        return launch_seconds(target, self._blocks(problem), self.threads, instructions, round_trips, streamed)
+        return launch_seconds(problem, target, self._blocks(problem), self.threads, instructions, round_trips, streamed)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
         problem = problem.widened

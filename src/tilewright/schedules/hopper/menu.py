@@ -1,0 +1,56 @@
+"""The tilings worth considering. The usual ones are few, since each that a program meets is a kernel to compile."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.problem import Problem
+from tilewright.schedules.hopper.config import Tiling
+from tilewright.schedules.hopper.job import Job
+
+_NARROW_WIDTHS = (8, 16, 32)
+
+
+def narrow(side: int) -> Iterator[Tiling]:
+    """For a result with one short side. Memory is the limit, so blocks are small, and two fit a multiprocessor."""
+    for width in [width for width in _NARROW_WIDTHS if width >= side][:1]:
+        yield from (Tiling(64, width, 1, cluster_k=blocks, residents=2) for blocks in (1, 2, 4, 8))
+
+
+def usual(job: Job) -> Iterator[Tiling]:
+    yield from (Tiling(64, 64, 1, cluster_k=blocks) for blocks in (1, 2, 4))
+    yield from (Tiling(64, 64, 1, cluster_m=2), Tiling(64, 96, 1), Tiling(64, 128, 1), Tiling(64, 128, 1, cluster_m=2))
+    if len(job.problem.bs) > 1:
+        yield Tiling(64, 256, 1)
+    if job.problem.n <= 64:
+        yield from (Tiling(128, 64), Tiling(128, 64, cluster_k=4))
+    yield Tiling(256, 128)
+    if job.arithmetic.promotes:
+        yield from (Tiling(128, 64), Tiling(128, 128))
+        return
+    yield from (
+        Tiling(192, 64, 3),
+        Tiling(128, 96, pingpong=True),
+        Tiling(128, 128, pingpong=True),
+        Tiling(192, 128, 3),
+    )
+    if _has_lean_epilogue(job.problem):
+        yield from (Tiling(128, 160, pingpong=True), Tiling(128, 192, pingpong=True))
+        yield Tiling(192, 192, 3, store_slots=1)
+    else:
+        yield Tiling(128, 192, deferred=True)
+    yield from (Tiling(128, 224, deferred=True), Tiling(128, 256, deferred=True))
+
+
+def unusual(job: Job) -> Iterator[Tiling]:
+    yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
+    yield from (Tiling(128, 144, pingpong=True), Tiling(128, 64))
+    yield from (Tiling(64, 32, 1, residents=2), Tiling(64, 128, 1, cluster_k=2), Tiling(128, 64, cluster_k=4))
+    for tiling in (each for each in usual(job) if each.cluster == 1):
+        yield from (replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
+
+
+def _has_lean_epilogue(problem: Problem) -> bool:
+    """Whether it fits the few registers that the largest tiles leave."""
+    operands = [each.form(alignment_matters=True) for each in problem.operands]
+    simple = len(operands) <= 2 and all(form.vector > 1 or 0 in form.steps for form in operands)
+    return simple and len(problem.outputs) == 1 and problem.epilogue.work <= 24

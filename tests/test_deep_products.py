@@ -1,0 +1,88 @@
+"""A small result over a long K: shared out in a cluster, or cut into slices that a second launch adds."""
+
+import numpy as np
+import pytest
+from support import (
+    BF16,
+    F16,
+    F32,
+    I8,
+    I32,
+    Guarded,
+    assert_equal,
+    check_product,
+    factors,
+    integers,
+    launches,
+    normal,
+    product,
+    put,
+)
+
+import tilewright as tw
+from tilewright.schedules import Simt
+from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.portable.skinny import Skinny
+from tilewright.schedules.sliced import Sliced
+
+SIMT = Simt(tile_m=32, tile_n=32, tile_k=16, buffering="single", unroll=1)
+
+
+@pytest.mark.parametrize("k", [48, 160, 167], ids=["shallowest", "a rest of one grain", "ragged"])
+@pytest.mark.parametrize("inner", [SIMT, Skinny(1, 8, 32, 2)], ids=["simt", "skinny"])
+def test_slices_in_any_layout(gpu, inner, k):
+    for layouts in [("padded", "padded columns", "padded"), ("reversed", "offset", "columns")]:
+        check_product(*factors(5, 37, k), gpu, layouts, schedule=Sliced(inner, 3))
+
+
+def test_slices_with_batches_a_gate_and_an_epilogue_that_runs_once(gpu):
+    a, gate, up, c = (
+        integers((2, 1, 9, 100)),
+        integers((3, 100, 11), seed=1),
+        integers((3, 100, 11), seed=2),
+        integers((2, 3, 9, 11)),
+    )
+    out = Guarded(c, gpu)
+    tw.gated_matmul(put(a, gpu), gate, up, tw.relu, c=out.array, out=out.array, schedule=Sliced(SIMT, 2))
+    assert_equal(out.numpy(), np.maximum(product(a, gate), 0) * product(a, up) + c)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [(BF16, BF16), (I8, I32)], ids=str)
+def test_slices_keep_clear_of_the_copies_that_their_kernel_makes(hopper, dtype, result):
+    schedule = Sliced(Hopper(64, 64, 1), 3)
+    check_product(*factors(37, 45, 333, dtype), hopper, ("offset", "stepped", "offset"), result, schedule=schedule)
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 8])
+def test_a_cluster_shares_out_k(hopper, blocks):
+    schedule = Hopper(64, 8, 1, cluster_k=blocks, residents=2, swapped=True)
+    for layout in ("padded", "padded columns"):
+        check_product(*factors(5, 72, 64 * blocks + 72, F16), hopper, (layout, layout, "offset"), schedule=schedule)
+
+
+def test_a_cluster_shares_out_a_gated_product(hopper):
+    (a, gate), up, bias = factors(70, 72, 200, BF16), integers((200, 72), BF16, 3), integers(72)
+    same = {"epilogue": lambda x, y: x + y, "operands": (bias,), "out_dtype": F32, "device": hopper}
+    result = tw.gated_matmul(a, gate, up, tw.relu, schedule=Hopper(64, 128, 1, cluster_k=3), **same)
+    assert_equal(result, np.maximum(product(a, gate), 0) * product(a, up) + bias)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "fault"), [(Sliced(SIMT, 9), "too short for 9 slices"), (Hopper(64, 64, 1, cluster_k=4), "too short")]
+)
+def test_k_must_go_round(schedule, fault):
+    with pytest.raises(ValueError, match=fault):
+        tw.plan(*factors(k=128, dtype=F16), device="emulator:sm_90", schedule=schedule)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+def test_the_planner_cuts_a_deep_product(arch, dtype):
+    plan = tw.plan(np.empty((64, 65536), dtype), np.empty((65536, 64), dtype), device=f"emulator:{arch}")
+    assert launches(plan)[-1].startswith("combine")
+
+
+def test_the_bits_repeat(gpu):
+    a, b = put(normal((16, 8192)), gpu), put(normal((8192, 16)), gpu)
+    plan = tw.plan(a, b, schedule=Sliced(SIMT, 16))
+    assert len({plan(a, b).numpy().tobytes() for _ in range(20)}) == 1
