@@ -17,8 +17,8 @@ from tilewright.planner.trial import choose_and_load
 from tilewright.tuning.ledger import Candidate, Ledger
 from tilewright.tuning.rig import Loaded, Rig
 
-_SETUP_SHARE, _FINAL_SHARE = 0.2, 0.2
-"""The most of the budget that goes on spare inputs, and that is kept for the final."""
+_SETUP_SHARE, _FINAL_SHARE, _GRACE_SHARE = 0.2, 0.2, 0.1
+"""The most of the budget that goes on spare inputs, that is kept for the final, and that a late wave adds."""
 _USUAL_COMPILE_SECONDS = 0.6
 _HEAT_SECONDS, _FINAL_TURN_SECONDS, _MOST_CALLS = 0.001, 0.005, 128
 _CHALLENGERS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 3, 15
@@ -49,10 +49,13 @@ class Search:
             must_try_one = True  # So that even the shortest runs add up.
             while waiting and (must_try_one or self._has_time_for([waiting[0]])):
                 report(self.ledger)
-                for candidate, loading in self._compile_some(waiting, compilers, must_try_one).items():
-                    # If compiling ran late, a shorter final is better than wasting it.
-                    if must_try_one or self._has_time_for([candidate], -self._final_seconds() / 2):
-                        self._heat(candidate, loading, must_try_one)
+                wave = self._compile_some(waiting, compilers, must_try_one)
+                # If compiling ran late, a little more lateness is better than wasting it.
+                grace = time.monotonic() + _GRACE_SHARE * self._budget
+                for candidate, loading in wave.items():
+                    is_owed = must_try_one or time.monotonic() + self._heat_seconds(candidate) < grace
+                    if is_owed or self._has_time_for([candidate]):
+                        self._heat(candidate, loading, is_owed)
                         report(self.ledger)
                     must_try_one = False
                 self._check_leader()
@@ -74,12 +77,15 @@ class Search:
         leader = ledger.fastest()[0]
         return ledger.estimates[candidate] * ledger.times[leader] / (ledger.estimates[leader] or 1)
 
+    def _heat_seconds(self, candidate: Candidate) -> float:
+        return 3 * max(self._expected_seconds(candidate), _HEAT_SECONDS)
+
     def _final_seconds(self) -> float:
         turn = max(min(self.ledger.times.values(), default=0), _FINAL_TURN_SECONDS)
         return min((_CHALLENGERS + 1) * (self._check_seconds + _MOST_ROUNDS * turn), _FINAL_SHARE * self._budget)
 
     def _has_time_for(self, candidates: list[Candidate], besides: float = 0) -> bool:
-        heats = sum(3 * max(self._expected_seconds(each), _HEAT_SECONDS) for each in candidates)
+        heats = sum(map(self._heat_seconds, candidates))
         return time.monotonic() + besides + heats + self._check_seconds + self._final_seconds() < self._deadline
 
     # ---- Trying candidates
