@@ -1,11 +1,14 @@
 """A private kernel cache, and the `device` fixture that runs a test on each device present."""
 
+import compileall
 import functools
+import gc
 import os
 import tempfile
 
 import pytest
 from kernels import tiny_hopper
+from threadpoolctl import threadpool_limits
 
 import tilewright as tw
 from tilewright.runtimes.registry import get_device
@@ -17,11 +20,19 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "opencl", "webgpu
 
 def pytest_configure(config):
     os.environ.pop("TILEWRIGHT_DEVICE", None)
+    # After each call, the oracles' idle threads would spin on the cores that other tests need.
+    threadpool_limits(1, "blas")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit the folder.
+        compileall.compile_dir(tw.__path__[0], quiet=2)  # Or each process that a test starts might compile it.
         folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["TILEWRIGHT_CACHE"] = folder.name
         os.environ.setdefault("XDG_RUNTIME_DIR", folder.name)  # Mesa complains without one.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections need not walk all that PyTorch and Dask have imported.
 
 
 @functools.cache

@@ -49,8 +49,8 @@ def build(kernel, target, folder):
     return tool("llvm-objdump-19", "--disassemble", code)
 
 
-def assert_uses_the_matrix_cores(work, target, folder):
-    for schedule in Mma.candidates(work, target):
+def assert_uses_the_matrix_cores(work, target, folder, most=None):
+    for schedule in list(Mma.candidates(work, target))[:most]:
         kernel = choose(work, target, schedule).program.launches[-1].kernel
         # CDNA 2 spells its instructions with an underscore less.
         assert re.search(schedule.instruction.replace("_", "_?"), build(kernel, target, folder))
@@ -60,7 +60,9 @@ def assert_uses_the_matrix_cores(work, target, folder):
 @pytest.mark.parametrize(("arch", "dtype"), [(arch, each) for arch in TYPES for each in TYPES[arch]], ids=str)
 def test_each_candidate(arch, dtype, language, tmp_path):
     target = FLAGSHIPS[arch] if language == "hip" else opencl_target(arch)
-    assert_uses_the_matrix_cores(problem(dtype, "tn" if dtype == BF16 else "nt"), target, tmp_path)
+    # Both languages go to one back end, so OpenCL C has every tiling in one type, and one tiling in the others.
+    most = 1 if language == "opencl" and dtype != F16 else None
+    assert_uses_the_matrix_cores(problem(dtype, "tn" if dtype == BF16 else "nt"), target, tmp_path, most)
 
 
 @pytest.mark.parametrize("arch", TYPES)

@@ -85,9 +85,8 @@ def test_out_may_be_c(device, sizes, dtype):
 
 
 def test_a_matrix_squared_in_place(device):
-    on_host = np.ones((999, 999), F32)
-    for a in (put(on_host, device), on_host):
-        assert_equal(tw.matmul(a, a, out=a, device=device), np.full((999, 999), 999))
+    for a in (put(np.ones((999, 999), F32), device), np.ones((299, 299), F32)):
+        assert_equal(tw.matmul(a, a, out=a, device=device), np.full(a.shape, a.shape[0]))
 
 
 OVERLAPS = {

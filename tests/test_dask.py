@@ -17,12 +17,12 @@ from tilewright.dask.placement import device_here
 
 def computed(x):
     """Each block must have the shape and type that the array declares, which `compute` would not check."""
-    for index, block in zip(np.ndindex(x.numblocks), dask.compute(*x.to_delayed().flat, scheduler="sync"), strict=True):
-        assert (block.shape, block.dtype) == (
-            tuple(sizes[at] for sizes, at in zip(x.chunks, index, strict=True)),
-            x.dtype,
-        )
-    return x.compute(scheduler="threads")
+    x = x.persist(scheduler="threads")
+    for index in np.ndindex(x.numblocks):
+        block = x.dask[x.name, *index]
+        assert block.shape == tuple(sizes[at] for sizes, at in zip(x.chunks, index, strict=True))
+        assert block.dtype == x.dtype
+    return x.compute(scheduler="sync")
 
 
 def poisoned(shape, chunks=4):

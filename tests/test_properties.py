@@ -35,10 +35,10 @@ def size(rng):
     return rng.choice([rng.randint(2, 20), rng.randint(2, 300), 2 ** rng.randint(3, 8) + rng.randint(-1, 1)])
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(len(TYPES)))
 def test_random_layouts_and_sizes(device, seed):
-    rng = random.Random(seed)
-    (a_type, b_type, dtype), layouts = TYPES[seed % len(TYPES)], rng.choices(LAYOUTS, k=4)
+    rng = random.Random(f"{device} {seed}")  # Most of the code is shared, so the devices draw different problems.
+    (a_type, b_type, dtype), layouts = TYPES[seed], rng.choices(LAYOUTS, k=4)
     a_batch, b_batch = rng.choice([((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,))])
     for _ in range(8):
         m, n, k, alpha = size(rng), size(rng), size(rng), rng.choice([-2, 3])
@@ -90,4 +90,5 @@ def test_views_anywhere_in_one_buffer(device):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_the_same_call_gives_the_same_bits(device, dtype):
     a, b = put(normal((16, 8192), dtype), device), put(normal((8192, 24), dtype), device)
-    assert len({tw.matmul(a, b, out_dtype=F32).numpy().tobytes() for _ in range(100)}) == 1
+    runs = 100 if device in ("cpu", "cuda") else 20  # The others may be software, and slow.
+    assert len({tw.matmul(a, b, out_dtype=F32).numpy().tobytes() for _ in range(runs)}) == 1

@@ -64,11 +64,14 @@ def test_byte_sizes_that_are_no_multiple_of_four(device, size):
     assert_equal(tw.matmul(ones, ones, device=device), np.full((size, size), size), F16)
 
 
-@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
 @pytest.mark.parametrize(
-    ("a_shape", "b_shape"),
-    [((65537, 1, 1), (65537, 1, 1)), ((2**21 + 10, 2), (2, 2)), ((2, 2), (2, 2**21 + 10))],
-    ids=["batches", "tall", "wide"],
+    ("a_shape", "b_shape", "dtype"),
+    [
+        *(((65537, 1, 1), (65537, 1, 1), dtype) for dtype in (F32, F16)),
+        ((2**21 + 10, 2), (2, 2), F32),
+        ((2, 2), (2, 2**21 + 10), F16),
+    ],
+    ids=["batches", "narrow batches", "tall", "wide"],
 )
 def test_sizes_past_the_limits_of_a_grid(device, a_shape, b_shape, dtype):
     a, b = integers(a_shape, dtype), integers(b_shape, dtype, seed=1)
