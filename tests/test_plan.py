@@ -97,3 +97,10 @@ def test_an_empty_plan(device):
     plan = tw.plan(a, b, device=device)
     assert_equal(plan(a, b), np.zeros((0, 37)), F32)
     assert "empty" in plan.explain()
+
+
+def test_explain_gives_a_reason_and_the_roofline(device):
+    text = tw.plan(*factors(1, 1024, 1024), device=device).explain()
+    assert "because it has the least estimated time" in text
+    assert "so memory is the limit" in text
+    assert "so arithmetic is the limit" in tw.plan(*factors(512, 512, 512), device=device).explain()

@@ -11,7 +11,7 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma.schedule import Mma
-from tilewright.schedules.portable.costs import streaming_seconds
+from tilewright.schedules.portable.combine import LEAST_COMBINE_SECONDS
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.portable.simt import LOCAL64, Simt
 from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
@@ -85,7 +85,7 @@ def rank(problem: Problem, target: Target, wanted: object = None, thorough: bool
 
 def _sliced(whole: list[_Ranked], problem: Problem, target: GpuTarget) -> list[_Ranked]:
     """Costing them is slow, so those that could not win even if slicing were free but for its launch are left out."""
-    to_beat = min(cost for cost, _ in whole) - streaming_seconds(target, 0)
+    to_beat = min(cost for cost, _ in whole) - LEAST_COMBINE_SECONDS
     cuts = [
         each for cost, inner in whole for each in Sliced.around(inner, problem, target) if cost / each.slices < to_beat
     ]

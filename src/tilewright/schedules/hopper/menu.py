@@ -6,19 +6,33 @@ from dataclasses import replace
 from tilewright.problem import Problem
 from tilewright.schedules.hopper.config import Tiling
 from tilewright.schedules.hopper.job import Job
+from tilewright.schedules.hopper.room import clusters_at_once
+from tilewright.target import GpuTarget
+from tilewright.writer.values import ceil_div
 
 _NARROW_WIDTHS = (8, 16, 32)
 
 
-def narrow(side: int) -> Iterator[Tiling]:
-    """For a result with one short side. Memory is the limit, so blocks are small, and two fit a multiprocessor."""
-    for width in [width for width in _NARROW_WIDTHS if width >= side][:1]:
-        yield from (Tiling(64, width, 1, cluster_k=blocks, residents=2) for blocks in (1, 2, 4, 8))
+def narrow(job: Job) -> list[Tiling]:
+    """For a result with few columns, with ever larger clusters. Memory is the limit, so blocks are small."""
+    widths = [width for width in _NARROW_WIDTHS if width >= job.problem.n * len(job.problem.bs)]
+    return [Tiling(64, width, 1, cluster_k=blocks, residents=2) for width in widths[:1] for blocks in (1, 2, 4, 8)]
+
+
+def fullest(tilings: list[Tiling], job: Job, target: GpuTarget) -> list[Tiling]:
+    """Of the narrow ones, that with the most blocks that have a multiprocessor and two steps each."""
+    problem = job.problem
+    tiles, steps = problem.batches * ceil_div(problem.m, 64), problem.k // job.arithmetic.depth
+    fitting = [each for each in tilings if tiles <= clusters_at_once(each, target) and 2 * each.cluster_k <= steps]
+    return fitting[-1:] or tilings[:1]
 
 
 def usual(job: Job) -> Iterator[Tiling]:
-    yield from (Tiling(64, 64, 1, cluster_k=blocks) for blocks in (1, 2, 4))
-    yield from (Tiling(64, 64, 1, cluster_m=2), Tiling(64, 96, 1), Tiling(64, 128, 1), Tiling(64, 128, 1, cluster_m=2))
+    # Two rows of tiles that stream a large B from memory drift apart, and fetch it twice, unless they are paired.
+    pair = 2 if 64 < job.problem.m <= 128 and job.read_bytes > 16 << 20 else 1
+    yield from (Tiling(64, width, 1, cluster_m=pair) for width in (64, 96, 128))
+    yield Tiling(64, 128, 1, cluster_m=2)
+    yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
     if len(job.problem.bs) > 1:
         yield Tiling(64, 256, 1)
     if job.problem.n <= 64:
@@ -38,13 +52,13 @@ def usual(job: Job) -> Iterator[Tiling]:
         yield Tiling(192, 192, 3, store_slots=1)
     else:
         yield Tiling(128, 192, deferred=True)
-    yield from (Tiling(128, 224, deferred=True), Tiling(128, 256, deferred=True))
+    yield Tiling(128, 256, deferred=True)
 
 
 def unusual(job: Job) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
     yield from (Tiling(128, 144, pingpong=True), Tiling(128, 64))
-    yield from (Tiling(64, 32, 1, residents=2), Tiling(64, 128, 1, cluster_k=2), Tiling(128, 64, cluster_k=4))
+    yield from (Tiling(64, 32, 1, residents=2), Tiling(128, 64, cluster_k=4))
     for tiling in (each for each in usual(job) if each.cluster == 1):
         yield from (replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
 

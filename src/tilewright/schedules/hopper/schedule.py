@@ -25,6 +25,7 @@ _LARGEST_INDEX = 2**30
 _MOST_BATCH_AXES = 3
 _LARGEST_CLUSTER = 8
 _LOOKAHEAD = 4
+_LOW_BAND = 4
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if target.capability != 90 or arithmetic_for(problem) is None:
             yield cls(64, 64, 1)  # Its fault says why there is none.
             return
-        job, swapped = prepare(problem, False), problem.m <= problem.n and len(problem.bs) == 1
-        yield from (cls._of(each, job, swapped) for each in menu.narrow(problem.m if swapped else problem.n))
+        job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
+        yield from (cls._of(each, job, swapped) for each in menu.fullest(menu.narrow(turned), turned, target))
         yield from (cls._of(each, job) for each in menu.usual(job))
 
     @classmethod
     def rarities(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
-            job = prepare(problem, False)
-            yield from (cls._of(each, job) for each in menu.unusual(job))
-            for each in cls.candidates(problem, target):
+            job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
+            narrow = [cls._of(each, job, swapped) for each in menu.narrow(turned)]
+            yield from (*narrow, *(cls._of(each, job) for each in menu.unusual(job)))
+            for each in (*narrow, *cls.candidates(problem, target)):
                 yield replace(each, lookahead=0 if each.lookahead else _LOOKAHEAD)
 
     @classmethod
@@ -70,10 +72,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return fault
         if len(problem.batch) > _MOST_BATCH_AXES:
             return f"a tensor map has room for {_MOST_BATCH_AXES} batch axes that cannot be merged"
-        if (
-            problem.k == 0
-            or max(problem.m, problem.n, 3 * problem.k, self._tiles(problem) * self.cluster_k) > _LARGEST_INDEX
-        ):
+        blocks = self._tiles(problem) * self.cluster_k
+        if problem.k == 0 or max(problem.m, problem.n, 3 * problem.k, blocks) > _LARGEST_INDEX:
             return "K must not be empty, and M, N, 3K and the number of tiles must be at most 2^30"
         job = prepare(problem, self.swapped)
         arithmetic, signature = job.arithmetic, job.signature
@@ -111,32 +111,36 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         width = self.tile_n // len(problem.bs) * self.cluster_n
         return problem.batches * ceil_div(rows, self.tile_m * self.cluster_m) * ceil_div(columns, width)
 
-    def _blocks(self, problem: Problem, target: GpuTarget) -> int:
-        tiles, room = self._tiles(problem), clusters_at_once(self, target)
-        return (tiles if self.cluster_k > 1 else min(tiles, room)) * self.cluster
-
     def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
-        return 1 if self.cluster_k > 1 else target.multiprocessors / self._blocks(problem, target)
+        return clusters_at_once(self, target) / self._tiles(problem)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         job = prepare(problem, self.swapped)
         return seconds(self, self._tiles(problem), job, target) + job.repacking.seconds(target)
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        tiles, blocks = self._tiles(problem), self._blocks(problem, target)
-        job = prepare(problem, self.swapped)
+        tiles, job = self._tiles(problem), prepare(problem, self.swapped)
+        clusters = tiles if self.cluster_k > 1 else min(tiles, clusters_at_once(self, target))
         problem, signature, repacking = job.problem, job.signature, job.repacking
         staged = [problem.outputs[number] for number in staged_outputs(signature, self)]
-        mapped = [problem.a, *problem.bs, *staged]
-        arguments = problem.arguments() | {f"{each.name}_map": tensor_shape(each, problem.batch) for each in mapped}
-        arguments |= {"tiles": tiles, "lookahead": self.lookahead}
-        arguments |= {"band_tiles": max(1, self.band_rows // (self.tile_m * self.cluster_m))}
-        arguments |= {"last_top": _last_start(problem, problem.m, self.tile_m)}
-        arguments |= {"last_left": _last_start(problem, problem.n, self.tile_n // len(problem.bs))}
+        maps = {f"{each.name}_map": tensor_shape(each, problem.batch) for each in (problem.a, *problem.bs, *staged)}
+        # In a single round there is no cache to keep warm, and low bands let neighbouring blocks share their rows.
+        band_rows = self.band_rows if tiles > clusters else min(self.band_rows, _LOW_BAND * self.tile_m)
+        walk = {
+            "tiles": tiles,
+            "band_tiles": max(1, band_rows // (self.tile_m * self.cluster_m)),
+            "last_top": _last_start(problem, problem.m, self.tile_m),
+            "last_left": _last_start(problem, problem.n, self.tile_n // len(problem.bs)),
+            "lookahead": self.lookahead,
+        }
         tiling = Tiling(**{field.name: getattr(self, field.name) for field in fields(Tiling)})
         kernel = hopper_kernel(tiling, job.arithmetic, signature, target)
-        launches = (*repacking.launches(target), Launch(kernel, blocks, arguments))
-        return Program(problem.slots, launches, repacking.workspace_bytes)
+        launch = Launch(kernel, clusters * self.cluster, problem.arguments() | maps | walk)
+        return Program(problem.slots, (*repacking.launches(target), launch), repacking.workspace_bytes)
+
+
+def _is_better_swapped(problem: Problem) -> bool:
+    return problem.m <= problem.n and len(problem.bs) == 1
 
 
 def _last_start(problem: Problem, extent: int, tile: int) -> int:
