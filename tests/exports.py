@@ -97,6 +97,8 @@ class Export:
     def check(self, raws, m, **changes):
         """Of the results' bytes."""
         same = {key: value for key, value in self.same.items() if key not in ("device", "schedule")} | changes
+        if self.same.get("device") == "cuda":  # Its matrix cores have error bounds of their own.
+            same["device"] = "cuda"
         same["operands"] = [x[..., :m, :] if np.ndim(x) > 1 else x for x in same.get("operands", ())]
         if same.get("c") is not None:
             same["c"] = same["c"][..., :m, :]

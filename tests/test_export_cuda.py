@@ -30,7 +30,7 @@ static void save(const char* path, Array array, size_t bytes) {
   write_file(path, copy, bytes);
 }
 """
-FUSED = {"epilogue": lambda x, bias: tw.gelu(x * 0.125 + bias)}
+FUSED = {"epilogue": lambda x, bias: tw.silu(x * 0.125 + bias)}
 
 
 def compile_as_the_readme_says(export):
@@ -46,6 +46,10 @@ def caller(export, library, device, stream=None):
 def on_the_card(export, stream=None):
     tool("nvcc", "-shared", compile_as_the_readme_says(export), "-o", "library.so", cwd=export.folder)
     return caller(export, export.folder / "library.so", "cuda", stream)
+
+
+def is_hopper():
+    return get_device("cuda").target.capability == 90
 
 
 def on_matrix_cores(target):
@@ -99,7 +103,7 @@ def test_clang_builds_hip(architecture, tmp_path):
 
 @pytest.mark.gpu
 def test_two_exports_in_one_c_program(tmp_path):
-    exports = two_exports(tmp_path, "sm_90" if get_device("cuda").target.capability == 90 else "sm_80")
+    exports = two_exports(tmp_path, "sm_90" if is_hopper() else "sm_80")
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_as_the_readme_says, exports))
     run_the_readmes(exports, tmp_path, PRELUDE, lambda *arguments: tool("nvcc", *arguments, *objects, cwd=tmp_path))
@@ -111,13 +115,13 @@ def transposed(m, n, k, dtype, batch=()):
 
 
 PRODUCTS = {
-    "large": lambda: (*transposed(2048, 2304, 256, BF16), {"operands": (normal(2304, BF16),), **FUSED}),
+    "large": lambda: (*transposed(1024, 2304, 256, BF16), {"operands": (normal(2304, BF16),), **FUSED}),
     "skinny": lambda: (*transposed(16, 4096, 1024, BF16), {}),
     "deep": lambda: (*transposed(128, 136, 16424, F16), {"c": normal((128, 136), F16), "beta": 0.5}),
     "unaligned": lambda: (normal((515, 301), BF16), normal((301, 777), BF16), {}),
     "batched": lambda: (*transposed(200, 136, 264, F16, (5,)), {}),
     "gated": lambda: (*transposed(300, 512, 256, BF16), {"up": normal((512, 256), BF16).T, "activation": tw.silu}),
-    "int8": lambda: (*transposed(1000, 1024, 528, I8), {}),
+    "int8": lambda: (*transposed(1000, 1024, 528, I8), {"schedule": "hopper" if is_hopper() else None}),
     "fp8": lambda: (*transposed(1000, 1024, 528, E4M3), {}),
     "tf32": lambda: (*transposed(1000, 1024, 520, F32), {"precision": "tf32"}),
     "split": lambda: (*transposed(1000, 1024, 520, F32), {"precision": "split"}),

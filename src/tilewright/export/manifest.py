@@ -133,7 +133,7 @@ def _parameter(parameter: ir.Parameter) -> Json:
         case ir.Buffer():
             return {"kind": "array", "dtype": parameter.dtype.name, "written": parameter.writable}
         case ir.TensorMap():
-            dtype = "tf32" if getattr(parameter, "rounds_to_tf32", False) else parameter.dtype.name
+            dtype = "tf32" if parameter.rounds_to_tf32 else parameter.dtype.name
             return {"kind": "tensor_map", "dtype": dtype, "box": [*parameter.box]}
 
 
