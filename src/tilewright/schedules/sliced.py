@@ -13,6 +13,8 @@ from tilewright.target import GpuTarget
 
 _SHALLOWEST = 256
 _MOST_SLICES = 512
+_MARGIN = 1.05
+"""Where it is a near thing, a single launch with no workspace should win."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Sliced(Schedule[GpuTarget]):
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         cut = in_equal_slices(problem, self.slices)
-        return sum(self.inner.cost(part, target) for part in cut.parts) + combine_seconds(cut, target)
+        return _MARGIN * (sum(self.inner.cost(part, target) for part in cut.parts) + combine_seconds(cut, target))
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
         cut = in_equal_slices(problem, self.slices)

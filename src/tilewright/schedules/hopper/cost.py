@@ -23,31 +23,31 @@ _HERTZ = 1.83e9
 _RESULTS_PER_CYCLE = 32
 """A step of any type takes the matrix cores a cycle for this many results."""
 
-_LAUNCH, _SECOND_RESIDENT_SAVES = 3100, 250
-_NEXT_TILE = 130
-_EXCHANGE, _EXCHANGE_PER_RESULT = 590, 0.22
+_LAUNCH, _SECOND_RESIDENT_SAVES = 2700, 140
+_NEXT_TILE = 100
+_EXCHANGE, _EXCHANGE_PER_RESULT = 290, 0.23
 
 # A step
-_LATENCY = 1300
-_LINE, _LINE_PAST_EDGE, _MULTICAST = 1.1, 4.1, 65
+_LATENCY = 1200
+_LINE, _LINE_PAST_EDGE, _MULTICAST = 1.1, 6.5, 49
 """For a block's own copy engine."""
 _LINE_OF_ALL = 1.9
 """For the way from the level-2 cache, when every multiprocessor asks for as much."""
 _STRADDLING = 0.76
 """The extra cost of a row that lies across two lines."""
-_PROMOTION, _LONE_PROMOTION = 0.11, 0.89
+_PROMOTION, _LONE_PROMOTION = 0.072, 0.49
 """The extra cost of adding each step in f32, with a second consumer to hide it and without."""
-_THROTTLE = 0.12
+_THROTTLE = 0.13
 
 # For each 16 bits of the result
-_STORE_BY_TMA, _STORE_BY_LANES, _STORE_DIRECT = 0.039, 0.078, 0.095
-_DEFERRED_SHARE = 0.41
+_STORE_BY_TMA, _STORE_BY_LANES, _STORE_DIRECT = 0.039, 0.085, 0.12
+_DEFERRED_SHARE = 0.4
 
 # A whole kernel
-_MEMORY_SHARE, _REREAD, _WRITE_WEIGHT = 0.95, 0.1, 1.1
-_MEMORY_POWER = 2.4
-"""Memory and arithmetic overlap less well than the resources of a step."""
-_LONG_KERNEL, _ENERGY_SHARE, _ENERGY_OF_LINE = 140_000, 0.27, 17
+_MEMORY_SHARE, _REREAD, _WRITE_WEIGHT = 0.92, 0.026, 1.1
+_RAMP = 2700
+"""The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
+_LONG_KERNEL, _ENERGY_SHARE, _ENERGY_OF_LINE = 64000, 0.32, 10
 
 
 def peak_rate(problem: Problem, target: GpuTarget) -> float:
@@ -70,7 +70,9 @@ def seconds(tiling: Tiling, tiles: int, job: Job, target: GpuTarget) -> float:
     energy = busy * (1 + _ENERGY_OF_LINE * (1 / tiling.tile_m + 1 / tiling.tile_n))
     working *= energy ** (_ENERGY_SHARE * working / (working + _LONG_KERNEL))
     start = _LAUNCH - _SECOND_RESIDENT_SAVES * (tiling.residents > 1)
-    return (start + slowest(working, _memory(tiling, job, target), power=_MEMORY_POWER) + last) / _HERTZ
+    memory = _memory(tiling, job, target)
+    ramp = _RAMP / (1 + _RAMP / min(working, memory))
+    return (start + slowest(working, memory) + ramp + last) / _HERTZ
 
 
 def _memory(tiling: Tiling, job: Job, target: GpuTarget) -> float:

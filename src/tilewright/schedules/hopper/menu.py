@@ -48,7 +48,7 @@ def usual(job: Job) -> Iterator[Tiling]:
         Tiling(192, 128, 3),
     )
     if _has_lean_epilogue(job.problem):
-        yield from (Tiling(128, 160, pingpong=True), Tiling(128, 192, pingpong=True))
+        yield from (Tiling(128, width, pingpong=True) for width in (144, 160, 192))
         yield Tiling(192, 192, 3, store_slots=1)
     else:
         yield Tiling(128, 192, deferred=True)
@@ -57,7 +57,7 @@ def usual(job: Job) -> Iterator[Tiling]:
 
 def unusual(job: Job) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
-    yield from (Tiling(128, 144, pingpong=True), Tiling(128, 64))
+    yield from (Tiling(128, 64))
     yield from (Tiling(64, 32, 1, residents=2), Tiling(128, 64, cluster_k=4))
     for tiling in (each for each in usual(job) if each.cluster == 1):
         yield from (replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))

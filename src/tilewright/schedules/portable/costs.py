@@ -7,16 +7,17 @@ from tilewright.writer.values import ceil_div
 
 _CYCLES_PER_SECOND = 1.5e9
 _LAUNCH_SECONDS = 2e-6
-_MEMORY_SHARE = 0.85
+_MEMORY_SHARE = 0.75
+_SHARPNESS = 5.5
 _LANES = {"discrete": 128, "integrated": 64, "mobile": 32, "cpu": 8}
 _RESIDENT_THREADS = 512
 _ROUND_TRIP_CYCLES = 500
 _BYTES_PER_CYCLE = 20
 
 
-def slowest(*times: float, power: float = 5.5) -> float:
+def slowest(*times: float) -> float:
     """A soft maximum: resources that are all nearly saturated delay each other."""
-    return float(sum([time**power for time in times]) ** (1 / power))
+    return float(sum([time**_SHARPNESS for time in times]) ** (1 / _SHARPNESS))
 
 
 def peak_rate(problem: Problem, target: GpuTarget) -> float:
