@@ -1,6 +1,8 @@
 """Each kind of array goes in, and the result is of `a`'s kind."""
 
 import gc
+import importlib
+import sys
 import weakref
 
 import numpy as np
@@ -234,3 +236,12 @@ def test_numpy_shares_a_host_array():
     x = tw.to_device(integers((3, 5)), "cpu")
     assert np.shares_memory(np.from_dlpack(x), np.asarray(x))
     assert not np.shares_memory(np.array(x), np.asarray(x))
+
+
+@pytest.mark.parametrize("library", ["torch", "dask.array"])
+def test_a_layer_whose_library_is_missing_says_what_to_install(library, monkeypatch):
+    extra = library.partition(".")[0]
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, f"tilewright.{extra}", raising=False)
+    with pytest.raises(tw.UnavailableError, match=rf"\[{extra}\]"):
+        importlib.import_module(f"tilewright.{extra}")
