@@ -55,13 +55,13 @@ class Packed(CpuSchedule):
 
     @classmethod
     def candidates(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        usual, *_ = _microkernels(target)
+        usual, *_ = _microkernels(problem, target)
         yield from (cls(*usual, _USUAL_BLOCK_K, slices=slices) for slices in slice_counts(problem, target))
         yield from (cls(*usual, block_k) for block_k in (128, 64) if block_k < problem.k)
 
     @classmethod
     def rarities(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
-        usual, *others = _microkernels(target)
+        usual, *others = _microkernels(problem, target)
         if problem.k > _USUAL_BLOCK_K:
             yield cls(*usual, DEEPEST_BLOCK)
         yield from (cls(*other, _USUAL_BLOCK_K) for other in others)
@@ -94,11 +94,11 @@ class Packed(CpuSchedule):
         return _tasks(replace(self, slices=1), problem, target)
 
 
-def _microkernels(target: CpuTarget) -> list[tuple[int, int]]:
+def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
     """Rows and vectors that fill three quarters of the registers with sums, the usual winner first."""
     if target.vector_registers < 32:
         return [(6, 2), (4, 3)]
-    return [(12, 2), (8, 3), (6, 4)] if target.vector_bytes == 64 else [(6, 4), (8, 3), (12, 2)]
+    return [(12, 2), (8, 3), (6, 4)] if Arithmetic.of(problem, target).lanes >= 16 else [(6, 4), (8, 3), (12, 2)]
 
 
 @lru_cache(32)

@@ -32,6 +32,8 @@ PARTIAL_SUM_BYTES = 2 << 20
 PACKED_B_BYTES = 512 << 10
 DEEPEST_BLOCK = 512
 DEPTH_GRAIN = 16
+_BAND = 16
+"""Tasks go this far down before across. Threads that touch one page of a new result at once each clear a copy of it."""
 _STRIDE = 16
 """The microkernel takes this many words of K between looks ahead."""
 
@@ -86,11 +88,10 @@ class _PackedWriter:
         tasks, tasks_each = w.scalar("tasks", I64), w.scalar("tasks_each", I64)
         end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
         with w.loop("task", w.block_id * tasks_each, end) as task:
-            origin = gemm.locate(task, self.task_rows, self.task_columns)
-            next_task = _Place(
-                *gemm.locate(task + 1, self.task_rows, self.task_columns),
-                select(task + 1 < end, constant(0, I64), gemm.k),
+            origin, next_origin = (
+                gemm.locate(each, self.task_rows, self.task_columns, _BAND) for each in (task, task + 1)
             )
+            next_task = _Place(*next_origin, select(task + 1 < end, constant(0, I64), gemm.k))
             # An empty K still makes one pass, which stores the epilogue of zero.
             with w.loop("block", 0, maximum(gemm.k, 1), self.block_k) as k:
                 last = w.let("last", k + self.block_k >= gemm.k)

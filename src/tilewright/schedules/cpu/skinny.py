@@ -91,7 +91,7 @@ class Skinny(CpuSchedule):
         per_task = TASK_CYCLES + rows * k / arithmetic.group / arithmetic.lanes * PACK_CYCLES[problem.a.contiguous_axis]
         if dots:
             band, blocks = min(self.rows, BAND), ceil_div(k, block_depth(self.rows, arithmetic) * arithmetic.group)
-            multiply = ceil_div(rows, band) * band * (multiply + blocks * _FOLD_CYCLES)
+            multiply = ceil_div(rows, band) * band * (multiply + blocks * _FOLD_CYCLES) * (1 if rows <= 48 else 1.15)
             fetch += piece_cycles(b, _PIECE_CYCLES) / 2
         else:
             # The sums are read and written for every patch, which costs most when they are many or it is narrow.
