@@ -27,10 +27,14 @@ def fullest(tilings: list[Tiling], job: Job, target: GpuTarget) -> list[Tiling]:
     return fitting[-1:] or tilings[:1]
 
 
-def usual(job: Job) -> Iterator[Tiling]:
-    # Two rows of tiles that stream a large B from memory drift apart, and fetch it twice, unless they are paired.
-    pair = 2 if 64 < job.problem.m <= 128 and job.read_bytes > 16 << 20 else 1
-    yield from (Tiling(64, width, 1, cluster_m=pair) for width in (64, 96, 128))
+def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
+    if 64 < job.problem.m <= 128 and job.read_bytes > 16 << 20:
+        # Two rows of tiles stream a large B. Unpaired they would drift apart and fetch it twice, and the more
+        # blocks there are, the more of it is in flight.
+        pairs, columns = target.multiprocessors // 2, job.problem.n * len(job.problem.bs)
+        yield from [Tiling(64, width, 1, cluster_m=2) for width in (64, 96) if columns <= pairs * width][:1]
+    else:
+        yield from (Tiling(64, width, 1) for width in (64, 96, 128))
     yield Tiling(64, 128, 1, cluster_m=2)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
     if len(job.problem.bs) > 1:
@@ -55,12 +59,11 @@ def usual(job: Job) -> Iterator[Tiling]:
     yield Tiling(128, 256, deferred=True)
 
 
-def unusual(job: Job) -> Iterator[Tiling]:
+def unusual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
-    yield from (Tiling(128, 64))
-    yield from (Tiling(64, 32, 1, residents=2), Tiling(128, 64, cluster_k=4))
-    for tiling in (each for each in usual(job) if each.cluster == 1):
-        yield from (replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
+    yield from (Tiling(64, 32, 1, residents=2), Tiling(128, 64), Tiling(128, 64, cluster_k=4))
+    for tiling in (replace(each, cluster_m=1) for each in usual(job, target) if each.cluster_k == 1):
+        yield from (tiling, replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
 
 
 def _has_lean_epilogue(problem: Problem) -> bool:

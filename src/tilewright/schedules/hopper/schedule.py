@@ -46,14 +46,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return
         job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
         yield from (cls._of(each, job, swapped) for each in menu.fullest(menu.narrow(turned), turned, target))
-        yield from (cls._of(each, job) for each in menu.usual(job))
+        yield from (cls._of(each, job) for each in menu.usual(job, target))
 
     @classmethod
     def rarities(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
             job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
             narrow = [cls._of(each, job, swapped) for each in menu.narrow(turned)]
-            yield from (*narrow, *(cls._of(each, job) for each in menu.unusual(job)))
+            yield from (*narrow, *(cls._of(each, job) for each in menu.unusual(job, target)))
             for each in (*narrow, *cls.candidates(problem, target)):
                 yield replace(each, lookahead=0 if each.lookahead else _LOOKAHEAD)
 
