@@ -50,6 +50,14 @@ def test_a_small_m_is_swapped_and_fills_the_card():
     assert choice.program.launches[0].blocks >= 64
 
 
+@pytest.mark.parametrize("strides", [(1, 1), (1, 0)], ids=["sliding window", "broadcast"])
+def test_a_factor_is_not_copied_into_far_more_room_than_it_takes(strides):
+    work = linear(10**7, 64, 4096)
+    choice = choose(replace(work, a=replace(work.a, strides=strides)), H100)
+    assert choice.program.workspace_bytes <= 256 << 20
+    assert "far more than they take" in choice.refusals["hopper"]
+
+
 def test_an_unaligned_result_needs_no_copy():
     program = choose(linear(4096, 50257, 768), H100).program
     assert (len(program.launches), program.workspace_bytes) == (1, 0)

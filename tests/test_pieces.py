@@ -22,6 +22,7 @@ from support import (
 import tilewright as tw
 from tilewright.program import Slot
 from tilewright.schedules import Direct, Simt
+from tilewright.schedules.sliced import Sliced
 
 DIRECT = Direct(m0=2, n0=3, k0=1, threads_m=2, threads_n=2)
 SIMT = Simt(tile_m=8, tile_n=12, tile_k=4, thread_m=2, thread_n=4, unroll=1)
@@ -154,3 +155,14 @@ def test_k_beyond_65535(gpu, schedule):
 def test_65537_batches(gpu, schedule):
     a, b = integers((65537, 1, 1)), integers((65537, 1, 1), seed=1)
     assert_equal(tw.matmul(a, b, device=gpu, schedule=schedule), a * b)
+
+
+def test_slices_of_a_k_that_must_also_be_cut(tiny):
+    a, b = factors(3, 5, 701)
+    out = Guarded.blank((3, 5), F32, tiny)
+    run_in_pieces(a, b, out=out.array, schedule=Sliced(DIRECT, 2))
+    assert_equal(out.numpy(), product(a, b))
+
+
+def test_a_long_dot_product(gpu):
+    assert tw.matmul(np.ones(200_000, F32), np.ones(200_000, F32), device=gpu) == 200_000

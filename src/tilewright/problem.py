@@ -52,13 +52,16 @@ class Matrix:
         base = replace(self.base, offset=self.base.offset + offset)
         return replace(self, base=base, alignment=gcd(self.alignment, offset))
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether it is a copy whose lines go on in zeros up to their pitch. Only such a one states its reach."""
+        return any(self.base.reach)
+
     def reach(self, batch: tuple[int, ...]) -> tuple[int, int]:
-        """Its own bytes; or, if its base says so, more, such as the padding of a copy."""
-        return (
-            self.base.reach
-            if any(self.base.reach)
-            else span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
-        )
+        """Its own bytes, and its padding."""
+        if self.is_padded:
+            return self.base.reach
+        return span(batch + self.shape, self.batch_strides + self.strides, self.dtype.size)
 
     def distinct_bytes(self, batch: tuple[int, ...]) -> int:
         """Of its elements, counting those that are broadcast once."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import UnavailableError
@@ -10,7 +11,8 @@ from tilewright.problem import Problem
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.portable.combine import COMBINE_THREADS, combine
-from tilewright.schedules.slices import MOST_PARTIAL_BYTES, into_partials, partial_bytes
+from tilewright.schedules.sliced import Sliced
+from tilewright.schedules.slices import MOST_PARTIAL_BYTES, SLICE_GRAIN, equal_cuts, into_partials
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -124,10 +126,14 @@ class _Cutter:
 
     def _summed(self, problem: Problem) -> Program | None:
         """Each slab of K stores its own sums, and a last launch adds them. None if they need too much room."""
-        slabs, results = self._slabs(problem), problem.batches * problem.m * problem.n
-        too_large = partial_bytes(problem, len(slabs)) > min(self.reach, MOST_PARTIAL_BYTES)
+        slabs, cutter = self._slabs(problem), self
+        if isinstance(self.schedule, Sliced):  # Its slices join the slabs, so that all are added at once.
+            counts = [min(self.schedule.slices, slab.k // SLICE_GRAIN) for slab in slabs]
+            cuts = (equal_cuts(slab, count) if count > 1 else [slab] for slab, count in zip(slabs, counts, strict=True))
+            slabs, cutter = list(chain.from_iterable(cuts)), _Cutter(self.schedule.inner, self.target)
+        cut, results = into_partials(problem, slabs), problem.batches * problem.m * problem.n
+        too_large = cut.partials.reach[1] > min(self.reach, MOST_PARTIAL_BYTES)
         if results > 1 and (too_large or results > self.target.most_blocks * COMBINE_THREADS):
             return None
-        cut = into_partials(problem, slabs)
-        programs = [program for part in cut.parts for program in self.programs(part)]
+        programs = [program for part in cut.parts for program in cutter.programs(part)]
         return cut.program(problem, programs, combine(problem, cut, self.target))

@@ -23,6 +23,7 @@ from tilewright.writer.values import Value, ceil_div, join, maximum, minimum, se
 _THREADS = 256
 _LINE_BYTES = 128
 _PARTS = 3
+_ALWAYS_AFFORDABLE, _MOST_GROWTH = 256 << 20, 4
 _LARGEST_BF16 = (2 - 2.0**-BF16.fraction_bits) * 2.0**BF16.exponent_bias
 
 
@@ -43,6 +44,14 @@ class Repacking(NamedTuple):
     @property
     def copied_bytes(self) -> int:
         return sum(copy.target.base.reach[1] for copy in self.copies)
+
+    @property
+    def fault(self) -> str | None:
+        """A copy of a broadcast or overlapping factor, or of very short lines, can dwarf the factor itself."""
+        spans = (source.reach(batch) for source, _, batch in self.copies)
+        if self.copied_bytes > max(_ALWAYS_AFFORDABLE, _MOST_GROWTH * sum(end - first for first, end in spans)):
+            return f"it would first copy its factors into {self.copied_bytes:,} bytes, far more than they take now"
+        return None
 
     def seconds(self, target: GpuTarget) -> float:
         read = (source.distinct_bytes(batch) for source, _, batch in self.copies)

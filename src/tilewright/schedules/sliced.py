@@ -39,6 +39,8 @@ class Sliced(Schedule[GpuTarget]):
     def fault(self, problem: Problem, target: GpuTarget) -> str | None:
         if fault := size_fault(self, "slices"):
             return fault
+        if isinstance(self.inner, Sliced):
+            return "slices cannot be sliced again"
         if problem.k < self.slices * SLICE_GRAIN:
             return f"K is too short for {self.slices} slices"
         if partial_bytes(problem, self.slices + 1) > min(MOST_PARTIAL_BYTES, target.reach_bytes // 4):

@@ -38,6 +38,10 @@ def partial_bytes(problem: Problem, slices: int) -> int:
 
 @lru_cache(16)
 def in_equal_slices(problem: Problem, slices: int) -> Slices:
+    return into_partials(problem, equal_cuts(problem, slices))
+
+
+def equal_cuts(problem: Problem, slices: int) -> list[Problem]:
     """The slices form a new first batch axis. What little they leave over of K is one more product."""
     depth = problem.k // (slices * SLICE_GRAIN) * SLICE_GRAIN
     first = along_k(problem, 0, depth)
@@ -48,7 +52,7 @@ def in_equal_slices(problem: Problem, slices: int) -> Slices:
     ]
     stack = replace(first, a=factors[0], bs=tuple(factors[1:]), batch=(slices, *problem.batch))
     rest = problem.k - slices * depth
-    return into_partials(problem, [stack] + [along_k(problem, slices * depth, rest)] * (rest > 0))
+    return [stack] + [along_k(problem, slices * depth, rest)] * (rest > 0)
 
 
 def into_partials(problem: Problem, cuts: list[Problem]) -> Slices:

@@ -32,6 +32,10 @@ def _each_thread(team: Team) -> Iterator[Array]:
 
 def _box(team: Team, tensor: Tensor, corner: tuple[Argument, ...]) -> tuple[Array, Array]:
     """The box's elements in order, as indices of the tensor, and which of them lie inside it."""
+    if team.each(corner[0])[0, 0] * tensor.region.dtype.size % 16:
+        raise FaultError(
+            "misaligned access", team.acting, "copy a box whose rows do not start on a multiple of 16 bytes"
+        )
     indices, inside = np.zeros(1, np.int64), np.ones(1, np.bool_)
     for start, length, extent, stride in zip(corner, tensor.box, tensor.extents, tensor.strides, strict=True):
         along = (int(team.each(start)[0, 0]) + np.arange(length))[:, None]

@@ -14,7 +14,7 @@ from tilewright.schedules.hopper.config import CHUNK, Tiling
 from tilewright.schedules.hopper.feed import stage_lines
 from tilewright.schedules.hopper.job import Job
 from tilewright.schedules.hopper.room import clusters_at_once, ring_size
-from tilewright.schedules.hopper.stores import are_aligned, staged_outputs
+from tilewright.schedules.hopper.stores import are_aligned, defers, staged_outputs
 from tilewright.schedules.portable.costs import slowest
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
@@ -58,12 +58,10 @@ def peak_rate(problem: Problem, target: GpuTarget) -> float:
 
 
 def seconds(tiling: Tiling, tiles: int, job: Job, target: GpuTarget) -> float:
-    problem, arithmetic = job.problem, job.arithmetic
-    steps = ceil_div(ceil_div(problem.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs), tiling.cluster_k)
     rounds = ceil_div(tiles, clusters_at_once(tiling, target))
     # Blocks with a tile fewer leave their power and bandwidth to the rest.
     busy = tiles / rounds * tiling.cluster / target.multiprocessors
-    main_loop = steps * _step(tiling, job, target, busy)
+    main_loop = ceil_div(job.steps, tiling.cluster_k) * _step(tiling, job, target, busy)
     each, last = _tile(tiling, job, main_loop)
     working = (rounds - 1) * each + main_loop
     # A long kernel meets the power limit. Its time then follows its energy: its work, and the operands moved for it.
@@ -99,7 +97,7 @@ def _tile(tiling: Tiling, job: Job, main_loop: float) -> tuple[float, float]:
     if tiling.pingpong:
         # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
         return slowest(main_loop + computing * (0.1 if tiling.tile_n > 128 else 0.5), last), last
-    exposed = _DEFERRED_SHARE if tiling.deferred and len(staged) == 1 else 1
+    exposed = _DEFERRED_SHARE if defers(job.signature, tiling) else 1
     return main_loop + _NEXT_TILE + computing + storing * exposed, last
 
 

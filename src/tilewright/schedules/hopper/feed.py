@@ -8,7 +8,7 @@ from tilewright.ir.types import F32, I64, U16, U32
 from tilewright.isa import hopper as isa
 from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import VECTOR_BYTES, Form, Matrix
-from tilewright.program import WORKSPACE, TensorShape
+from tilewright.program import TensorShape
 from tilewright.schedules.gemm import Gemm
 from tilewright.writer.kernel import element
 from tilewright.writer.values import Index, Value, ceil_div, select
@@ -23,7 +23,7 @@ def tensor_shape(matrix: Matrix, batch: tuple[int, ...]) -> TensorShape:
     extents = [extent if stride else 1 for extent, stride in zip(batch, matrix.batch_strides, strict=True)]
     strides = [stride or VECTOR_BYTES for stride in matrix.batch_strides]
     # A repacked copy is padded with zeros, and TMA reads those faster than it makes its own.
-    length = lines.strides[ROWS] if matrix.base.name == WORKSPACE else lines.shape[COLUMNS]
+    length = lines.strides[ROWS] if matrix.is_padded else lines.shape[COLUMNS]
     base = replace(matrix.base, reach=matrix.reach(batch))
     return TensorShape(base, (length, lines.shape[ROWS], *extents), (*lines.strides[::-1], *strides))
 

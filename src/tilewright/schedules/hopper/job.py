@@ -7,6 +7,7 @@ from tilewright.layout import COLUMNS, ROWS
 from tilewright.problem import Matrix, Problem, Signature
 from tilewright.schedules.hopper.arithmetic import Arithmetic, arithmetic_for
 from tilewright.schedules.repack import Repacking, nearest_axis, plan_repacking
+from tilewright.writer.values import ceil_div
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Job:
     @property
     def problem(self) -> Problem:
         return self.repacking.problem
+
+    @property
+    def steps(self) -> int:
+        arithmetic = self.arithmetic
+        return ceil_div(self.problem.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs)
 
     @cached_property
     def signature(self) -> Signature:

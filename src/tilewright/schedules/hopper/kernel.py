@@ -19,7 +19,7 @@ from tilewright.schedules.output import Output
 from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.ring import Cursor, Ring
-from tilewright.writer.values import Value, ceil_div, constant, minimum
+from tilewright.writer.values import Value, constant, minimum
 
 
 @lru_cache(KERNELS_KEPT)
@@ -40,7 +40,7 @@ class _HopperWriter:
         self.tiles = w.scalar("tiles", I32)
         self.first_tile = w.let("first_tile", w.block_id // tiling.cluster)
         self.clusters = w.let("clusters", w.block_count // tiling.cluster)
-        all_steps = w.let("all_steps", ceil_div(gemm.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs))
+        all_steps = w.scalar("all_steps", I32)
         self.first_step = w.let("first_step", all_steps * self.rank_k // tiling.cluster_k)
         self.steps = w.let("steps", all_steps * (self.rank_k + 1) // tiling.cluster_k - self.first_step)
 
@@ -125,7 +125,7 @@ class _HopperWriter:
 
     def _depths(self, step: Value) -> list[Value]:
         """Where along K a step starts in A, and in B. The parts of a split factor take turns along K."""
-        (*_, pairs), depth, parts = self.arithmetic, self.arithmetic.depth, self.arithmetic.parts
+        pairs, depth, parts = self.arithmetic.pairs, self.arithmetic.depth, self.arithmetic.parts
         step = self.first_step + step
         if parts == 1:
             return [self.w.let("step_k", step * depth)] * 2

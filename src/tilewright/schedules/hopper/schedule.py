@@ -17,7 +17,7 @@ from tilewright.schedules.hopper.feed import tensor_shape
 from tilewright.schedules.hopper.job import Job, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.room import clusters_at_once, ring_size
-from tilewright.schedules.hopper.stores import staged_outputs
+from tilewright.schedules.hopper.stores import defers, staged_outputs
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
@@ -26,6 +26,8 @@ _MOST_BATCH_AXES = 3
 _LARGEST_CLUSTER = 8
 _LOOKAHEAD = 4
 _LOW_BAND = 4
+_BOX_GRAIN = 8
+"""The 16-bit elements in the 16 bytes on which a box must start."""
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,18 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "gated matrices that are stored [K, N] need widths that are multiples of 64"
         if problem.acc.is_integer and self.tile_n > 32 and self.tile_n % 16:
             return "for integers, tile_n must be a multiple of 16"
-        held = self.sum_registers // 2 * (self.deferred and len(staged_outputs(signature, self)) == 1)
+        held = self.sum_registers // 2 * defers(signature, self)
         if self.sum_registers + held + self.tile_n // 2 * arithmetic.promotes > self.registers[1] - 32:
             return "its sums do not fit the registers"
         if self.pingpong and arithmetic.promotes:
             return "sums that are added in f32 at each step need both consumers at once"
-        if ceil_div(problem.k, arithmetic.depth) < self.cluster_k:
+        if job.steps < self.cluster_k:
             return "K is too short to give each block of the cluster a step"
-        return "its ring would have under three stages" if ring_size(self, signature, target).stages < 3 else None
+        return (
+            "its ring would have under three stages"
+            if ring_size(self, signature, target).stages < 3
+            else job.repacking.fault
+        )
 
     def _shape_fault(self, products: int) -> str | None:
         sizes = ("tile_m", "tile_n", "consumers", "cluster_m", "cluster_n", "cluster_k", "residents", "store_slots")
@@ -128,6 +134,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         band_rows = self.band_rows if tiles > clusters else min(self.band_rows, _LOW_BAND * self.tile_m)
         walk = {
             "tiles": tiles,
+            "all_steps": job.steps,
             "band_tiles": max(1, band_rows // (self.tile_m * self.cluster_m)),
             "last_top": _last_start(problem, problem.m, self.tile_m),
             "last_left": _last_start(problem, problem.n, self.tile_n // len(problem.bs)),
@@ -144,5 +151,5 @@ def _is_better_swapped(problem: Problem) -> bool:
 
 
 def _last_start(problem: Problem, extent: int, tile: int) -> int:
-    """TMA takes four times as long over a row past the edge, so the last tile moves back to overlap its neighbour."""
-    return _LARGEST_INDEX if problem.may_be_in_place else ceil_div(max(extent - tile, 0), 8) * 8
+    """TMA is slow over rows past the edge, so the last tile moves back, as far as keeps its boxes aligned."""
+    return _LARGEST_INDEX if problem.may_be_in_place else ceil_div(max(extent - tile, 0), _BOX_GRAIN) * _BOX_GRAIN

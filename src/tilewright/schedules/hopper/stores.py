@@ -30,6 +30,11 @@ def staged_outputs(signature: Signature, tiling: Tiling) -> dict[int, Form]:
     return {number: form for number, form in forms if form.dtype in (F16, BF16) and form.contiguous_axis == COLUMNS}
 
 
+def defers(signature: Signature, tiling: Tiling) -> bool:
+    """There are registers to hold back only one result."""
+    return tiling.deferred and len(staged_outputs(signature, tiling)) == 1
+
+
 def are_aligned(forms: dict[int, Form]) -> bool:
     return all(form.vector > 1 for form in forms.values())
 
@@ -60,7 +65,7 @@ class Stores:
         self.parcels = len(self.forms) * len(strips) * len(range(0, self.width, CHUNK))
         box, mapped = (CHUNK, WARP_ROWS, *[1] * batch_rank), self.forms.values() if are_aligned(self.forms) else ()
         self.maps = {form: self.w.tensor_map(f"{form.name}_map", form.dtype, box) for form in mapped}
-        self.deferred = tiling.deferred and len(self.forms) == 1
+        self.deferred = defers(gemm.signature, tiling)
         self.staging = self.w.shared("staging", U16, staging_length(tiling) * bool(self.forms), isa.SWIZZLE_ATOM_BYTES)
 
     def enter(self, warp: Value, lane: Value) -> None:

@@ -82,7 +82,7 @@ class Mma(Tiling, Schedule[GpuTarget]):
             return "its factors, or their padded copies, stretch further than one launch can address"
         if (needed := self.stages * self._step_bytes(problem)) > target.shared_bytes:
             return f"it needs {needed:,} bytes of shared memory, and the device has {target.shared_bytes:,}"
-        return None
+        return _repacking(problem).fault
 
     def _step_bytes(self, problem: Problem) -> int:
         return (self.tile_m + self.tile_n * len(problem.bs)) * self.tile_k * problem.a.dtype.size
