@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.layout import COLUMNS, ROWS
-from tilewright.planner.choose import Choice, choose, innermost
+from tilewright.planner.choose import Choice, choose
 from tilewright.problem import Matrix, Problem
-from tilewright.program import WORKSPACE, Launch, Program, Slot
+from tilewright.program import Program
 from tilewright.schedules.base import Schedule
-from tilewright.target import GpuTarget, Target
+from tilewright.target import Target
 
 MOST_SIZES = 16384
 """How many values M may take. Each is planned in turn."""
@@ -77,21 +77,9 @@ def _rows_are_apart(matrix: Matrix) -> bool:
 
 
 def _choose(problem: Problem, target: Target, kept: Schedule[Any] | None, wanted: object) -> Choice:
-    choice = _first_that_runs(problem, target, kept, wanted)
-    if isinstance(target, GpuTarget) and target.api == "webgpu" and any(map(_shares_a_buffer, choice.program.launches)):
-        # Slices within slabs of K would be added from the workspace into the workspace, which WebGPU forbids.
-        return choose(problem, target, innermost(choice.ranking[0][1]))
-    return choice
-
-
-def _first_that_runs(problem: Problem, target: Target, *preferences: object) -> Choice:
-    """If none does, any schedule will do."""
-    for preference in filter(None, preferences):
-        with contextlib.suppress(ValueError):
-            return choose(problem, target, preference)
+    """By the first of these that can run it: the schedule so far, the one asked for, or any."""
+    for preference in (kept, wanted):
+        if preference is not None:
+            with contextlib.suppress(ValueError):
+                return choose(problem, target, preference)
     return choose(problem, target)
-
-
-def _shares_a_buffer(launch: Launch) -> bool:
-    given = [launch.arguments[each.name] for each in launch.kernel.parameters]
-    return sum(isinstance(each, Slot) and each.name == WORKSPACE for each in given) > 1
