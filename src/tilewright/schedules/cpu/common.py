@@ -80,7 +80,7 @@ class Tasks(NamedTuple):
     def of(rows: int, columns: int, run: int, blocks: int, threads: int, cycles_each: float) -> "Tasks":
         # Among many threads some are always slowed, and the rest end by waiting for them. Small blocks shorten that.
         threads = min(threads, blocks)
-        rounds, straggling = ceil_div(blocks, threads), min(0.75, max(0, threads - 2) / 16)
+        rounds, straggling = ceil_div(blocks, threads), min(0.75, (threads - 1) / 16)
         return Tasks(launch_cycles(threads) + (rounds + straggling) * cycles_each, rows, columns, run, blocks, threads)
 
 
