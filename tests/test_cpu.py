@@ -33,6 +33,7 @@ from support import (
 import tilewright as tw
 from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.runtimes.cpu.host import host_target
+from tilewright.runtimes.registry import get_device
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny
 from tilewright.target import CpuTarget
@@ -219,3 +220,18 @@ def test_the_thread_setting(monkeypatch):
         monkeypatch.setenv("TILEWRIGHT_THREADS", text)
         with pytest.raises(ValueError, match=f"TILEWRIGHT_THREADS .*'{text}'"):
             CpuDevice()
+
+
+@pytest.mark.parametrize("down", [15, 16, 17, 32])
+def test_looking_ahead_from_the_last_task_of_a_whole_band(down):
+    """There is no task after the last, and placing one would divide by zero."""
+    a, b = factors(6 * down, 16, 8)
+    plan, device = tw.plan(a, b, schedule=Packed(6, 2, 256)), get_device("cpu")
+    (launch,) = plan._choice.program.launches
+    tasks = {"task_rows": 6, "task_columns": 64, "tasks": down, "tasks_each": 1}
+    program = replace(
+        plan._choice.program, launches=(replace(launch, blocks=down, arguments=launch.arguments | tasks),)
+    )
+    result = np.empty((6 * down, 16), F32)
+    device.load(program)((a.ctypes.data, b.ctypes.data, result.ctypes.data), 0)()
+    assert_equal(result, product(a, b))

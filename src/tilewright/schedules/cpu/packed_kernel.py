@@ -89,7 +89,8 @@ class _PackedWriter:
         end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
         with w.loop("task", w.block_id * tasks_each, end) as task:
             origin, next_origin = (
-                gemm.locate(each, self.task_rows, self.task_columns, _BAND) for each in (task, task + 1)
+                gemm.locate(each, self.task_rows, self.task_columns, _BAND)
+                for each in (task, minimum(task + 1, end - 1))
             )
             next_task = _Place(*next_origin, select(task + 1 < end, constant(0, I64), gemm.k))
             # An empty K still makes one pass, which stores the epilogue of zero.
