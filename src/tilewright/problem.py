@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from typing import Literal, TypeAlias
 
 from tilewright.epilogue.formula import Epilogue
 from tilewright.ir.types import DType
 from tilewright.layout import COLUMNS, ROWS, span
 from tilewright.program import LaunchArgument, Slot
 
+Axis: TypeAlias = Literal["m", "n", "k"] | int
+"""A number is a batch axis."""
 VECTOR_BYTES = 16
 """The widest access that needs alignment, so the most alignment worth knowing of."""
 
@@ -171,6 +174,27 @@ class Problem:
     @property
     def distinct_bytes(self) -> int:
         return sum(each.distinct_bytes(self.batch) for each in self.matrices)
+
+    @property
+    def matrix_axes(self) -> list[tuple[Axis, Axis]]:
+        """What the rows and the columns of each of `self.matrices` run along."""
+        results: list[tuple[Axis, Axis]] = [("m", "n")] * (len(self.operands) + len(self.outputs))
+        factors: list[tuple[Axis, Axis]] = [("k", "n")] * len(self.bs)
+        return [("m", "k"), *factors, *results]
+
+    def part(self, axis: Axis, start: int, length: int) -> Problem:
+        matrices = []
+        for matrix, axes in zip(self.matrices, self.matrix_axes, strict=True):
+            if isinstance(axis, int):
+                matrix = matrix.moved(start * matrix.batch_strides[axis])
+            elif axis in axes:
+                rows, columns = (
+                    length if own == axis else extent for own, extent in zip(axes, matrix.shape, strict=True)
+                )
+                matrix = replace(matrix.moved(start * matrix.strides[axes.index(axis)]), shape=(rows, columns))
+            matrices.append(matrix)
+        batch = tuple(length if place == axis else extent for place, extent in enumerate(self.batch))
+        return replace(self.with_matrices(matrices), batch=batch)
 
     def with_matrices(self, matrices: list[Matrix]) -> Problem:
         """A copy with each of `self.matrices` replaced."""

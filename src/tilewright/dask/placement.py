@@ -13,7 +13,7 @@ from tilewright.arrays.lookup import view_of
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.runtimes.cpu.host import host_target
-from tilewright.runtimes.registry import _parse
+from tilewright.runtimes.registry import parse_name
 
 
 def device_name(device: Any) -> str | None:
@@ -21,7 +21,7 @@ def device_name(device: Any) -> str | None:
     if device is None:
         return None
     name = device.name if isinstance(device, Device) else str(device)
-    _parse(name, "device")
+    parse_name(name, "device")
     return name
 
 

@@ -1,13 +1,12 @@
 """Cuts a product that exceeds a device's limits on bindings, grids or loops into several launches."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from tilewright.errors import UnavailableError
 from tilewright.ir.nodes import Buffer
-from tilewright.problem import Problem
+from tilewright.problem import Axis, Problem
 from tilewright.program import Launch, Program
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.portable.combine import COMBINE_THREADS, combine
@@ -16,8 +15,6 @@ from tilewright.schedules.slices import MOST_PARTIAL_BYTES, SLICE_GRAIN, equal_c
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
-_Axis: TypeAlias = Literal["m", "n", "k"] | int
-"""A number is a batch axis."""
 _BINDING_SLACK = 512
 """A binding starts at a multiple of at most 256 bytes, and ends at a multiple of 16."""
 _DEEPEST_SHARE = 0.75
@@ -38,34 +35,15 @@ def program_in_pieces(schedule: Schedule[Any], problem: Problem, target: GpuTarg
     return Program(problem.slots, launches, max(program.workspace_bytes for program in programs))
 
 
-def _extent(problem: Problem, axis: _Axis) -> int:
+def _extent(problem: Problem, axis: Axis) -> int:
     return problem.batch[axis] if isinstance(axis, int) else int(getattr(problem, axis))
 
 
-def _matrix_axes(problem: Problem) -> list[tuple[_Axis, _Axis]]:
-    results: list[tuple[_Axis, _Axis]] = [("m", "n")] * (len(problem.operands) + len(problem.outputs))
-    factors: list[tuple[_Axis, _Axis]] = [("k", "n")] * len(problem.bs)
-    return [("m", "k"), *factors, *results]
-
-
-def _part(problem: Problem, axis: _Axis, start: int, length: int) -> Problem:
-    matrices = []
-    for matrix, axes in zip(problem.matrices, _matrix_axes(problem), strict=True):
-        if isinstance(axis, int):
-            matrix = matrix.moved(start * matrix.batch_strides[axis])
-        elif axis in axes:
-            rows, columns = (length if own == axis else extent for own, extent in zip(axes, matrix.shape, strict=True))
-            matrix = replace(matrix.moved(start * matrix.strides[axes.index(axis)]), shape=(rows, columns))
-        matrices.append(matrix)
-    batch = tuple(length if place == axis else extent for place, extent in enumerate(problem.batch))
-    return replace(problem.with_matrices(matrices), batch=batch)
-
-
-def _halves(problem: Problem, axis: _Axis) -> tuple[Problem, Problem]:
+def _halves(problem: Problem, axis: Axis) -> tuple[Problem, Problem]:
     extent = _extent(problem, axis)
     grain = next(grain for grain in _GRAINS if extent >= 2 * grain)
     middle = ceil_div(extent, 2 * grain) * grain
-    return _part(problem, axis, 0, middle), _part(problem, axis, middle, extent - middle)
+    return problem.part(axis, 0, middle), problem.part(axis, middle, extent - middle)
 
 
 class _Cutter:
@@ -94,17 +72,17 @@ class _Cutter:
     def _fits_grid(self, launch: Launch) -> bool:
         return launch.blocks <= self.target.most_blocks and launch.layers <= self.target.most_layers
 
-    def _reaches(self, problem: Problem) -> Iterator[dict[_Axis, int]]:
+    def _reaches(self, problem: Problem) -> Iterator[dict[Axis, int]]:
         """For each matrix, the bytes that it stretches along each axis."""
-        for matrix, axes in zip(problem.matrices, _matrix_axes(problem), strict=True):
-            strides: list[tuple[_Axis, int]] = [
+        for matrix, axes in zip(problem.matrices, problem.matrix_axes, strict=True):
+            strides: list[tuple[Axis, int]] = [
                 *enumerate(matrix.batch_strides),
                 *zip(axes, matrix.strides, strict=True),
             ]
             if 0 not in matrix.shape:
                 yield {axis: abs(stride) * (_extent(problem, axis) - 1) * matrix.dtype.size for axis, stride in strides}
 
-    def _axis_to_cut(self, problem: Problem) -> _Axis | None:
+    def _axis_to_cut(self, problem: Problem) -> Axis | None:
         """The longest way through a matrix that is out of reach. K comes last, as it needs a workspace."""
         too_deep = problem.k > self.target.longest_k
         for reaches in self._reaches(problem):

@@ -29,7 +29,7 @@ def get_device(name: object, argument: str = "device") -> Device:
         return _callers_own(name, "opencl" if library == "pyopencl" else "webgpu")
     text = str(name)
     if text not in _opened:
-        runtime, index = _parse(text, argument)
+        runtime, index = parse_name(text, argument)
         full_name = f"{runtime}:{index}"
         with _lock:
             if full_name not in _opened:
@@ -38,7 +38,7 @@ def get_device(name: object, argument: str = "device") -> Device:
     return _opened[text]
 
 
-def _parse(text: str, argument: str) -> tuple[str, int | str]:
+def parse_name(text: str, argument: str) -> tuple[str, int | str]:
     if text.partition(":")[0] == "emulator":
         return "emulator", architecture(text.partition(":")[2], f"{argument}: emulator:ARCH")
     if not (parts := re.fullmatch(rf"({'|'.join(_MODULES)})(?::([0-9]{{1,4}}))?", text)):

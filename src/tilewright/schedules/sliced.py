@@ -8,7 +8,7 @@ from tilewright.problem import Problem
 from tilewright.program import Program
 from tilewright.schedules.base import Schedule, size_fault
 from tilewright.schedules.portable.combine import combine, combine_seconds
-from tilewright.schedules.slices import MOST_PARTIAL_BYTES, SLICE_GRAIN, in_equal_slices, partial_bytes
+from tilewright.schedules.slices import MOST_PARTIAL_BYTES, SLICE_GRAIN, in_equal_slices, slicing_fault
 from tilewright.target import GpuTarget
 
 _SHALLOWEST = 256
@@ -41,10 +41,8 @@ class Sliced(Schedule[GpuTarget]):
             return fault
         if isinstance(self.inner, Sliced):
             return "slices cannot be sliced again"
-        if problem.k < self.slices * SLICE_GRAIN:
-            return f"K is too short for {self.slices} slices"
-        if partial_bytes(problem, self.slices + 1) > min(MOST_PARTIAL_BYTES, target.reach_bytes // 4):
-            return "its partial sums would take too much room"
+        if fault := slicing_fault(problem, self.slices, min(MOST_PARTIAL_BYTES, target.reach_bytes // 4)):
+            return fault
         faults = (self.inner.fault(part, target) for part in in_equal_slices(problem, self.slices).parts)
         return next(filter(None, faults), None)
 

@@ -32,8 +32,15 @@ class Slices(NamedTuple):
         return Program(problem.slots, (*launches, combination), workspace)
 
 
-def partial_bytes(problem: Problem, slices: int) -> int:
+def _partial_bytes(problem: Problem, slices: int) -> int:
     return len(problem.bs) * slices * problem.batches * problem.m * problem.n * sum_type(problem.acc).size
+
+
+def slicing_fault(problem: Problem, slices: int, room: int) -> str | None:
+    """Why it cannot be cut into that many equal slices, with `room` bytes for their sums."""
+    if problem.k < slices * SLICE_GRAIN:
+        return f"K is too short for {slices} slices"
+    return "its partial sums would take too much room" if _partial_bytes(problem, slices + 1) > room else None
 
 
 @lru_cache(16)
@@ -44,7 +51,7 @@ def in_equal_slices(problem: Problem, slices: int) -> Slices:
 def equal_cuts(problem: Problem, slices: int) -> list[Problem]:
     """The slices form a new first batch axis. What little they leave over of K is one more product."""
     depth = problem.k // (slices * SLICE_GRAIN) * SLICE_GRAIN
-    first = along_k(problem, 0, depth)
+    first = problem.part("k", 0, depth)
     steps = [depth * first.a.strides[COLUMNS], *(depth * b.strides[ROWS] for b in first.bs)]
     factors = [
         replace(factor, batch_strides=(step, *factor.batch_strides))
@@ -52,14 +59,14 @@ def equal_cuts(problem: Problem, slices: int) -> list[Problem]:
     ]
     stack = replace(first, a=factors[0], bs=tuple(factors[1:]), batch=(slices, *problem.batch))
     rest = problem.k - slices * depth
-    return [stack] + [along_k(problem, slices * depth, rest)] * (rest > 0)
+    return [stack] + [problem.part("k", slices * depth, rest)] * (rest > 0)
 
 
 def into_partials(problem: Problem, cuts: list[Problem]) -> Slices:
     """Each of `cuts` is one slice of `problem`, or a stack of them along an extra batch axis."""
     acc, results = sum_type(problem.acc), problem.batches * problem.m * problem.n
     count = sum(cut.batches for cut in cuts) // problem.batches
-    partials = Slot(WORKSPACE, problem.workspace_taken, reach=(0, partial_bytes(problem, count)))
+    partials = Slot(WORKSPACE, problem.workspace_taken, reach=(0, _partial_bytes(problem, count)))
     end = -(-(partials.offset + partials.reach[1]) // _ALIGNMENT) * _ALIGNMENT
     plain, parts, done = Epilogue.typed(PLAIN, acc, (), (acc,)), [], 0
     for product in range(len(problem.bs)):
@@ -71,9 +78,3 @@ def into_partials(problem: Problem, cuts: list[Problem]) -> Slices:
             parts.append(replace(cut, bs=(b,), operands=(), outputs=outputs, epilogue=plain, workspace_taken=end))
             done += cut.batches // problem.batches * results
     return Slices(parts, partials, count, end)
-
-
-def along_k(problem: Problem, start: int, depth: int) -> Problem:
-    a = replace(problem.a.moved(start * problem.a.strides[COLUMNS]), shape=(problem.m, depth))
-    bs = tuple(replace(b.moved(start * b.strides[ROWS]), shape=(depth, problem.n)) for b in problem.bs)
-    return replace(problem, a=a, bs=bs)

@@ -9,7 +9,7 @@ from tilewright.program import Launch, Program
 from tilewright.schedules.base import MOST_BLOCKS, Schedule, size_fault
 from tilewright.schedules.cpu.combine import combine, combine_cycles
 from tilewright.schedules.cpu.common import CYCLES_PER_SECOND, Tasks
-from tilewright.schedules.slices import SLICE_GRAIN, in_equal_slices, partial_bytes
+from tilewright.schedules.slices import in_equal_slices, slicing_fault
 from tilewright.target import CpuTarget
 
 _SHALLOWEST = 64
@@ -30,10 +30,8 @@ class CpuSchedule(Schedule[CpuTarget]):
     def fault(self, problem: Problem, target: CpuTarget) -> str | None:
         if fault := size_fault(self, "slices"):
             return fault
-        if self.slices > 1 and problem.k < self.slices * SLICE_GRAIN:
-            return f"K is too short for {self.slices} slices"
-        if self.slices > 1 and partial_bytes(problem, self.slices + 1) > _MOST_PARTIAL_BYTES:
-            return "its partial sums would take too much room"
+        if self.slices > 1 and (fault := slicing_fault(problem, self.slices, _MOST_PARTIAL_BYTES)):
+            return fault
         return "it would need too many tasks" if self.tasks(problem, target).blocks > MOST_BLOCKS else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
