@@ -75,8 +75,8 @@ PORTABLE = {
 
 def test_every_hopper_tiling():
     assert_clean(problem(BF16), "hopper", thorough=True, among=lambda each: each.family == "hopper")
-    for m in (8, 16, 32):
-        assert_clean(problem(BF16, m=m), "hopper", among=lambda each: getattr(each, "swapped", False))
+    for m, gated in [(8, False), (16, False), (32, False), (32, True)]:
+        assert_clean(problem(BF16, m=m, gated=gated), "hopper", among=lambda each: getattr(each, "swapped", False))
 
 
 @pytest.mark.parametrize("case", HOPPER)

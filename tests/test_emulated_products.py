@@ -7,6 +7,7 @@ import pytest
 from kernels import HOPPER_KINDS, Altered, candidates, opencl_target, rewritten, tiny_hopper
 from support import (
     BF16,
+    E4M3,
     F16,
     F32,
     F64,
@@ -27,6 +28,7 @@ import tilewright as tw
 from tilewright.ir import nodes as ir
 from tilewright.isa.table import ARCHITECTURES
 from tilewright.runtimes.registry import get_device
+from tilewright.schedules.hopper.schedule import Hopper
 
 MATRIX_TYPES = {
     **dict.fromkeys(("sm_80", "sm_90"), (F16, BF16, F64, I8)),
@@ -60,6 +62,22 @@ def test_each_kind_of_hopper_kernel_in_place_with_batches(schedule):
     out, there = Guarded(c, tiny_hopper(), "padded"), (put(a, tiny_hopper(), "padded"), put(b, tiny_hopper()))
     tw.matmul(*there, c=out.array, out=out.array, schedule=schedule)
     assert_equal(out.numpy(), (product(a, b) + c.astype(F64)).astype(BF16))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "dtype", "layout"),
+    [
+        (Hopper(64, 32, 1, swapped=True), BF16, "columns"),
+        (Hopper(64, 16, 1, cluster_k=2, swapped=True), F16, "rows"),
+        (Hopper(128, 96, cluster_n=2, swapped=True), I8, "columns"),
+        (Hopper(128, 32, 1, swapped=True), E4M3, "offset"),
+    ],
+)
+def test_a_gated_product_with_its_operands_swapped(hopper, schedule, dtype, layout):
+    a, gate, up = *factors(21, 328, 272, dtype), integers((272, 328), dtype, seed=3)
+    out, there = Guarded.blank((21, 328), F32, hopper, "padded"), (put(each, hopper, layout) for each in (gate, up))
+    tw.gated_matmul(put(a, hopper), *there, tw.relu, out=out.array, schedule=schedule)
+    assert_equal(out.numpy(), (np.maximum(product(a, gate), 0) * product(a, up)).astype(F32))
 
 
 @pytest.mark.parametrize(("arch", "schedule"), [("sm_90", "wgmma"), *((each, "mma") for each in ARCHITECTURES)])

@@ -122,6 +122,15 @@ class Signature:
     batch_rank: int
     acc: DType
     epilogue: Epilogue
+    other_as: tuple[Form, ...] = ()
+
+    @property
+    def all_as(self) -> tuple[Form, ...]:
+        return (self.a, *self.other_as)
+
+    @property
+    def products(self) -> int:
+        return len(self.all_as) * len(self.bs)
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,16 @@ class Problem:
     """How much less than IEEE products f32 factors may be given."""
     workspace_taken: int = 0
     """The bytes at the start of the workspace that are not its own, if it is part of a larger product."""
+    other_as: tuple[Matrix, ...] = ()
+    """The transpose of a gated product has two As and one B. Only the schedule that turned it sees such a one."""
+
+    @property
+    def all_as(self) -> tuple[Matrix, ...]:
+        return (self.a, *self.other_as)
+
+    @property
+    def products(self) -> int:
+        return len(self.all_as) * len(self.bs)
 
     @property
     def m(self) -> int:
@@ -160,7 +179,7 @@ class Problem:
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        return (self.a, *self.bs, *self.operands, *self.outputs)
+        return (*self.all_as, *self.bs, *self.operands, *self.outputs)
 
     @property
     def may_be_in_place(self) -> bool:
@@ -178,9 +197,9 @@ class Problem:
     @property
     def matrix_axes(self) -> list[tuple[Axis, Axis]]:
         """What the rows and the columns of each of `self.matrices` run along."""
-        results: list[tuple[Axis, Axis]] = [("m", "n")] * (len(self.operands) + len(self.outputs))
-        factors: list[tuple[Axis, Axis]] = [("k", "n")] * len(self.bs)
-        return [("m", "k"), *factors, *results]
+        axes: list[tuple[Axis, Axis]] = [("m", "k"), ("k", "n"), ("m", "n")]
+        groups = self.all_as, self.bs, self.operands + self.outputs
+        return [pair for pair, group in zip(axes, groups, strict=True) for _ in group]
 
     def part(self, axis: Axis, start: int, length: int) -> Problem:
         matrices = []
@@ -198,15 +217,15 @@ class Problem:
 
     def with_matrices(self, matrices: list[Matrix]) -> Problem:
         """A copy with each of `self.matrices` replaced."""
-        rest = iter(matrices[1:])
-        bs, operands, outputs = (tuple(next(rest) for _ in old) for old in (self.bs, self.operands, self.outputs))
-        return replace(self, a=matrices[0], bs=bs, operands=operands, outputs=outputs)
+        rest, groups = iter(matrices), (self.all_as, self.bs, self.operands, self.outputs)
+        all_as, bs, operands, outputs = (tuple(next(rest) for _ in group) for group in groups)
+        return replace(self, a=all_as[0], other_as=all_as[1:], bs=bs, operands=operands, outputs=outputs)
 
     @property
     def transposed(self) -> Problem:
-        """The same work, seen as (b.T @ a.T).T. Only a single product has this view."""
-        (b,) = self.bs
-        return self.with_matrices([each.transposed for each in (b, self.a, *self.operands, *self.outputs)])
+        """The same work, seen as (b.T @ a.T).T."""
+        turned = self.with_matrices([each.transposed for each in self.matrices])
+        return replace(turned, a=turned.bs[0], other_as=turned.bs[1:], bs=turned.all_as)
 
     @property
     def widened(self) -> Problem:
@@ -214,9 +233,9 @@ class Problem:
         return self.transposed if self.n < self.m and len(self.bs) == 1 else self
 
     def signature(self, alignment_matters: bool) -> Signature:
-        groups = ((self.a,), self.bs, self.operands, self.outputs)
-        (a,), bs, operands, outputs = (tuple(each.form(alignment_matters) for each in group) for group in groups)
-        return Signature(a, bs, operands, outputs, len(self.batch), self.acc, self.epilogue)
+        groups = (self.all_as, self.bs, self.operands, self.outputs)
+        all_as, bs, operands, outputs = (tuple(each.form(alignment_matters) for each in group) for group in groups)
+        return Signature(all_as[0], bs, operands, outputs, len(self.batch), self.acc, self.epilogue, all_as[1:])
 
     def arguments(self) -> dict[str, LaunchArgument]:
         """The values of the parameters that every schedule's kernels share."""

@@ -88,17 +88,17 @@ class Gemm:
     def name(self, family: str, shape: str) -> str:
         """Such as hopper_bf16_nt_128x256x64. `n` is row-major, `t` column-major and `s` neither."""
         signature = self.signature
-        inputs, outputs = (signature.a, *signature.bs), signature.outputs
+        inputs, outputs = (*signature.all_as, *signature.bs), signature.outputs
         types = "_".join(dict.fromkeys(form.dtype.name for form in inputs + outputs))
         majors = "".join({COLUMNS: "n", ROWS: "t", None: "s"}[form.contiguous_axis] for form in inputs)
-        fusion = "_gated" if len(signature.bs) > 1 else "_fused" if signature.epilogue.work else ""
+        fusion = "_gated" if signature.products > 1 else "_fused" if signature.epilogue.work else ""
         return f"{family}_{types}_{majors}_{shape}{fusion}"
 
     def summary(self, method: str) -> str:
         signature = self.signature
-        products = [f"({signature.a.name} @ {b.name})" for b in signature.bs]
+        products = [f"({a.name} @ {b.name})" for a in signature.all_as for b in signature.bs]
         results = signature.epilogue.describe(products, [form.name for form in signature.operands])
         formulas = "; ".join(f"{form.name} = {text}" for form, text in zip(signature.outputs, results, strict=True))
-        forms = (signature.a, *signature.bs, *signature.operands, *signature.outputs)
+        forms = (*signature.all_as, *signature.bs, *signature.operands, *signature.outputs)
         types = ", ".join(f"{form.name} is {form.dtype}" for form in forms)
         return f"Computes {formulas}, for an m by n result over k. Sums are {self.acc}; {types}.\n{method}"

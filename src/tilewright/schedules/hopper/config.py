@@ -16,7 +16,7 @@ WARPS = 4
 class Tiling:
     tile_m: int
     tile_n: int
-    """The width of the wgmma. A gated product splits it between its two matrices."""
+    """The columns of sums. A gated product splits them between its two products."""
     consumers: int = 2
     pingpong: bool = False
     """Consumers take whole tiles in turn, so one's epilogue hides behind the other's main loop.
@@ -54,6 +54,10 @@ class Tiling:
     @property
     def sum_registers(self) -> int:
         return self.consumer_rows * self.tile_n // (WARPS * WARP)
+
+    def stage_extents(self, all_as: int) -> tuple[int, int]:
+        """A stage's rows of A, and its columns of B, which are one wgmma's. Two As lie one above the other."""
+        return self.tile_m * all_as, self.tile_n // all_as
 
     @property
     def registers(self) -> tuple[int, int]:

@@ -87,7 +87,7 @@ def _tile(tiling: Tiling, job: Job, main_loop: float) -> tuple[float, float]:
     results, staged = tiling.tile_m * tiling.tile_n, staged_outputs(job.signature, tiling)
     rate = _STORE_DIRECT if not staged else _STORE_BY_TMA if are_aligned(staged) else _STORE_BY_LANES
     computing, storing = (
-        results / len(job.problem.bs) * each
+        results / job.problem.products * each
         for each in (job.problem.epilogue.work / 80, _stored_bytes(tiling, job) / 2 * rate)
     )
     last = computing + storing
@@ -103,15 +103,16 @@ def _tile(tiling: Tiling, job: Job, main_loop: float) -> tuple[float, float]:
 
 def _step(tiling: Tiling, job: Job, target: GpuTarget, busy: float) -> float:
     """`busy` is the share of the multiprocessors that are at work."""
-    problem, width = job.problem, tiling.tile_n // len(job.problem.bs)
+    problem, width = job.problem, tiling.tile_n // job.problem.products
     # A wgmma takes as long as its arithmetic, or as reading its operands from shared memory.
-    multiplying = slowest(tiling.tile_n, 32 + tiling.tile_n / 2) * tiling.tile_m / _RESULTS_PER_CYCLE
+    rows, columns = tiling.stage_extents(len(problem.all_as))
+    multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if job.arithmetic.promotes:
         multiplying *= 1 + (_PROMOTION if tiling.consumers > 1 else _LONE_PROMOTION)
     a = _traffic(problem.a, ROWS, tiling.tile_m, tiling.cluster_n)
     b = _traffic(problem.bs[0], COLUMNS, width, tiling.cluster_m)
-    a_lines, b_lines = a.lines, b.lines * len(problem.bs)
-    own = _LINE * (a_lines + b_lines) + _LINE_PAST_EDGE * (a.empty + b.empty * len(problem.bs))
+    a_lines, b_lines = a.lines * len(problem.all_as), b.lines * len(problem.bs)
+    own = _LINE * (a_lines + b_lines) + _LINE_PAST_EDGE * (a.empty * len(problem.all_as) + b.empty * len(problem.bs))
     own += _MULTICAST * (tiling.neighbours > 1)
     # Neighbours that want the same lines are served together, multicast or not. Blocks that share out K want none.
     unshared = a_lines * (problem.n > width) + b_lines * (problem.m > tiling.tile_m) if tiling.cluster_k > 1 else 0
@@ -138,5 +139,5 @@ def _traffic(factor: Matrix, axis: int, tile: int, sharers: int) -> _Traffic:
 
 def _stored_bytes(tiling: Tiling, job: Job) -> float:
     """For each result. A narrow last chunk stores some a second time."""
-    width = tiling.tile_n // len(job.problem.bs)
+    width = tiling.tile_n // job.problem.products
     return job.result_bytes * (ceil_div(width, CHUNK) * CHUNK / width if staged_outputs(job.signature, tiling) else 1)

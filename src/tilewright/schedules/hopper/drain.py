@@ -29,7 +29,7 @@ def _registers_for(view: View) -> int:
 class Drain:
     def __init__(self, gemm: Gemm, tiling: Tiling) -> None:
         self.gemm, self.tiling = gemm, tiling
-        self.width = tiling.tile_n // len(gemm.signature.bs)
+        self.width = tiling.tile_n // gemm.signature.products
         self.strips = range(0, tiling.consumer_rows, isa.WGMMA_M)
         self.spare_registers = tiling.registers[1] - tiling.sum_registers - _WORKING_REGISTERS
         self.rolled = self.spare_registers <= 0 and not tiling.deferred and gemm.signature.epilogue.work > 0

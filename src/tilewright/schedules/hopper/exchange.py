@@ -31,7 +31,7 @@ def inbox_length(tiling: Tiling, products: int) -> int:
 class Exchange:
     def __init__(self, gemm: Gemm, tiling: Tiling) -> None:
         self.gemm, self.tiling, self.w = gemm, tiling, gemm.w
-        products = len(gemm.signature.bs)
+        products = gemm.signature.products
         self.width = tiling.tile_n // products
         self.columns = _piece_columns(self.width)
         self.quads = self.columns // 8 * products

@@ -33,7 +33,7 @@ class Job:
     @cached_property
     def read_bytes(self) -> int:
         problem = self.problem
-        return sum(each.distinct_bytes(problem.batch) for each in (problem.a, *problem.bs, *problem.operands))
+        return sum(each.distinct_bytes(problem.batch) for each in (*problem.all_as, *problem.bs, *problem.operands))
 
     @cached_property
     def result_bytes(self) -> int:
@@ -46,9 +46,10 @@ def prepare(problem: Problem, swapped: bool) -> Job:
     problem = problem.transposed if swapped else problem
     arithmetic = arithmetic_for(problem)
     assert arithmetic
-    # The matrices of a gated product share one wgmma, so they must be contiguous along the same axis.
+    # The matrices of a gated product share one stage, so they must be contiguous along the same axis.
     a, b = (nearest_axis(problem.a), nearest_axis(problem.bs[0])) if arithmetic.transposes else (COLUMNS, ROWS)
-    return Job(arithmetic, plan_repacking(problem, [a] + [b] * len(problem.bs), _suits_tma, arithmetic.parts > 1))
+    axes = [a] * len(problem.all_as) + [b] * len(problem.bs)
+    return Job(arithmetic, plan_repacking(problem, axes, _suits_tma, arithmetic.parts > 1))
 
 
 def _suits_tma(matrix: Matrix, axis: int) -> bool:

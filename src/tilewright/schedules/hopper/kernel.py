@@ -19,7 +19,7 @@ from tilewright.schedules.output import Output
 from tilewright.target import GpuTarget
 from tilewright.writer.kernel import KernelWriter
 from tilewright.writer.ring import Cursor, Ring
-from tilewright.writer.values import Value, constant, minimum
+from tilewright.writer.values import Value, constant, join, minimum
 
 
 @lru_cache(KERNELS_KEPT)
@@ -46,8 +46,11 @@ class _HopperWriter:
 
         stages, self.stage_bytes = ring_size(tiling, signature, target)
         self.drain = Drain(gemm, tiling)
-        self.a = Feed(gemm, [signature.a], COLUMNS, tiling.tile_m, tiling.cluster_n, stages, self.rank_n)
-        self.b = Feed(gemm, signature.bs, ROWS, tiling.tile_n, tiling.cluster_m, stages, self.rank_m)
+        rows, self.columns = tiling.stage_extents(len(signature.all_as))
+        self.a = Feed(gemm, signature.all_as, COLUMNS, rows, tiling.cluster_n, stages, self.rank_n)
+        self.b = Feed(gemm, signature.bs, ROWS, self.columns, tiling.cluster_m, stages, self.rank_m)
+        self.strips = [top + row for top in range(0, rows, tiling.tile_m) for row in self.drain.strips]
+        """Where each of a consumer's wgmmas starts in a stage of A."""
         self.exchange = Exchange(gemm, tiling) if tiling.cluster_k > 1 else None
         self.ring = Ring(w, stages, reading_warps=tiling.sharers * WARPS, blocks=tiling.neighbours)
 
@@ -162,13 +165,20 @@ class _HopperWriter:
 
         with w.loop("tile", first, self.tiles, stride) as tile:
             multiply = self._multiply_promoting if self.arithmetic.promotes else self._multiply
-            sums = multiply(tile, cursor, consumer)
+            sums = self._side_by_side(multiply(tile, cursor, consumer))
             if self.exchange:
                 self.exchange.deal(sums, self.rank_k, warp, self.lane)
                 self.exchange.finish(self.output, self.rank_k, warp, self.lane)
             else:
                 drain.finish(sums)
         drain.stores.leave()
+
+    def _side_by_side(self, sums: list[Value]) -> list[Value]:
+        """Two As give their sums one above the other. The epilogue takes them as two Bs would give them."""
+        strips = len(self.drain.strips)
+        if len(sums) == strips:
+            return sums
+        return [self.w.variable("both", join(sums[strip::strips])) for strip in range(strips)]
 
     def _aim_output(self, tile: Value) -> None:
         batch, row, column = self._locate(tile)
@@ -186,7 +196,7 @@ class _HopperWriter:
                 w.call(isa.NAMED_SYNC, 1 + consumer, 2 * WARPGROUP_THREADS)
 
         w.comment("Multiply. One step stays in flight while the one before it is handed back.")
-        sums = {row: w.variable("sums", Type(self.gemm.acc, tiling.tile_n // 2)) for row in self.drain.strips}
+        sums = {row: w.variable("sums", Type(self.gemm.acc, self.columns // 2)) for row in self.strips}
         self.ring.wait(cursor)
         previous = w.variable("previous", cursor.take())
         self._start_step(previous, sums, from_zero=True)
@@ -215,9 +225,9 @@ class _HopperWriter:
         return list(sums.values())
 
     def _multiply_promoting(self, tile: Value, cursor: Cursor, _consumer: Value) -> list[Value]:
-        w, lanes, stores = self.w, self.tiling.tile_n // 2, self.drain.stores
+        w, lanes, stores = self.w, self.columns // 2, self.drain.stores
         w.comment("Multiply, and add each step in f32. Meanwhile the other consumer has the matrix cores.")
-        sums = {row: w.variable("sums", constant(0, self.gemm.acc, lanes)) for row in self.drain.strips}
+        sums = {row: w.variable("sums", constant(0, self.gemm.acc, lanes)) for row in self.strips}
         with w.loop("step", 0, self.steps) as step:
             self.ring.wait(cursor)
             stage = cursor.take()
@@ -240,7 +250,7 @@ class _HopperWriter:
         w, a, b, (a_descriptor, b_descriptor) = self.w, self.a, self.b, self.descriptors
         w.call(isa.WGMMA_FENCE)
         for k in range(0, self.arithmetic.depth, isa.WGMMA_K_BYTES // self.arithmetic.size):
-            wgmma = isa.wgmma(self.tiling.tile_n, a.dtype, b.dtype, a.along_k, b.along_k, k > 0 or not from_zero)
+            wgmma = isa.wgmma(self.columns, a.dtype, b.dtype, a.along_k, b.along_k, k > 0 or not from_zero)
             for row, total in sums.items():
                 w.call(wgmma, total, a.advance(a_descriptor, stage, row, k), b.advance(b_descriptor, stage, 0, k))
         w.call(isa.WGMMA_COMMIT)

@@ -15,7 +15,7 @@ _NARROW_WIDTHS = (8, 16, 32)
 
 def narrow(job: Job) -> list[Tiling]:
     """For a result with few columns, with ever larger clusters. Memory is the limit, so blocks are small."""
-    widths = [width for width in _NARROW_WIDTHS if width >= job.problem.n * len(job.problem.bs)]
+    widths = [width * job.problem.products for width in _NARROW_WIDTHS if width >= job.problem.n]
     return [Tiling(64, width, 1, cluster_k=blocks, residents=2) for width in widths[:1] for blocks in (1, 2, 4, 8)]
 
 
@@ -30,13 +30,13 @@ def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
     if 64 < job.problem.m <= 128 and job.read_bytes > 16 << 20:
         # Two rows of tiles stream a large B. Unpaired they would drift apart and fetch it twice, and the more
         # blocks there are, the more of it is in flight.
-        pairs, columns = target.multiprocessors // 2, job.problem.n * len(job.problem.bs)
+        pairs, columns = target.multiprocessors // 2, job.problem.n * job.problem.products
         yield from [Tiling(64, width, 1, cluster_m=2) for width in (64, 96) if columns <= pairs * width][:1]
     else:
         yield from (Tiling(64, width, 1) for width in (64, 96, 128))
     yield Tiling(64, 128, 1, cluster_m=2)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
-    if len(job.problem.bs) > 1:
+    if job.problem.products > 1:
         yield Tiling(64, 256, 1)
     if job.problem.n <= 64:
         yield from (Tiling(128, 64), Tiling(128, 64, cluster_k=4))

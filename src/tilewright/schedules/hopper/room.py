@@ -29,11 +29,12 @@ def clusters_at_once(tiling: Tiling, target: GpuTarget) -> int:
 
 
 def ring_size(tiling: Tiling, signature: Signature, target: GpuTarget) -> RingSize:
-    lines = stage_lines(tiling.tile_m, signature.a.contiguous_axis == COLUMNS)
-    lines += stage_lines(tiling.tile_n, signature.bs[0].contiguous_axis == ROWS)
+    rows, columns = tiling.stage_extents(len(signature.all_as))
+    lines = stage_lines(rows, signature.a.contiguous_axis == COLUMNS)
+    lines += stage_lines(columns, signature.bs[0].contiguous_axis == ROWS)
     room = (target.shared_bytes + _DRIVER_BYTES) // tiling.residents - _DRIVER_BYTES - _BARRIER_BYTES
     if tiling.cluster_k > 1:
-        room -= 4 * inbox_length(tiling, len(signature.bs))
+        room -= 4 * inbox_length(tiling, signature.products)
     elif staged_outputs(signature, tiling):
         room -= 2 * staging_length(tiling)
     return RingSize(min(_MOST_STAGES, room // (lines * SWIZZLE_BYTES)), lines * SWIZZLE_BYTES)

@@ -46,14 +46,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if target.capability != 90 or arithmetic_for(problem) is None:
             yield cls(64, 64, 1)  # Its fault says why there is none.
             return
-        job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
+        job, turned = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from (cls._of(each, job, swapped) for each in menu.fullest(menu.narrow(turned), turned, target))
         yield from (cls._of(each, job) for each in menu.usual(job, target))
 
     @classmethod
     def rarities(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
-            job, turned = prepare(problem, False), prepare(problem, swapped := _is_better_swapped(problem))
+            job, turned = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
             narrow = [cls._of(each, job, swapped) for each in menu.narrow(turned)]
             yield from (*narrow, *(cls._of(each, job) for each in menu.unusual(job, target)))
             for each in (*narrow, *cls.candidates(problem, target)):
@@ -70,7 +70,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return f"it needs compute capability 9.0, and this device is {target.name}"
         if arithmetic_for(problem) is None:
             return "its inputs must be all f16, all bf16, fp8, 8-bit integers, or f32 with a lesser precision"
-        if fault := self._shape_fault(len(problem.bs)):
+        if fault := self._shape_fault(problem.products):
             return fault
         if len(problem.batch) > _MOST_BATCH_AXES:
             return f"a tensor map has room for {_MOST_BATCH_AXES} batch axes that cannot be merged"
@@ -79,11 +79,11 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "K must not be empty, and M, N, 3K and the number of tiles must be at most 2^30"
         job = prepare(problem, self.swapped)
         arithmetic, signature = job.arithmetic, job.signature
-        width = self.tile_n // len(problem.bs)
-        if len(problem.bs) > 1 and signature.bs[0].contiguous_axis != ROWS and width % CHUNK:
+        _, columns = self.stage_extents(len(signature.all_as))
+        if len(signature.bs) > 1 and signature.bs[0].contiguous_axis != ROWS and columns // 2 % CHUNK:
             return "gated matrices that are stored [K, N] need widths that are multiples of 64"
-        if problem.acc.is_integer and self.tile_n > 32 and self.tile_n % 16:
-            return "for integers, tile_n must be a multiple of 16"
+        if problem.acc.is_integer and columns > 32 and columns % 16:
+            return "for integers, the width of a wgmma must be a multiple of 16"
         held = self.sum_registers // 2 * defers(signature, self)
         if self.sum_registers + held + self.tile_n // 2 * arithmetic.promotes > self.registers[1] - 32:
             return "its sums do not fit the registers"
@@ -109,12 +109,12 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "tiles are at most 256 on a side, and clusters at most 8 blocks, of which 1, 2 or 4 lie side by side"
         if self.cluster_k > 1 and (self.neighbours > 1 or self.pingpong):
             return "blocks that share out K have one tile, and no neighbours"
-        return "a gated product cannot be swapped" if self.swapped and products > 1 else None
+        return None
 
     def _tiles(self, problem: Problem) -> int:
         """How many tiles there are for clusters to take."""
         rows, columns = (problem.n, problem.m) if self.swapped else (problem.m, problem.n)
-        width = self.tile_n // len(problem.bs) * self.cluster_n
+        width = self.tile_n // problem.products * self.cluster_n
         return problem.batches * ceil_div(rows, self.tile_m * self.cluster_m) * ceil_div(columns, width)
 
     def copies_at_once(self, problem: Problem, target: GpuTarget) -> float:
@@ -129,7 +129,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         clusters = tiles if self.cluster_k > 1 else min(tiles, clusters_at_once(self, target))
         problem, signature, repacking = job.problem, job.signature, job.repacking
         staged = [problem.outputs[number] for number in staged_outputs(signature, self)]
-        maps = {f"{each.name}_map": tensor_shape(each, problem.batch) for each in (problem.a, *problem.bs, *staged)}
+        maps = {
+            f"{each.name}_map": tensor_shape(each, problem.batch) for each in (*problem.all_as, *problem.bs, *staged)
+        }
         # In a single round there is no cache to keep warm, and low bands let neighbouring blocks share their rows.
         band_rows = self.band_rows if tiles > clusters else min(self.band_rows, _LOW_BAND * self.tile_m)
         walk = {
@@ -137,17 +139,13 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             "all_steps": job.steps,
             "band_tiles": max(1, band_rows // (self.tile_m * self.cluster_m)),
             "last_top": _last_start(problem, problem.m, self.tile_m),
-            "last_left": _last_start(problem, problem.n, self.tile_n // len(problem.bs)),
+            "last_left": _last_start(problem, problem.n, self.tile_n // problem.products),
             "lookahead": self.lookahead,
         }
         tiling = Tiling(**{field.name: getattr(self, field.name) for field in fields(Tiling)})
         kernel = hopper_kernel(tiling, job.arithmetic, signature, target)
         launch = Launch(kernel, clusters * self.cluster, problem.arguments() | maps | walk)
         return Program(problem.slots, (*repacking.launches(target), launch), repacking.workspace_bytes)
-
-
-def _is_better_swapped(problem: Problem) -> bool:
-    return problem.m <= problem.n and len(problem.bs) == 1
 
 
 def _last_start(problem: Problem, extent: int, tile: int) -> int:

@@ -23,7 +23,7 @@ _SLOT = WARP_ROWS * CHUNK
 
 def staged_outputs(signature: Signature, tiling: Tiling) -> dict[int, Form]:
     """The results that leave this way: rows of 16-bit floats, rounded from f32, at least a chunk wide."""
-    width = tiling.tile_n // len(signature.bs)
+    width = tiling.tile_n // signature.products
     if signature.epilogue.real is not F32 or width < CHUNK or width % SQUARE or tiling.cluster_k > 1:
         return {}
     forms = enumerate(signature.outputs)
@@ -60,7 +60,7 @@ class _Parcel(NamedTuple):
 class Stores:
     def __init__(self, gemm: Gemm, tiling: Tiling, strips: Sequence[int]) -> None:
         self.gemm, self.w, self.slots, self.strips = gemm, gemm.w, tiling.store_slots, strips
-        self.width, batch_rank = tiling.tile_n // len(gemm.signature.bs), gemm.signature.batch_rank
+        self.width, batch_rank = tiling.tile_n // gemm.signature.products, gemm.signature.batch_rank
         self.forms = staged_outputs(gemm.signature, tiling)
         self.parcels = len(self.forms) * len(strips) * len(range(0, self.width, CHUNK))
         box, mapped = (CHUNK, WARP_ROWS, *[1] * batch_rank), self.forms.values() if are_aligned(self.forms) else ()
