@@ -188,6 +188,33 @@ def test_threaded_products_after_a_fork():
 
 
 @posix_only
+@pytest.mark.parametrize("threads", [1, 3])
+def test_ctrl_c_ends_a_long_product_and_the_next_is_right(threads):
+    script = """
+        import os, signal, threading, time
+        import numpy as np, tilewright as tw
+        def small():
+            return (tw.matmul(np.ones((300, 200), "f4"), np.ones((200, 400), "f4")) == 200).all()
+        def handler(*_):
+            print(small())  # The threads are busy with the product that this interrupts.
+            raise KeyboardInterrupt
+        def press():
+            while not out[0, 0]:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+        ones = np.lib.stride_tricks.sliding_window_view(np.ones(100_000, "f4"), 4000)
+        out = np.zeros((len(ones), 4000), "f4")
+        signal.signal(signal.SIGINT, handler)
+        threading.Thread(target=press).start()
+        try:
+            tw.matmul(ones, ones[:4000], out=out)
+        except KeyboardInterrupt:
+            print(out[0, 0], out[-1, -1], small())
+    """
+    assert output_of(start_python(script, TILEWRIGHT_THREADS=threads)).split() == ["True", "4000.0", "0.0", "True"]
+
+
+@posix_only
 def test_nothing_is_read_past_the_end_of_an_array():
     script = """
         import ctypes, mmap

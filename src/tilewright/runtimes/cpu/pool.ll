@@ -7,18 +7,72 @@
 
 ; the kernel, the number of blocks, and then the kernel's arguments
 %Job = type { ptr, i64 }
-; the job, acquire(lock, microseconds, interruptible), release(lock), a lock that is always held,
-; the workers, how many are invited, and on a line of its own the next block
-%Pool = type { ptr, ptr, ptr, ptr, ptr, i64, [10 x i64], i64 }
+; the job, the workers, how many are invited, a lock that is always held, and on a line of its own the next block
+%Pool = type { ptr, ptr, i64, ptr, [12 x i64], i64 }
 ; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool, its first block
 %Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }
+; the calling thread's Python state, and the second in which it last looked for signals
+%Caller = type { ptr, i64 }
 
-define private void @relax() alwaysinline {
+declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
+declare void @PyThread_release_lock(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyErr_CheckSignals()
+declare i32 @tilewright_yield()
+declare i64 @tilewright_time(ptr)
+
+; One turn of a wait. Now and then it offers the core, which the thread that it waits for may be queueing for.
+define private void @relax(i64 %spins) alwaysinline {
+entry:
   $relax
+  %phase = and i64 %spins, 255
+  %due = icmp eq i64 %phase, 255
+  br i1 %due, label %offer, label %done
+offer:
+  call i32 @tilewright_yield()
+  br label %done
+done:
   ret void
 }
 
-define private void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch) {
+define private void @release_interpreter(ptr %caller) {
+  %thread = call ptr @PyEval_SaveThread()
+  %now = call i64 @tilewright_time(ptr null)
+  %second.field = getelementptr %Caller, ptr %caller, i32 0, i32 1
+  store ptr %thread, ptr %caller
+  store i64 %now, ptr %second.field
+  ret void
+}
+
+define private void @resume_interpreter(ptr %caller) {
+  %thread = load ptr, ptr %caller
+  call void @PyEval_RestoreThread(ptr %thread)
+  ret void
+}
+
+; Runs Python's signal handlers, once a second since the GIL may be busy. If one raises, its exception stays set.
+define private i1 @is_interrupted(ptr %caller) {
+entry:
+  %is.worker = icmp eq ptr %caller, null
+  br i1 %is.worker, label %no, label %consult
+consult:
+  %second.field = getelementptr %Caller, ptr %caller, i32 0, i32 1
+  %then = load i64, ptr %second.field
+  %now = call i64 @tilewright_time(ptr null)
+  %recent = icmp eq i64 %now, %then
+  br i1 %recent, label %no, label %look
+look:
+  call void @resume_interpreter(ptr %caller)
+  %status = call i32 @PyErr_CheckSignals()
+  call void @release_interpreter(ptr %caller)
+  %raised = icmp ne i32 %status, 0
+  ret i1 %raised
+no:
+  ret i1 false
+}
+
+define private void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch, ptr %caller) {
 entry:
   %fields = load %Job, ptr %job
   %kernel = extractvalue %Job %fields, 0
@@ -35,7 +89,13 @@ run:
   call void %kernel(ptr %arguments, ptr %scratch, i32 %block.32, i32 %blocks.32)
   %next = load atomic i64, ptr %counter monotonic, align 8  ; Looking is cheaper than claiming in vain.
   %more = icmp ult i64 %next, %blocks
-  br i1 %more, label %claim, label %done
+  br i1 %more, label %listen, label %done
+listen:
+  %interrupted = call i1 @is_interrupted(ptr %caller)
+  br i1 %interrupted, label %abandon, label %claim
+abandon:  ; The others stop too, each after its block.
+  store atomic i64 %blocks, ptr %counter monotonic, align 8
+  br label %done
 claim:
   %claimed = atomicrmw add ptr %counter, i64 1 monotonic
   br label %check
@@ -44,14 +104,14 @@ done:
 }
 
 ; One thread's share. It ends by withdrawing each invitation that was not taken up, and running its block.
-define private void @take_part(ptr %pool, i64 %first, ptr %scratch) {
+define private void @take_part(ptr %pool, i64 %first, ptr %scratch, ptr %caller) {
 entry:
-  %fields = load { ptr, ptr, ptr, ptr, ptr, i64 }, ptr %pool
-  %job = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 0
-  %workers = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 4
-  %helpers = extractvalue { ptr, ptr, ptr, ptr, ptr, i64 } %fields, 5
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
-  call void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch)
+  %fields = load { ptr, ptr, i64 }, ptr %pool
+  %job = extractvalue { ptr, ptr, i64 } %fields, 0
+  %workers = extractvalue { ptr, ptr, i64 } %fields, 1
+  %helpers = extractvalue { ptr, ptr, i64 } %fields, 2
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  call void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch, ptr %caller)
   br label %review
 review:
   %helper = phi i64 [0, %entry], [%its.block, %reviewed]
@@ -65,7 +125,7 @@ withdraw:
   %withdrawn = extractvalue { i64, i1 } %withdrawing, 1
   br i1 %withdrawn, label %stand.in, label %reviewed
 stand.in:
-  call void @work(ptr %job, i64 %its.block, ptr %counter, ptr %scratch)
+  call void @work(ptr %job, i64 %its.block, ptr %counter, ptr %scratch, ptr %caller)
   br label %reviewed
 reviewed:
   %more = icmp ult i64 %its.block, %helpers
@@ -76,22 +136,25 @@ done:
 
 ; Runs every block on the calling thread.
 define void @run_alone(ptr %job, ptr %scratch) {
+  %caller = alloca %Caller
   %counter = alloca i64
+  call void @release_interpreter(ptr %caller)
   store i64 1, ptr %counter
-  call void @work(ptr %job, i64 0, ptr %counter, ptr %scratch)
+  call void @work(ptr %job, i64 0, ptr %counter, ptr %scratch, ptr %caller)
+  call void @resume_interpreter(ptr %caller)
   ret void
 }
 
 ; Runs every block, with the help of the first `helpers` workers. One caller at a time.
 define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
 entry:
-  %helpers.field = getelementptr %Pool, ptr %pool, i32 0, i32 5
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
-  %fields = load { ptr, ptr, ptr, ptr, ptr }, ptr %pool
-  %acquire = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 1
-  %release = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 2
-  %held = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 3
-  %workers = extractvalue { ptr, ptr, ptr, ptr, ptr } %fields, 4
+  %caller = alloca %Caller
+  call void @release_interpreter(ptr %caller)
+  %helpers.field = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %fields = load { ptr, ptr, i64, ptr }, ptr %pool
+  %workers = extractvalue { ptr, ptr, i64, ptr } %fields, 1
+  %held = extractvalue { ptr, ptr, i64, ptr } %fields, 3
   store ptr %job, ptr %pool
   store i64 %helpers, ptr %helpers.field
   %threads = add i64 %helpers, 1
@@ -106,14 +169,14 @@ invite:
 wake:
   %lock.field = getelementptr %Worker, ptr %guest.state, i32 0, i32 1
   %lock = load ptr, ptr %lock.field
-  call void %release(ptr %lock)
+  call void @PyThread_release_lock(ptr %lock)
   br label %invited
 invited:
   %next.guest = add i64 %guest, 1
   %more.guests = icmp ult i64 %next.guest, %helpers
   br i1 %more.guests, label %invite, label %own.share
 own.share:
-  call void @take_part(ptr %pool, i64 0, ptr %scratch)
+  call void @take_part(ptr %pool, i64 0, ptr %scratch, ptr %caller)
   br label %dismiss
 dismiss:
   %helper = phi i64 [0, %own.share], [%next.helper, %dismissed]
@@ -125,18 +188,19 @@ watch:
   %working = icmp eq i64 %now, 3
   br i1 %working, label %wait, label %dismissed
 wait:
-  call void @relax()
+  call void @relax(i64 %spins)
   %next.spins = add i64 %spins, 1
   %patient = icmp ult i64 %spins, $spins
   br i1 %patient, label %watch, label %doze
-doze:  ; The worker may be waiting for this very core.
-  call i32 %acquire(ptr %held, i64 20, i32 0)
+doze:
+  call i32 @PyThread_acquire_lock_timed(ptr %held, i64 20, i32 0)
   br label %watch
 dismissed:
   %next.helper = add i64 %helper, 1
   %more.helpers = icmp ult i64 %next.helper, %helpers
   br i1 %more.helpers, label %dismiss, label %done
 done:
+  call void @resume_interpreter(ptr %caller)
   ret void
 }
 
@@ -150,8 +214,6 @@ entry:
   %first = load i64, ptr %first.field
   %lock = load ptr, ptr %lock.field
   %pool = load ptr, ptr %pool.field
-  %acquire.field = getelementptr %Pool, ptr %pool, i32 0, i32 1
-  %acquire = load ptr, ptr %acquire.field
   br label %idle
 idle:
   br label %watch
@@ -161,7 +223,7 @@ watch:
   %invited = icmp eq i64 %now, 2
   br i1 %invited, label %accept, label %wait
 wait:
-  call void @relax()
+  call void @relax(i64 %spins)
   %next.spins = add i64 %spins, 1
   %patient = icmp ult i64 %spins, $spins
   br i1 %patient, label %watch, label %retire
@@ -170,7 +232,7 @@ retire:
   %retired = extractvalue { i64, i1 } %retiring, 1
   br i1 %retired, label %sleep, label %idle
 sleep:
-  call i32 %acquire(ptr %lock, i64 -1, i32 0)
+  call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 -1, i32 0)
   br label %idle
 accept:
   %accepting = cmpxchg ptr %state, i64 2, i64 3 seq_cst seq_cst
@@ -178,7 +240,7 @@ accept:
   br i1 %accepted, label %help, label %idle
 help:
   %scratch = load ptr, ptr %scratch.field
-  call void @take_part(ptr %pool, i64 %first, ptr %scratch)
+  call void @take_part(ptr %pool, i64 %first, ptr %scratch, ptr null)
   store atomic i64 0, ptr %state release, align 8
   br label %idle
 }

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import re
+import sys
 import threading
 from ctypes import c_char_p, c_int, c_int64, c_ulong, c_void_p
 from functools import cache
@@ -10,6 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.runtimes.cpu.jit import Library
@@ -22,19 +25,34 @@ _SPINS = 100_000
 _THREAD_FAILED = c_ulong(-1).value
 
 
-@cache
-def _library() -> Library:
-    machine = platform.machine().lower()
+def pool_source(machine: str) -> str:
     x86, arm = machine in ("x86_64", "amd64"), machine in ("aarch64", "arm64")
     relax = "call void @llvm.x86.sse2.pause()" if x86 else "call void @llvm.aarch64.isb(i32 15)" if arm else ""
-    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(relax=relax, spins=_SPINS)
+    return Template(Path(__file__).with_suffix(".ll").read_text("utf-8")).substitute(relax=relax, spins=_SPINS)
+
+
+@cache
+def _library() -> Library:
+    source = pool_source(platform.machine().lower())
+    for name in re.findall(r"^declare \w+ @(Py\w+)", source, re.MULTILINE):
+        llvm.add_symbol(name, _python_api(name))
+    if sys.platform == "win32":
+        offer, clock = ctypes.windll.kernel32.SwitchToThread, ctypes.cdll.ucrtbase._time64
+    else:
+        offer, clock = ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).time
+    llvm.add_symbol("tilewright_yield", _address(offer))
+    llvm.add_symbol("tilewright_time", _address(clock))
     library = Library(source)
     library.keep_forever()
     return library
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
+
+
 def _python_api(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value or 0
+    return _address(getattr(ctypes.pythonapi, name))
 
 
 def _held_lock() -> int:
@@ -55,8 +73,9 @@ class _Scratch:
 class _Pool:
     def __init__(self) -> None:
         library = _library()
-        self._alone = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
-        prototype = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
+        # They release the GIL themselves, so that ctypes passes on what a signal handler raises.
+        self._alone = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
+        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
         self._together = prototype(library.address("run_together"))
         self._serve = library.address("serve")
         self._spare: list[_Scratch] = []
@@ -66,7 +85,7 @@ class _Pool:
 
     def _start_afresh(self) -> None:
         """Also after a fork, which leaves the child none of the threads."""
-        self._turn = threading.Lock()
+        self._turn, self._is_busy = threading.RLock(), False
         self._scratches: list[_Scratch] = []
         self._ready_size = 0
         # Never freed: workers read it while the interpreter shuts down.
@@ -74,8 +93,7 @@ class _Pool:
         self._header = -(-calloc(_MOST_WORKERS + 3, 8 * _RECORD_WORDS) // 128) * 128
         workers = self._header + 2 * 8 * _RECORD_WORDS
         self._records: Any = (c_void_p * _RECORD_WORDS * _MOST_WORKERS).from_address(workers)
-        calls = _python_api("PyThread_acquire_lock_timed"), _python_api("PyThread_release_lock")
-        (c_void_p * 5).from_address(self._header)[1:] = [*calls, _held_lock(), workers]
+        (c_void_p * 4).from_address(self._header)[1:] = [workers, 0, _held_lock()]
 
     def run(self, job: bytes, scratch_bytes: int, threads: int) -> None:
         try:
@@ -84,16 +102,24 @@ class _Pool:
             own = _Scratch(scratch_bytes)
         if own.size < scratch_bytes:
             own = _Scratch(scratch_bytes)
-        helpers = threads - 1
-        if helpers:
-            with self._turn:
+        if threads == 1 or not self._run_together(job, own, scratch_bytes, threads - 1):
+            self._alone(job, own.address)
+        self._spare.append(own)
+
+    def _run_together(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+        """Says whether it could."""
+        with self._turn:
+            if self._is_busy:  # This is a signal handler, and the workers are on the product that it interrupted.
+                return False
+            try:
+                self._is_busy = True
                 if helpers > len(self._scratches) or scratch_bytes > self._ready_size:
                     helpers = self._prepare(helpers, scratch_bytes)
                 if helpers:
                     self._together(job, own.address, self._header, helpers)
-        if not helpers:
-            self._alone(job, own.address)
-        self._spare.append(own)
+            finally:
+                self._is_busy = False
+        return helpers > 0
 
     def _prepare(self, helpers: int, scratch_bytes: int) -> int:
         """Gives every worker enough scratch, and starts more. Returns how many of `helpers` there are."""
