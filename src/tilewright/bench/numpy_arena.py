@@ -16,8 +16,7 @@ from tilewright.runtimes.base import Device
 from tilewright.target import CpuTarget
 from tilewright.tuning.samples import Random, numpy_random
 
-_SPIN_SECONDS = 0.12
-"""OpenBLAS's threads spin for about this long after a call."""
+_GLANCE_SECONDS, _MOST_GLANCES = 0.01, 200
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -40,6 +39,17 @@ _LIBRARY = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "cast": lambda x, dtype: x.astype(dtype.numpy, copy=False),
 }
+
+
+def wait_until_idle() -> None:
+    """Until no thread of this process is running. OpenBLAS's spin for a count of clock ticks, so for no fixed time."""
+    quiet = 0
+    for _ in range(_MOST_GLANCES):
+        before = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        quiet = quiet + 1 if time.process_time() - before < _GLANCE_SECONDS / 10 else 0
+        if quiet == 2:  # Some systems count a thread's time only every 16 ms.
+            return
 
 
 class NumpyArena(Arena):
@@ -67,5 +77,5 @@ class NumpyArena(Arena):
 
     def settle(self, contender: Contender, inputs: Inputs) -> None:
         """Lets the other side's threads go to sleep, and wakes this side's."""
-        time.sleep(_SPIN_SECONDS)
+        wait_until_idle()
         contender(inputs)
