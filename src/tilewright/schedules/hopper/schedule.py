@@ -127,6 +127,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def program(self, problem: Problem, target: GpuTarget) -> Program:
         tiles, job = self._tiles(problem), prepare(problem, self.swapped)
         clusters = tiles if self.cluster_k > 1 else min(tiles, clusters_at_once(self, target))
+        if self.residents > 1:  # Memory is the limit, and a last round of few blocks could not keep it busy.
+            clusters = ceil_div(tiles, ceil_div(tiles, clusters))
         problem, signature, repacking = job.problem, job.signature, job.repacking
         staged = [problem.outputs[number] for number in staged_outputs(signature, self)]
         maps = {
