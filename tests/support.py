@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.checking import guards
+from tilewright.layout import dense_strides
 from tilewright.runtimes.registry import get_device
 
 F64, F32, F16, BF16 = map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
@@ -121,60 +123,32 @@ def elementwise(function, *arrays, device, dtype=None, **options):
     return tw.matmul(a, b, epilogue=lambda _, *xs: function(*xs), operands=arrays, device=device, **options)
 
 
-class Mirror:
-    """A device's copy of a contiguous array. Calling it with a view of the array gives that view of the copy."""
-
-    def __init__(self, whole, device):
-        self._address, self._copy = whole.ctypes.data, tw.to_device(whole, device)
-
-    def __call__(self, view):
-        memory, strides = self._copy._memory, tuple(stride // view.itemsize for stride in view.strides)
-        address = memory.address + view.ctypes.data - self._address
-        return tw.Array(replace(memory, address=address, shape=view.shape, strides=strides))
-
-    def numpy(self):
-        return self._copy.numpy()
-
-
 LAYOUTS = ("rows", "columns", "offset", "padded", "padded columns", "stepped", "reversed")
-_BAND = 256
 
 
-def _arrange(shape, layout):
-    """How many elements a layout takes, and a function that finds the matrices among them."""
+def _strides(shape, layout):
     *batch, rows, columns = shape
     if layout.endswith("columns"):
-        size, find = _arrange((*batch, columns, rows), layout.replace("columns", "").strip() or "rows")
-        return size, lambda flat: find(flat).swapaxes(-1, -2)
-    outer, index = {
-        "padded": ((rows + 2, columns // 16 * 16 + 32), np.s_[..., 1 : rows + 1, 16 : columns + 16]),
-        "stepped": ((2 * rows, 3 * columns), np.s_[..., ::2, ::3]),
-        "reversed": ((rows, columns), np.s_[..., ::-1, ::-1]),
-    }.get(layout, ((rows, columns), ...))
-    start, size = _BAND + (layout == "offset"), int(np.prod([*batch, *outer]))
-    return size + 2 * _BAND, lambda flat: flat[start : start + size].reshape(*batch, *outer)[index]
+        *outer, down, across = _strides((*batch, columns, rows), layout.replace("columns", "").strip() or "rows")
+        return (*outer, across, down)
+    pitch = columns // 16 * 16 + 32
+    size, *inner = {
+        "padded": ((rows + 2) * pitch, pitch, 1),
+        "stepped": (6 * rows * columns, 6 * columns, 3),
+        "reversed": (rows * columns, -columns, -1),
+    }.get(layout, (rows * columns, columns, 1))
+    return (*(size * stride for stride in dense_strides(batch)), *inner)
 
 
-class Guarded:
-    """Matrices on a device in one of `LAYOUTS`, with NaN (or 99) before, after and between their elements."""
+class Guarded(guards.Guarded):
+    """Matrices on a device in one of `LAYOUTS`."""
 
     def __init__(self, values, device, layout="rows"):
-        size, self._find = _arrange(values.shape, layout)
-        self._before = np.full(size, np.nan if values.dtype in FLOATS else 99).astype(values.dtype)
-        self._find(self._before)[...] = values
-        self._mirror = Mirror(self._before, device)
-        self.array = self._mirror(self._find(self._before))
+        super().__init__(values, device, _strides(values.shape, layout), offset=int(layout == "offset"))
 
     @classmethod
     def blank(cls, shape, dtype, device, layout="rows"):
-        return cls(np.full(shape, np.nan if dtype in FLOATS else 99).astype(dtype), device, layout)
-
-    def numpy(self):
-        """The matrices as they are now. Fails if anything round them has been written."""
-        now, expected = self._mirror.numpy(), self._before.copy()
-        self._find(expected)[...] = self._find(now)
-        assert np.array_equal(now.view(np.uint8), expected.view(np.uint8)), "a guard band was overwritten"
-        return self._find(now)
+        return cls(guards.poison(shape, dtype), device, layout)
 
 
 def put(values, device, layout="rows"):

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import F16, F32, F64, I8, I32, Guarded, Mirror, assert_equal, factors, integers, product, put, require
+from support import F16, F32, F64, I8, I32, Guarded, assert_equal, factors, integers, product, put, require
 
 import tilewright as tw
+from tilewright.checking.guards import Mirror
 
 
 @pytest.mark.parametrize(

@@ -1,71 +1,167 @@
-"""Seeded random problems, exact on small integers, between guard bands.
+"""A short run of `tilewright check --random` on each device, the faults that it must find, and other properties."""
 
-Types, layouts and epilogues decide the kernel, so each test fixes those and then varies the sizes freely.
-"""
+import json
+import sys
+from dataclasses import replace
 
-import random
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
-    BF16,
-    E4M3,
-    F16,
-    F32,
-    I8,
-    I32,
-    LAYOUTS,
-    Guarded,
-    Mirror,
-    assert_equal,
-    integers,
-    normal,
-    product,
-    put,
-)
+from support import BF16, F32, assert_equal, integers, normal, product, put
 
 import tilewright as tw
+from tilewright.checking.fuzz.case import Arithmetic, Case, Placed, Sizes
+from tilewright.checking.fuzz.dice import Dice
+from tilewright.checking.fuzz.draw import draw_case
+from tilewright.checking.fuzz.run import run_case
+from tilewright.checking.guards import Mirror
+from tilewright.cli import main
+from tilewright.ir import types
+from tilewright.runtimes import registry
+from tilewright.runtimes.cpu.device import CpuDevice
 
-TYPES = [(F32, F32, F32), (BF16, BF16, BF16), (F16, F16, F32), (I8, I8, I32), (E4M3, F16, F16)]
-
-
-def size(rng):
-    return rng.choice([rng.randint(2, 20), rng.randint(2, 300), 2 ** rng.randint(3, 8) + rng.randint(-1, 1)])
-
-
-@pytest.mark.parametrize("seed", range(len(TYPES)))
-def test_random_layouts_and_sizes(device, seed):
-    rng = random.Random(f"{device} {seed}")  # Most of the code is shared, so the devices draw different problems.
-    (a_type, b_type, dtype), layouts = TYPES[seed], rng.choices(LAYOUTS, k=4)
-    a_batch, b_batch = rng.choice([((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,))])
-    for _ in range(8):
-        m, n, k, alpha = size(rng), size(rng), size(rng), rng.choice([-2, 3])
-        a, b = integers((*a_batch, m, k), a_type), integers((*b_batch, k, n), b_type, seed=1)
-        c = integers((m, n), dtype, seed=2)
-        expected = (alpha * product(a, b) + c.astype(int)).astype(dtype)
-        out = Guarded.blank(expected.shape, dtype, device, layouts[3])
-        a, b, c = (put(each, device, layout) for each, layout in zip((a, b, c), layouts, strict=False))
-        tw.matmul(a, b, c=c, alpha=alpha, out=out.array)
-        assert_equal(out.numpy(), expected)
+SEEDS = {"cpu": 1, "cuda": 2, "opencl": 3, "webgpu": 4}
+"""Most of the code is shared, so the devices draw different cases."""
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_broadcasts_and_orders_of_batch_axes(device, seed):
-    rng = random.Random(seed)
+@pytest.fixture
+def check(monkeypatch, capsys):
+    """Runs `tilewright check` with these options, and gives its status and all that it printed."""
 
-    def stack(batch, matrix):
-        own = [rng.choice([1, extent, extent]) for extent in batch]
-        order = rng.sample(range(len(own)), len(own))
-        stored = integers((*(own[axis] for axis in order), *matrix), seed=rng.randrange(99))
-        return stored.transpose(*np.argsort(order), -2, -1)
+    def check(options):
+        monkeypatch.setattr(sys, "argv", ["tilewright", "check", *options.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
 
-    for _ in range(25):
-        batch = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
-        a, b = stack(batch, (2, 7)), stack(batch, (7, 33))
-        c = stack(product(a, b).shape[:-2], (2, 33))
-        assert_equal(tw.matmul(a, b, c=c, device=device), product(a, b) + c)
+    return check
+
+
+@pytest.fixture
+def broken(monkeypatch):
+    """Makes "cpu:1" a CPU that passes each launch through a function before it loads it."""
+
+    def install(change):
+        class Broken(CpuDevice):
+            def load(self, program):
+                return super().load(replace(program, launches=tuple(map(change, program.launches))))
+
+        device = Broken()
+        device.name = "cpu:1"
+        monkeypatch.setitem(registry._opened, device.name, device)
+        return device
+
+    return install
+
+
+def first_case(is_wanted):
+    cases = (draw_case(0, index, registry.get_device("cpu")) for index in range(10_000))
+    return next(case for case in cases if min(case.sizes[1:]) > 1 and case.slices == 1 and is_wanted(case))
+
+
+def is_plain(case, whole=True):
+    arithmetic = case.arithmetic
+    is_bare = (arithmetic.alpha, arithmetic.operands, arithmetic.activation, case.sizes.batch) == (1, (), None, ())
+    return is_bare and arithmetic.whole == whole and arithmetic.results == (arithmetic.sums,) and case.sizes.k < 300
+
+
+def test_random_cases(device, check):
+    status, output = check(f"--random 30 --seed {SEEDS[device]} --device {device}")
+    assert status == 0 and "30 of 30 cases are right" in output, output
+
+
+def test_random_cases_on_hoppers_kernel(hopper):
+    cases = (draw_case(5, index, hopper) for index in range(0, 1000, 5))
+    halves = [case for case in cases if {each.name for each in case.arithmetic.factors} in ({"bf16"}, {"f16"})]
+    outcomes = [run_case(case, hopper) for case in halves[:6]]
+    assert not [outcome for outcome in outcomes if outcome.fault]
+    assert "hopper" in {outcome.family for outcome in outcomes}
+
+
+def test_a_seed_means_the_same_under_every_python_and_numpy():
+    dice = Dice(7, "case", 3)
+    assert (dice.between(0, 999), dice.integers((4,), -99, 99).tolist()) == (803, [-19, -84, 59, -72])
+
+
+def test_the_cases_reach_every_corner():
+    cases = [draw_case(0, index, registry.get_device("cpu")) for index in range(2000)]
+    assert {dtype for case in cases for dtype in case.arithmetic.factors} == set(types.DTYPES[:-1])
+    assert {len(case.sizes.batch) for case in cases} == set(range(5))
+    for side in "mnk":
+        assert {0, 1, 63, 64, 65, 127, 128, 129} < {getattr(case.sizes, side) for case in cases}
+    assert {len(case.factors[0].shape) for case in cases} & {len(case.factors[1].shape) for case in cases} > {1}
+    matrices = [each for case in cases for each in case.factors if len(each.shape) == 2 and min(each.shape) > 1]
+    assert {-1, 0, 1, 2} < {each.strides[0] for each in matrices} & {each.strides[1] for each in matrices}
+    assert any(each.offset for each in matrices) and any(each.strides == (1, 1) for each in matrices)
+    assert max(case.sizes.k for case in cases) > 8192 and max(case.sizes.m * case.sizes.n for case in cases) > 1 << 20
+
+
+def changing(**changes):
+    """A change to each launch: these arguments become functions of the old ones."""
+    return lambda launch: replace(
+        launch, arguments={**launch.arguments, **{name: new(launch.arguments) for name, new in changes.items()}}
+    )
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["small integers", "real data"])
+def test_a_wrong_kernel_fails_and_the_printed_command_repeats_it(broken, check, whole):
+    broken(changing(k=lambda old: old["k"] - 1))
+    index = first_case(lambda case: is_plain(case, whole)).index
+    status, output = check(f"--random 2 --start {index} --device cpu:1 --json")
+    failure = json.loads(output)["failures"][0]
+    assert status == 1 and failure["index"] == index and "elements are wrong" in failure["fault"]
+    status, output = check(failure["command"].removeprefix("tilewright check"))
+    assert status == 1 and "0 of 1 cases are right" in output and all(str(each) in output for each in failure.values())
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda launch: replace(launch, blocks=0), "out0: 400 of 400 elements are wrong; [0, 0] is nan"),
+        (changing(d=lambda old: replace(old["d"], offset=-4)), "out0: its guard band was overwritten in 20 places"),
+        (changing(d_row_stride=lambda old: 23), "out0: its guard band was overwritten"),
+        (changing(d=lambda old: old["a"]), "a: an input was overwritten"),
+        (changing(a=lambda old: replace(old["a"], offset=4)), "out0: 400 of 400 elements are wrong; [0, 0] is nan"),
+    ],
+    ids=["writes nothing", "writes too soon", "writes between rows", "writes an input", "reads past its rows"],
+)
+def test_a_kernel_that_strays_fails(broken, change, fault):
+    a, b, out = (Placed(name, types.F32, (20, 20), (24, 1), 0) for name in ("a", "b", "out0"))
+    arithmetic = Arithmetic((types.F32,) * 2, types.F32, "full", 1, None, None, None, (), (types.F32,), False, True)
+    case = Case(0, 0, Sizes((), 20, 20, 20), arithmetic, (a, b), (), (out,), lot=None, slices=1)
+    assert run_case(case, broken(lambda launch: launch)).fault is None
+    assert run_case(case, broken(change)).fault.startswith(fault)
+
+
+def test_an_exception_is_its_cases_failure_and_a_lost_device_ends_the_run(broken, check):
+    def fail(*_):
+        raise RuntimeError("the driver\nis unwell")
+
+    device = broken(fail)
+    status, output = check("--random 3 --device cpu:1")
+    assert status == 1 and output.count("FAILED: RuntimeError: the driver is unwell") == 3
+    device.upload = fail
+    status, output = check("--random 3 --device cpu:1")
+    assert status == 1 and "0 of 1 cases" in output and "the device no longer works" in output
+
+
+def test_ctrl_c_prints_the_counts_so_far(broken, check):
+    first = first_case(lambda case: is_plain(case) and case.index % 5 == 0)
+
+    def interrupt(launch):
+        if launch.arguments["k"] != first.sizes.k:
+            raise KeyboardInterrupt
+        return launch
+
+    broken(interrupt)
+    status, output = check(f"--random 1000000000 --start {first.index} --device cpu:1")
+    assert status == 130 and "1 of 1 cases are right" in output and f"--start {first.index + 1}." in output
+
+
+@pytest.mark.parametrize("options", ["--random 0", "--random 5 --dtype f32", "--random 5 a.npy", "--seed 1"])
+def test_bad_usage(check, options):
+    status, output = check(options)
+    assert status == 2 and "--random" in output
 
 
 def test_views_anywhere_in_one_buffer(device):

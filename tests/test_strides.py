@@ -6,9 +6,10 @@ import mmap
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from support import F16, F32, I8, Guarded, Mirror, assert_equal, check_product, factors, integers, product, put
+from support import F16, F32, I8, Guarded, assert_equal, check_product, factors, integers, product, put
 
 import tilewright as tw
+from tilewright.checking.guards import Mirror
 
 
 @pytest.mark.parametrize("layouts", list(itertools.product(["rows", "columns"], repeat=3)), ids="-".join)

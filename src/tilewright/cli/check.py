@@ -9,6 +9,7 @@ import tilewright as tw
 from tilewright.bench.arena import Arena
 from tilewright.bench.race import check_only
 from tilewright.cli import options
+from tilewright.cli.check_random import check_random
 from tilewright.cli.display import describe_case, describe_report, print_json, print_table, with_progress
 from tilewright.cli.files import read_array, read_product
 from tilewright.ir.types import as_dtype
@@ -32,11 +33,23 @@ def check(
     operands: options.Operands = None,
     gate: options.Gate = None,
     schedule: options.ScheduleName = None,
+    count: Annotated[
+        int | None, typer.Option("--random", metavar="N", min=1, max=10**12, help="Run N random cases of every kind.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="With --random: which cases. 0 by default.")] = None,
+    start: Annotated[int | None, typer.Option(metavar="I", min=0, help="With --random: the first case.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Check a device's kernels on random data; or, given files, that D is the product of A and B."""
+    for_random_data = shapes or suites or shape_files or only or layouts or gate or schedule
+    if count is not None:
+        if files or for_random_data or dtypes or out_dtype or epilogue or operands or precision != "full":
+            raise ValueError("--random draws its own cases, and takes only --seed, --start, --device and --json")
+        indices = range(start or 0, (start or 0) + count)
+        raise typer.Exit(check_random(options.best_device(device), seed or 0, indices, as_json))
+    if seed is not None or start is not None:
+        raise ValueError("--seed and --start need --random")
     if files:
-        for_random_data = shapes or suites or shape_files or only or layouts or gate or schedule
         if len(files) < 3 or for_random_data or len(dtypes or ()) > 1:
             raise ValueError(
                 "with files, give A, B and the result, at most one --dtype, and no options for random data"

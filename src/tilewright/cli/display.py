@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
 from rich import box
@@ -17,7 +17,7 @@ _UNBOUNDED_WIDTH = 400
 _Item = TypeVar("_Item")
 
 
-def with_progress(cases: Sequence[_Item], label: Callable[[_Item], str] = str) -> Iterator[_Item]:
+def with_progress(cases: Sequence[_Item], label: Callable[[_Item], str] = str) -> Generator[_Item, None, None]:
     """The bar is redrawn only between cases: a thread to animate it would disturb the timings."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])

@@ -1,0 +1,1 @@
+"""Seeded random products that qualify a device: `tilewright check --random`."""

@@ -1,0 +1,85 @@
+"""One random product, described without its data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.ir.types import DType
+
+
+class Sizes(NamedTuple):
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + f" in a batch of {'x'.join(map(str, self.batch))}" * bool(self.batch)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array, and how it lies in memory. Strides and the offset from an aligned address are in elements."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def __str__(self) -> str:
+        shape, strides = (",".join(map(str, each)) for each in (self.shape, self.strides))
+        return f"{self.name} {self.dtype}[{shape}] strides [{strides}]" + f" offset {self.offset}" * bool(self.offset)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What is computed, in which types."""
+
+    factors: tuple[DType, ...]
+    """Of A and of each B."""
+    sums: DType
+    precision: str
+    alpha: float
+    beta: float | None
+    """None if there is no `c`."""
+    activation: str | None
+    epilogue: str | None
+    operands: tuple[tuple[str, DType], ...]
+    """`c` if there is one, and then the epilogue's."""
+    results: tuple[DType, ...]
+    in_place: bool
+    """Whether the first result is stored in `c`."""
+    whole: bool
+    """Whether the data are small integers and every operation keeps them exact."""
+
+    def __str__(self) -> str:
+        settings = {
+            "acc_dtype": self.sums,
+            "precision": None if self.precision == "full" else self.precision,
+            "alpha": None if self.alpha == 1 else self.alpha,
+            "beta": self.beta,
+            "activation": self.activation and repr(self.activation),
+            "epilogue": self.epilogue and repr(self.epilogue),
+            "out": "c" if self.in_place else None,
+        }
+        words = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        return " ".join([*words, "on small integers" if self.whole else "on real data"])
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    index: int
+    sizes: Sizes
+    arithmetic: Arithmetic
+    factors: tuple[Placed, ...]
+    operands: tuple[Placed, ...]
+    outs: tuple[Placed, ...]
+    """One for each result that is not stored in `c`."""
+    lot: int | None
+    """Decides among the schedules that can run it. None leaves that to the planner."""
+    slices: int
+    """How many slices of K that schedule is to run on, if it can."""
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, (self.sizes, *self.factors, *self.operands, *self.outs, self.arithmetic)))

@@ -1,0 +1,70 @@
+"""Draws a schedule: one that the tuner could pick, or one that a user could write."""
+
+from dataclasses import replace
+from typing import Any
+
+from tilewright.checking.fuzz.dice import Dice
+from tilewright.planner.choose import innermost, rank
+from tilewright.problem import Problem
+from tilewright.schedules.base import Schedule
+from tilewright.schedules.cpu.schedule import CpuSchedule
+from tilewright.schedules.portable.direct import Direct
+from tilewright.schedules.portable.simt import Simt
+from tilewright.schedules.sliced import Sliced
+from tilewright.target import Target
+
+_TICKETS = {"hopper": 12, "mma": 4, "packed": 2, "simt": 2}
+"""A family has one, unless it has many members or takes few problems."""
+_SLOWEST = 30
+"""Times the estimate of the best. Such a candidate would never win, and may take minutes on a software device."""
+
+
+def draw_schedule(lot: int, slices: int, problem: Problem, target: Target) -> Schedule[Any]:
+    """Each candidate throws dice named after itself, so one lot finds the same winner wherever that can run."""
+    dice, (problem, ranking, _) = Dice(lot), rank(problem, target, thorough=True)
+    entrants = [schedule for cost, schedule in ranking if cost <= _SLOWEST * ranking[0][0]]
+
+    def throw(schedule: Schedule[Any]) -> tuple[float, ...]:
+        inner = innermost(schedule)
+        family = dice.fork(inner.family)
+        best = max(family.fraction() for _ in range(_TICKETS.get(inner.family, 1)))
+        return best, dice.fork(inner).fraction(), dice.fork(schedule).fraction()
+
+    def if_valid(wanted: Schedule[Any], otherwise: Schedule[Any]) -> Schedule[Any]:
+        return otherwise if wanted.fault(problem, target) else wanted
+
+    winner = max(entrants, key=throw)
+    if isinstance(winner, Simt | Direct) and dice.chance(0.5):
+        winner = if_valid(_any_simt(dice) if isinstance(winner, Simt) else _any_direct(dice), winner)
+    if slices > 1:  # As a device with more processors would.
+        inner = innermost(winner)
+        sliced = replace(inner, slices=slices) if isinstance(inner, CpuSchedule) else Sliced(inner, slices)
+        winner = if_valid(sliced, winner)
+    return winner
+
+
+def _any_simt(dice: Dice) -> Simt:
+    thread_m, thread_n = dice.pick([1, 2, 3, 4, 8]), dice.pick([1, 2, 4, 6, 8])
+    return Simt(
+        tile_m=thread_m * dice.pick([2, 4, 5, 8, 16]),
+        tile_n=thread_n * dice.pick([3, 4, 8, 8, 16]),
+        tile_k=dice.pick([1, 4, 6, 8, 16]),
+        thread_m=thread_m,
+        thread_n=thread_n,
+        buffering=dice.pick(("single", "prefetch", "double")),
+        unroll=dice.pick([1, 2, 4]),
+        lookahead=dice.chance(0.5),
+        vector_sums=dice.chance(0.7),
+        vector_loads=dice.chance(0.7),
+        warp_tiles=dice.chance(0.7),
+        edges=dice.pick(("masked", "clamped")),
+        band=dice.pick([1, 3, 8]),
+    )
+
+
+def _any_direct(dice: Dice) -> Direct:
+    m0, n0, k0 = (dice.pick([1, 2, 3, 4, 4, 6, 8]) for _ in range(3))
+    threads_m, threads_n = dice.pick([1, 4, 5, 16]), dice.pick([3, 8, 16])
+    return Direct(
+        m0=m0, n0=n0, k0=k0, threads_m=threads_m, threads_n=threads_n, edges=dice.pick(("partial", "overlap"))
+    )
