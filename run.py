@@ -28,7 +28,7 @@ SYSTEM_PACKAGES = {
     "mesa-vulkan-drivers": ("WebGPU on the CPU", lambda: any(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*"))),
     "libvulkan1": ("the Vulkan loader", lambda: find_library("vulkan")),
     "libclblast1": ("the benchmark's OpenCL peer", lambda: find_library("clblast")),
-    "clang-19": ("a compiler for AMD GPUs", lambda: shutil.which("clang-19")),
+    "clang-19": ("a compiler for AMD GPUs and for Arm", lambda: shutil.which("clang-19")),
     "lld-19": ("its linker", lambda: shutil.which("ld.lld-19")),
     "llvm-19": ("its disassembler", lambda: shutil.which("llvm-objdump-19")),
     "gcc": ("a compiler for exported C", lambda: shutil.which("cc")),
@@ -36,6 +36,8 @@ SYSTEM_PACKAGES = {
     "ocl-icd-opencl-dev": ("OpenCL's headers", lambda: Path("/usr/include/CL/cl.h").exists()),
     "libamdhip64-dev": ("HIP's headers and runtime", lambda: Path("/usr/include/hip/hip_runtime_api.h").exists()),
     "chromium": ("a browser for exported WGSL", lambda: shutil.which("chromium")),
+    "qemu-user": ("an Arm processor for the NEON kernels", lambda: shutil.which("qemu-aarch64")),
+    "libblas-test": ("netlib's tests of BLAS", lambda: any(Path("/usr/lib").glob("*/blas/xblat3s"))),
 }
 # NVIDIA's own wheels, for a machine without nvcc. They get a folder of their own, as PyTorch may want other versions.
 NVCC_WHEELS = "cuda-toolkit[nvcc,nvvm,crt,cudart]==13.0.2"
@@ -90,6 +92,9 @@ def outcome_of_missing_tools() -> str:
 
 
 def install_system_packages() -> None:
+    if sys.platform != "linux":  # Both the names and the ways to look for them are Linux's.
+        say(f"Tests that need a device or a tool that is not here will {outcome_of_missing_tools()}.")
+        return
     if missing := missing_packages():
         apt_install(missing)
     if missing := missing_packages():
@@ -127,7 +132,7 @@ def install(extras: list[str]) -> bool:
 
 def provide_nvcc() -> None:
     os.environ["PATH"] += os.pathsep + str(NVCC_FOLDER / "nvidia" / "cu13" / "bin")
-    if shutil.which("nvcc"):
+    if shutil.which("nvcc") or sys.platform != "linux":  # There is none for macOS, and on Windows it needs MSVC.
         return
     say(f"Installing nvcc into {NVCC_FOLDER} ...")
     pip = [PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--upgrade", "--target", NVCC_FOLDER, NVCC_WHEELS]
