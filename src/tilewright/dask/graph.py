@@ -15,7 +15,7 @@ from tilewright.dask.recipe import Recipe, add
 _LONGEST_CHAIN = 8
 _FEWEST_CHAINS = 32
 """Where there are that many block products: a small result with a long K must still occupy a cluster."""
-_FAN_IN = 4
+_FAN_IN = 8
 
 Key = tuple[Any, ...]
 
@@ -54,7 +54,9 @@ def _add_up(graph: dict[Key, Any], sums: list[Key], key: Key, first: int = 0) ->
     """Adds tasks that sum neighbours, and gives the last. `first` is the place of `sums[0]` among them all."""
     if len(sums) == 1:
         return sums[0]
-    each = -(-len(sums) // _FAN_IN)
+    each = 1
+    while each * _FAN_IN < len(sums):  # Full tasks at the leaves make the fewest.
+        each *= _FAN_IN
     parts = [_add_up(graph, sums[at : at + each], key, first + at) for at in range(0, len(sums), each)]
     graph[total := (*key, first, len(sums))] = (add, *parts)
     return total
