@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.charts import Chart, chart, print_charts, registers_of
 from tilewright.cli.display import print_json, print_table
+from tilewright.cli.layout_charts import Chart, chart, print_charts, registers_of
+from tilewright.cli.layout_svg import draw_svg
 from tilewright.cli.options import AsJson
-from tilewright.cli.svg import draw_svg
 from tilewright.isa.matrix import MatrixInstruction, fragment_name
 from tilewright.isa.table import ARCHITECTURES, architecture, instruction, instructions
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from tilewright.cli.charts import Chart, summary
+from tilewright.cli.layout_charts import Chart, summary
 from tilewright.isa.matrix import MatrixInstruction
 
 _CELL_WIDTH, _CELL_HEIGHT = 44, 30
