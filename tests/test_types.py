@@ -223,6 +223,13 @@ def test_integers_become_floats_with_one_rounding(device):
         assert_equal(result, expected, dtype)
 
 
+def test_64_bit_integers_become_narrow_floats_with_one_rounding():
+    tie = 2**60 + 2**52  # By way of f64, its neighbours would be ties too.
+    x, expected = np.array([tie - 1, tie, tie + 1]), np.array([2**60, 2**60, 2**60 + 2**53])
+    for sign in (1, -1):
+        assert_equal(elementwise(lambda x: tw.cast(x, BF16), sign * x, device="cpu"), (sign * expected).astype(BF16))
+
+
 def test_a_narrow_integer_output_saturates(device):
     a, b = factors(k=600, dtype=I8)
     assert_equal(tw.matmul(a, b, out_dtype=I8, device=device), product(a, b).clip(-128, 127), I8)

@@ -59,10 +59,12 @@ def _round_to_integer(w: KernelWriter, value: Value, dtype: DType) -> Value:
 def _round_to_odd(w: KernelWriter, wide: Value) -> Value:
     """To f32, with the lost bits kept as a sticky last bit, so that rounding again is harmless."""
     wide = w.let("wide", wide)
-    if wide.dtype.size == 4:
-        sticky = (wide >> 8 | (wide & 0xFF).differs(0).cast(wide.dtype)) << 8
-        return select(abs(wide.cast(F32)) < 2.0**24, wide, sticky).cast(F32)
-    wide = w.let("wide", wide.cast(F64))
+    if wide.dtype.is_integer:
+        carrier = F32 if wide.dtype.size == 4 else F64
+        lost = wide.dtype.bits - carrier.fraction_bits - 1
+        sticky = (wide >> lost | (wide & (1 << lost) - 1).differs(0).cast(wide.dtype)) << lost
+        wide = select(abs(wide.cast(carrier)) < 2.0 ** (carrier.fraction_bits + 1), wide, sticky).cast(carrier)
+        return wide if carrier is F32 else _round_to_odd(w, wide)
     near = w.let("near", wide.cast(F32))
     overshot, undershot = abs(near.cast(F64)) > abs(wide), abs(near.cast(F64)) < abs(wide)
     return ((near.bitcast(U32) - overshot.cast(U32)) | (overshot | undershot).cast(U32)).bitcast(F32)
