@@ -14,9 +14,11 @@ from support import (
     FLOATS,
     I8,
     I32,
+    I64,
     INTEGERS,
     LAYOUTS,
     U32,
+    U64,
     WITHOUT_64_BITS,
     Guarded,
     assert_close,
@@ -30,6 +32,7 @@ from support import (
 )
 
 import tilewright as tw
+from tilewright.epilogue.expression import parse
 
 SCALE = 1.0
 
@@ -152,6 +155,47 @@ def test_integers_stay_exact_until_a_float_comes_in(device):
     exact = tw.matmul(a, b, epilogue=lambda x, y: tw.relu(x) * 3 + y, operands=(bias,), device=device)
     assert_equal(exact, np.maximum(product(a, b), 0) * 3 + bias, I32)
     assert_equal(tw.matmul(a, b, epilogue=lambda x: x * 0.25, device=device), product(a, b) / 4, F32)
+
+
+def test_unsigned_sums_may_go_below_zero(device):
+    def epilogue(x, y):
+        return x * 0.5 + y, tw.cast(x + y, I64), tw.maximum(x, y), tw.relu(x - 30), x > y, tw.cast(-x, I64)
+
+    require(device, U64)
+    (a, b), y = factors(dtype=U32), integers(37, I8) * 20
+    x = product(a, b).astype(I64)
+    results = tw.matmul(a, b, epilogue=epilogue, operands=(y,), device=device)
+    for result, values, dtype in zip(results, epilogue(x, y), [F64, I64, U32, U32, BOOL, I64], strict=True):
+        assert_equal(result, values, dtype)
+
+
+def test_unsigned_values_keep_their_top_bit(device):
+    def epilogue(x, y):
+        return x + y, tw.cast(y // 2 + 1, U64), tw.cast(x * 2.0**63, U64) * 0.5, tw.cast(tw.maximum(y, 5), U64)
+
+    require(device, U64)
+    one, y = np.ones((1, 1), F32), np.array([2**63 + 2**60], U64)
+    results = tw.matmul(one, one, epilogue=epilogue, operands=(y,), device=device)
+    assert [each.item() for each in results] == [2**63 + 2**60, 2**62 + 2**59 + 1, 2**62, 2**63 + 2**60]
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "expected"),
+    [
+        (lambda x: np.power(x + 1, 2), 10_001**2),
+        (parse("acc * 10**4 + 2**0"), 10**8 + 1),
+        (parse("where(~(2 > 1), acc, -acc)"), -10_000),
+    ],
+    ids=["numpy.power", "a power in text", "~ in text"],
+)
+def test_other_spellings_keep_integers_and_truths(epilogue, expected):
+    hundred = np.full((1, 1), 100, I8)
+    assert_equal(tw.matmul(hundred, hundred, epilogue=epilogue), [[expected]], I32)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "tanh"])
+def test_functions_of_small_integers_on_the_host_are_not_computed_in_f16(name):
+    assert getattr(tw, name)(np.int8([3, 12])).tolist() == pytest.approx([getattr(math, name)(x) for x in (3, 12)])
 
 
 def test_64_bit_sums_with_a_float_give_f64(device):

@@ -21,6 +21,19 @@ _SIGNATURES: dict[str, tuple[int, int, str | None]] = {
     "leaky_relu": (1, 2, "negative_slope"),
     "cast": (2, 2, "dtype"),
 }
+
+
+def _power(x: Any, y: Any) -> Any:
+    # Python's integers have no limit, and 9**9**9 must overflow, not fill the memory.
+    too_wide = isinstance(x, int) and isinstance(y, int) and abs(float(x) ** y) >= 2**64
+    return float(x) ** y if too_wide else x**y
+
+
+def _invert(x: Any) -> Any:
+    """A comparison of two numbers is Python's bool, whose `~` would give -1 or -2."""
+    return not x if isinstance(x, bool) else ~x
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -28,13 +41,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
+    ast.Pow: _power,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
+    ast.Invert: _invert,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -60,8 +73,6 @@ class Term:
         if self.sort == "tuple":
             return tuple(args)
         constants = self.sort == "operator" and all(isinstance(arg, int | float) for arg in args)
-        if self.head is operator.pow and constants:
-            args = [float(arg) for arg in args]  # 9**9**9 must overflow, not fill the memory.
         try:
             return (library[self.head] if self.sort == "call" else self.head)(*args)
         except (OverflowError, ZeroDivisionError, TypeError) as error:

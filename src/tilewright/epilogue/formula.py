@@ -1,5 +1,6 @@
 """The graph that an epilogue is traced into, and the types in which it runs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -12,6 +13,8 @@ Kind: TypeAlias = Literal["bool", "int", "float"]
 _LOGICAL = ("and", "or", "xor", "invert")
 # These keep integers exact. Every other operation on numbers gives a float.
 _EXACT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "maximum", "minimum", "relu", "round")
+# These can make a negative number of unsigned ones.
+_SIGNED = ("sub", "neg")
 
 
 class Node(NamedTuple):
@@ -21,6 +24,17 @@ class Node(NamedTuple):
     args: tuple[int, ...] = ()
     detail: Any = None
     """A product's or an array's number, a scalar's (number, kind), or a cast's type."""
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """The arguments that are brought to one type: all but a condition."""
+        return self.args[1:] if self.op == "where" else self.args
+
+    def stated_dtype(self, acc: DType, arrays: Sequence[DType]) -> DType | None:
+        """Its type, unless that follows from the nodes around it."""
+        if self.op == "array":
+            return arrays[self.detail]  # type: ignore[no-any-return]
+        return acc if self.op == "product" else self.detail if self.op == "cast" else None
 
 
 class Formula(NamedTuple):
@@ -51,9 +65,8 @@ class Formula(NamedTuple):
     def kinds(self, acc: DType, arrays: Sequence[DType]) -> tuple[Kind, ...]:
         kinds: list[Kind] = []
         for node in self.nodes:
-            args = [kinds[arg] for arg in node.args]
-            if node.op in ("product", "array", "cast"):
-                dtype = acc if node.op == "product" else arrays[node.detail] if node.op == "array" else node.detail
+            args = [kinds[arg] for arg in node.values]
+            if (dtype := node.stated_dtype(acc, arrays)) is not None:
                 kinds.append("bool" if dtype is BOOL else "float" if dtype.is_float else "int")
             else:
                 kinds.append(node.detail[1] if node.op == "scalar" else _result_kind(node.op, args))
@@ -68,8 +81,26 @@ def _result_kind(op: str, args: list[Kind]) -> Kind:
             raise TypeError("epilogue: &, |, ^ and ~ do not take floats; compare first, as in (x > 0) & (y > 0)")
         return "int" if "int" in args else "bool"
     if op == "where":
-        return "float" if "float" in args[1:] else "int" if "int" in args[1:] else "bool"
+        return "float" if "float" in args else "int" if "int" in args else "bool"
     return "int" if op in _EXACT and "float" not in args else "float"
+
+
+def _node_dtypes(formula: Formula, acc: DType, arrays: Sequence[DType], real: DType) -> tuple[DType, ...]:
+    dtypes = [{"bool": BOOL, "int": I64, "float": real}[kind] for kind in formula.kinds(acc, arrays)]
+    uses = Counter(arg for node in formula.nodes for arg in node.args)
+    # Python's integers take the type of what they meet, which also saves the kernel a conversion.
+    adaptable = {number for number in formula.leaves("scalar") if dtypes[number] is I64 and uses[number] == 1}
+    for number, node in enumerate(formula.nodes):
+        if (stated := node.stated_dtype(acc, arrays)) is not None:
+            is_unsigned = stated is U64 or (acc is U64 and stated.kind == "uint")
+            dtypes[number] = U64 if is_unsigned else dtypes[number]
+            continue
+        met = {dtypes[arg] for arg in node.values if arg not in adaptable} - {BOOL}
+        stays_unsigned = met == {U64} and node.op not in _SIGNED
+        common = real if real in (*met, dtypes[number]) else U64 if stays_unsigned else I64
+        for each in (*adaptable.intersection(node.values), number):
+            dtypes[each] = common if dtypes[each] is I64 else dtypes[each]
+    return tuple(dtypes)
 
 
 PLAIN = Formula((Node("product", (), 0),), (0,))
@@ -77,12 +108,12 @@ PLAIN = Formula((Node("product", (), 0),), (0,))
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A formula with the type of each of its nodes: bool, one integer type or one float type."""
+    """A formula with the type of each of its nodes: bool, `real`, `integer`, or u64 for what stays unsigned."""
 
     formula: Formula
     dtypes: tuple[DType, ...]
     real: DType
-    integer: DType
+    integer: DType = I64
 
     @staticmethod
     def typed(formula: Formula, acc: DType, arrays: Sequence[DType], outputs: Sequence[DType]) -> "Epilogue":
@@ -91,14 +122,12 @@ class Epilogue:
         # f32 would lose digits of a wide integer on its way to a wide integer output.
         wide_integers = acc.is_integer and any(each.is_integer and each.size >= 4 for each in outputs)
         real = F64 if F64 in involved or acc.size == 8 or wide_integers else F32
-        integer = U64 if acc is U64 else I64
-        dtypes = [{"bool": BOOL, "int": integer, "float": real}[kind] for kind in formula.kinds(acc, arrays)]
-        for number in formula.leaves("scalar"):
-            # An integer that only meets floats is passed as one, which saves the kernel a conversion.
-            users = [node for node in formula.nodes if number in node.args]
-            if users and all(any(dtypes[arg] is real for arg in node.args[-2:]) for node in users):
-                dtypes[number] = real if dtypes[number] is integer else dtypes[number]
-        return Epilogue(formula, tuple(dtypes), real, integer)
+        return Epilogue(formula, _node_dtypes(formula, acc, arrays, real), real)
+
+    def compared_in(self, comparison: Node) -> DType:
+        """The type to which both of its arguments are brought."""
+        dtypes = {self.dtypes[arg] for arg in comparison.args} - {BOOL}
+        return self.real if self.real in dtypes else U64 if dtypes == {U64} else self.integer
 
     def retyped(self, real: DType, integer: DType) -> "Epilogue":
         changes = {self.real: real, self.integer: integer}

@@ -58,7 +58,9 @@ def _round_to_odd(x: Any) -> Any:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "invert")},
-    **{name: getattr(np, name) for name in ("maximum", "minimum", "where", "exp", "log", "sqrt", "tanh")},
+    **{name: getattr(np, name) for name in ("maximum", "minimum", "where")},
+    # NumPy would compute those of 8-bit integers in f16.
+    **{name: _in_f64(getattr(np, name)) for name in ("exp", "log", "sqrt", "tanh")},
     "and": operator.and_,
     "or": operator.or_,
     "div": operator.truediv,

@@ -210,6 +210,8 @@ class Traced:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
         if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
             raise _unsupported(f"numpy.{ufunc.__name__}")
+        if ufunc is np.power and isinstance(base := inputs[0], Traced):
+            return base.__pow__(inputs[1])
         return self.tracer.record(_UFUNCS[ufunc.__name__], inputs)
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
