@@ -132,6 +132,25 @@ def test_backward_runs_only_the_products_needed_and_all_on_our_kernels(wanted, p
     assert_close(ours, with_gradients(layer(unfused), inputs))
 
 
+@pytest.mark.parametrize("shapes", [((3, 5), (4, 5), ()), ((3, 5), (4, 5), (1,)), ((5,), (5,), ())], ids=str)
+def test_a_wider_residual_gives_the_type_that_adding_it_would(shapes):
+    x, weight, residual = tensors(*shapes, grad=False)
+    arguments = (x.float(), weight.float(), None, None, residual)
+    assert_close(twt.linear(*arguments), unfused(*arguments), atol=1e-5, rtol=0)
+
+
+def test_lazily_negated_views():
+    (pairs,) = tensors((4, 4, 2))
+
+    def through_views(linear):
+        view = torch.view_as_complex(pairs).conj().imag
+        with torch.no_grad():
+            direct = [linear(x, x.t()) for x in (pairs[..., 1], view, pairs[..., 1])]
+        return direct, with_gradients(lambda _: linear(view, view, view[0], "tanh", view), [pairs])
+
+    assert_close(through_views(twt.linear), through_views(unfused))
+
+
 def test_a_frozen_layer_does_not_keep_its_input():
     x, weight = tensors(*LAYER[:2])
     hidden = x * 2
@@ -301,6 +320,8 @@ def test_function_transforms():
         return (
             torch.vmap(torch.func.grad(loss), (None, 0, 0))(weight, x, residual),
             torch.func.hessian(loss)(weight, x[0], residual[0]),
+            torch.func.jacfwd(torch.func.jacfwd(loss))(weight, x[0], residual[0]),
+            torch.func.jacfwd(torch.func.hessian(lambda y: matmul(matmul(y, y), y)))(weight[:2, :2]),
             torch.vmap(matmul, (1, None))(x[0].T, weight[0]),
             torch.vmap(matmul, (None, 0))(x, weight),
             torch.vmap(matmul, (0, None))(weight, x.mT),
@@ -318,9 +339,12 @@ def test_a_transform_in_compiled_code():
 def test_a_tangent_is_carried_or_refused_but_never_dropped():
     a, b, tangent = tensors(*SHAPES[0], (3, 5), grad=False)
     tw.matmul(a, b)
+    recorded = twt.matmul(a, leaf := b.clone().requires_grad_())
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(a, tangent)
         assert_close(forward_ad.unpack_dual(twt.matmul(dual, b)).tangent, tangent @ b)
+        (gradient,) = torch.autograd.grad(recorded, leaf, forward_ad.make_dual(a @ b, tangent @ b))
+        assert_close(forward_ad.unpack_dual(gradient).tangent, a.T @ tangent @ b)
         with pytest.raises(TypeError, match=r"^a: .*tangent.*tilewright.torch.matmul"):
             tw.matmul(dual, b)
         with pytest.raises(NotImplementedError, match="jvp"):

@@ -101,6 +101,7 @@ def test_what_it_cannot_run_is_left_alone():
     tagged.weight = nn.Parameter(tagged.weight.detach().as_subclass(Tagged))
     sparse.weight = nn.Parameter(sparse.weight.detach().to_sparse())
     layers = [Doubling(5, 4), patched, tagged, sparse, nn.Linear(5, 4, dtype=torch.complex64), nn.LazyLinear(4)]
+    layers.append(nn.MultiheadAttention(4, 2).out_proj)
     classes = list(map(type, layers))
     assert list(map(type, twt.accelerate(nn.ModuleList(layers)))) == classes
 

@@ -16,10 +16,15 @@ from tilewright.torch import kernels
 from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.gradients import Factor, factor_gradients
 from tilewright.torch.operators import LIBRARY, LINEAR, LINEAR_WITH_SUMS, MATMUL
-from tilewright.torch.shortcut import is_unobserved
+from tilewright.torch.shortcut import is_transforming, is_unobserved
 
 
-def _multiply(a: Tensor, b: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """By the shortest way that hides it from nothing that is watching."""
+    if is_transforming():
+        import tilewright.torch.transforms as transforms
+
+        return transforms.matmul(a, b)
     return kernels.matmul(a, b) if is_unobserved(a, b) else MATMUL(a, b)
 
 
@@ -34,11 +39,11 @@ class _Matmul(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.factors = Factor.of(a), Factor.of(b)
         _save_factors(ctx, a, b)
-        return _multiply(a, b)
+        return multiply(a, b)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        return factor_gradients(_multiply, gradient, ctx.factors, *ctx.saved_tensors)
+        return factor_gradients(multiply, gradient, ctx.factors, *ctx.saved_tensors)
 
 
 class _Linear(torch.autograd.Function):  # type: ignore[misc]
@@ -73,7 +78,7 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
             of_sums = passed if of_sums is None else of_sums + passed
         of_x = of_b = None
         if of_sums is not None:
-            of_x, of_b = factor_gradients(_multiply, of_sums, ctx.factors, x, None if weight is None else weight.t())
+            of_x, of_b = factor_gradients(multiply, of_sums, ctx.factors, x, None if weight is None else weight.t())
         # Autograd sums an addend's gradient over the axes along which it was broadcast.
         gradients = (of_x, None if of_b is None else of_b.t(), of_sums, None, of_result, None)
         return tuple(each if wanted else None for each, wanted in zip(gradients, needed, strict=True))

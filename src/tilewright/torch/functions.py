@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright.torch import autograd, kernels
 from tilewright.torch.activations import name_of
-from tilewright.torch.operators import LINEAR, MATMUL
+from tilewright.torch.operators import LINEAR
 from tilewright.torch.shortcut import is_transforming, is_unobserved
 
 autograd.register()
@@ -14,13 +14,7 @@ autograd.register()
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`torch.matmul(a, b)` on Tilewright's kernels, as are its gradients."""
-    if is_transforming():
-        import tilewright.torch.transforms as transforms
-
-        return transforms.matmul(a, b)
-    if is_unobserved(a, b):
-        return kernels.matmul(a, b)
-    return MATMUL(a, b)
+    return autograd.multiply(a, b)
 
 
 def linear(

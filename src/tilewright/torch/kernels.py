@@ -27,7 +27,7 @@ class _Form:
         self._request = make_request(
             stand_in,
             stand_in,
-            epilogue=epilogue if addends or activation else None,
+            epilogue=epilogue if addends or activation or keeps else None,
             operands=(stand_in,) * addends,
             precision=precision,
         )
@@ -76,7 +76,7 @@ def linear(
     if result is None:
         rules.linear_shape(x, weight, bias, activation, residual)
         names = ("x", "weight") + ("bias",) * (bias is not None) + ("residual",) * (residual is not None)
-        result = form.run_new(inputs, names, rules.linear_dtype(x, residual))
+        result = form.run_new(inputs, names, rules.linear_dtype(x, weight, residual))
     return result
 
 

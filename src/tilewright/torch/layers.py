@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from tilewright.arrays.torch_kind import PLAIN_TYPES
@@ -76,6 +77,8 @@ def _accelerated(original: Any) -> type | None:
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     if original is nn.Linear:
         return Linear  # type: ignore[no-any-return, unused-ignore]
+    if original is NonDynamicallyQuantizableLinear:  # Attention's own, whose `forward` is never called.
+        return None
     if issubclass(original, nn.Linear) and original.forward is nn.Linear.forward:
         return _derive(original, (original, Linear))
     if conv1d and issubclass(original, conv1d) and original.forward is conv1d.forward:

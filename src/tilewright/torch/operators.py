@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.torch import kernels, rules
+from tilewright.torch.gradients import Multiply
 
 LIBRARY = torch.library.Library("tilewright", "DEF")
 _LINEAR_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None"
@@ -48,7 +49,8 @@ def _fake_matmul(a: Tensor, b: Tensor) -> Tensor:
 def _fake_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    return x.new_empty(rules.linear_shape(x, weight, bias, activation, residual), dtype=rules.linear_dtype(x, residual))
+    shape = rules.linear_shape(x, weight, bias, activation, residual)
+    return x.new_empty(shape, dtype=rules.linear_dtype(x, weight, residual))
 
 
 def _fake_linear_with_sums(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -63,14 +65,16 @@ LINEAR_WITH_SUMS = _define(
 )
 
 
-def _mapped_matmul(info: Any, axes: tuple[int | None, int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+def mapped_product(
+    multiply: Multiply, info: Any, axes: tuple[int | None, int | None], a: Tensor, b: Tensor
+) -> tuple[Tensor, int]:
     """For `torch.vmap`. The mapped axis becomes the first batch axis."""
     a, b = (x.unsqueeze(0) if axis is None else x.movedim(axis, 0) for x, axis in zip((a, b), axes, strict=True))
     vectors = [axis for x, axis in ((a, -2), (b, -1)) if x.ndim == 2]
     a, b = (x.unsqueeze(axis) if axis in vectors else x for x, axis in ((a, -2), (b, -1)))
     rank = max(a.ndim, b.ndim)
     a, b = (x[(slice(None), *(None,) * (rank - x.ndim))] for x in (a, b))
-    return MATMUL(a, b).squeeze(vectors), 0
+    return multiply(a, b).squeeze(vectors), 0
 
 
-torch.library.register_vmap(MATMUL, _mapped_matmul, lib=LIBRARY)
+torch.library.register_vmap(MATMUL, partial(mapped_product, MATMUL), lib=LIBRARY)

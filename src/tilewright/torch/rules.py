@@ -42,9 +42,11 @@ def linear_shape(
     return shape
 
 
-def linear_dtype(x: Tensor, residual: Tensor | None) -> Any:
+def linear_dtype(x: Tensor, weight: Tensor, residual: Tensor | None) -> Any:
     """A wider residual widens the result, as in `F.linear(...) + residual`: under autocast its stream stays f32."""
-    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    if residual is None or (residual.ndim == 0 and x.ndim + weight.ndim > 2):  # To PyTorch, that is only a number.
+        return x.dtype
+    return torch.promote_types(x.dtype, residual.dtype)
 
 
 def _check_tensors(tensors: dict[str, Tensor | None]) -> None:

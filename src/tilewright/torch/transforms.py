@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tilewright.torch import rules
 from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.gradients import Factor, factor_gradients
-from tilewright.torch.operators import MATMUL, lowered
+from tilewright.torch.operators import MATMUL, lowered, mapped_product
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(a: Tensor, b: Tensor) -> Tensor:
         return MATMUL(a, b)
@@ -35,8 +34,14 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor) -> Tensor:
-        a, b = ctx.saved_tensors
-        return _Product.apply(a_tangent, b) + _Product.apply(a, b_tangent)
+        # PyTorch calls this with forward mode off, which would make every enclosing jvp's derivative of it zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            a, b = (forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors)
+            return _Product.apply(a_tangent, b) + _Product.apply(a, b_tangent)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
+        return mapped_product(_Product.apply, info, axes, a, b)
 
 
 # Dynamo would trace through the Function, and lose its rules. Saying so loads Dynamo, which takes a second or two.
