@@ -98,6 +98,13 @@ def test_pieces_a_range_of_m_and_refusals(tmp_path):
     foreign = cl.Buffer(cl.Context(context.devices), cl.mem_flags.READ_WRITE, 4096)
     assert call(good | {"d": (foreign, 0)}) == ("BAD_ARGUMENT", "d")
     assert call(good | {"d": (cl.Buffer(context, cl.mem_flags.READ_ONLY, 4096), 0)}) == ("BAD_ARGUMENT", "d")
+    write_only = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 4096)
+    assert call(good | {"workspace": (write_only, 0)}) == ("BAD_ARGUMENT", "workspace")
+    memory = np.zeros(1 << 15, np.uint8)
+    memory = memory[-memory.ctypes.data % 4096 :]
+    first, second, odd = (cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[at:]) for at in (0, 4096, 4))
+    assert call(good | {"a": (first, 0), "d": (second, 0)}) == ("OVERLAP", "d")
+    assert call(good | {"a": (odd, 0)}) == ("MISALIGNED", "a")
     part_of_a = call.device.resolve(good["a"][0])[0].get_sub_region(4096, 1024)
     assert call(good | {"d": (part_of_a, 0)}) == ("OVERLAP", "d")
     assert call(good | {"d": good["operand0"]}, np.array([4], F32)) == ("OK", "")

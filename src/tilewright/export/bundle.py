@@ -6,12 +6,13 @@ from pathlib import Path
 
 from tilewright.export.cpu import write_cpu
 from tilewright.export.cuda import write_cuda, write_hip
+from tilewright.export.filling import as_json
 from tilewright.export.folder import write_files
 from tilewright.export.manifest import Json, describe
 from tilewright.export.opencl import write_opencl
 from tilewright.export.product import Product
 from tilewright.export.targets import within_default_limits
-from tilewright.export.text import as_json, readme
+from tilewright.export.text import readme
 from tilewright.export.wgsl import write_wgsl
 from tilewright.planner.choose import innermost
 from tilewright.schedules.mma.schedule import Mma

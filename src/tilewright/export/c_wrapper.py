@@ -4,8 +4,9 @@ import textwrap
 from typing import Any
 
 from tilewright.export.figures import Figure, formula
+from tilewright.export.filling import fill
 from tilewright.export.manifest import Json
-from tilewright.export.text import banner, describe_array, fill
+from tilewright.export.text import banner, describe_array
 from tilewright.ir.types import as_dtype
 from tilewright.program import WORKSPACE
 
@@ -92,16 +93,16 @@ class CWrapper:
         programs = [self._program(*each) for each in enumerate(manifest["programs"])]
         program = self.figure(manifest["program"])
         tables = "\n".join(f"static const int64_t {table}[][3] = {{\n{rows}}};" for rows, table in self._tables.items())
-        helpers = [fill("tables.c", name, tables=tables)] * bool(tables) + [fill("bits.c", name)] * bool(
-            manifest["scalars"]
-        )
+        helpers, scalars = [fill("tables.c", name, tables=tables)] if tables else [], ""
+        if manifest["scalars"]:
+            helpers.append(fill("bits.c", name))
+            scalars = f"  const {name}_scalars* s = x->scalars ? x->scalars : &{name}_default_scalars;"
         return fill(
             "calls.c",
             name,
             helpers="".join(f"{helper}\n" for helper in helpers),
             uses=textwrap.indent("\n".join(uses), "      "),
-            scalars=f"  const {name}_scalars* s = x->scalars ? x->scalars : &{name}_default_scalars;"
-            * bool(manifest["scalars"]),
+            scalars=scalars,
             program=program,
             programs=textwrap.indent("\n".join(programs), "    "),
         )

@@ -3,9 +3,9 @@
 import llvmlite.binding as llvm
 
 from tilewright.export.c_wrapper import CWrapper
+from tilewright.export.filling import fill
 from tilewright.export.manifest import Contents, Written
 from tilewright.export.processors import CPUID_BITS, Processor, processor_for
-from tilewright.export.text import fill
 from tilewright.ir import nodes as ir
 from tilewright.isa.cpu import PLAIN_LLVM
 from tilewright.printers.llvm import print_llvm

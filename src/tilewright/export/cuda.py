@@ -1,12 +1,13 @@
 """CUDA and HIP: one source file that holds the kernels and a C entry point, and its header."""
 
 from tilewright.export.c_wrapper import CWrapper, element_bytes
+from tilewright.export.filling import fill
 from tilewright.export.manifest import Contents, Json, Written
-from tilewright.export.text import banner, fill
+from tilewright.export.text import banner
+from tilewright.ir.nodes import TensorMap
 from tilewright.printers.languages import PRINTERS
+from tilewright.runtimes.cuda import tensor_map
 from tilewright.target import GpuTarget
-
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "INT64"}
 
 
 class _CudaWrapper(CWrapper):
@@ -15,69 +16,59 @@ class _CudaWrapper(CWrapper):
         if parameter["kind"] != "tensor_map":
             return address
         size = element_bytes(parameter)
-        kind = "TFLOAT32" if parameter["dtype"] == "tf32" else _MAP_TYPES[size]
+        kind = tensor_map.data_type(size, parameter["dtype"] == "tf32")
         lists = (argument["extents"], argument["strides"], parameter["box"])
         extents, strides, box = (f"{{{', '.join(map(self.figure, each))}}}" for each in lists)
-        return (
-            f"{self.name}_tensor_map({address}, CU_TENSOR_MAP_DATA_TYPE_{kind}, {size},\n"
-            f"          {extents}, {strides}, {box})"
-        )
-
-
-def _common_parts(contents: Contents, wrapper: CWrapper, api: str) -> dict[str, object]:
-    """Each kernel brings its own helper functions, so each gets a namespace."""
-    spaces = [f"{contents.name}_kernel{number}" for number in range(len(contents.kernels))]
-    pairs = list(zip(spaces, contents.kernels, strict=True))
-    rows = (
-        f"    {{(const void*){space}::{each.name}, {each.threads}, {each.shared_bytes}"
-        f"{f', {str(each.starts_early).lower()}' * (api == 'cuda')}}},"
-        for space, each in pairs
-    )
-    return {
-        "banner": banner(contents.manifest),
-        "kernels": "\n".join(f"namespace {space} {{\n{PRINTERS[api](each)}}}  // {space}\n" for space, each in pairs),
-        "support": wrapper.support(),
-        "rows": "\n".join(rows),
-        "most_parameters": max(len(each.parameters) for each in contents.kernels),
-        "calls": wrapper.calls(),
-    }
+        return f"{self.name}_tensor_map({address}, {kind}, {size},\n          {extents}, {strides}, {box})"
 
 
 def write_cuda(contents: Contents, target: GpuTarget) -> Written:
-    name, wrapper, capability = contents.name, _CudaWrapper(contents.manifest), target.capability
-    # Code for an architecture whose name ends in "a" runs on no other.
-    is_exact, virtual = target.name.endswith("a"), target.name.replace("sm_", "compute_")
-    option = f"-gencode arch={virtual},code={target.name}" if is_exact else f"-arch={target.name}"
-    cards = f"compute capability {capability // 10}.{capability % 10}{'' if is_exact else ' or later'}"
-    has_maps = any(
-        each["kind"] == "tensor_map" for kernel in contents.manifest["kernels"] for each in kernel["parameters"]
-    )
-    source = fill(
-        "cuda.cu",
-        name,
-        **_common_parts(contents, wrapper, "cuda"),
-        wrong_architecture=f"!defined(__CUDA_ARCH_FEAT_SM{capability}_ALL)"
-        if is_exact
-        else f"__CUDA_ARCH__ < {capability}0",
-        option=option,
-        cards=cards,
-        wrong_capability=f"{'!=' if is_exact else '<'} {capability}",
-        tensor_maps=fill("cuda_tensor_map.cu", name) if has_maps else "",
-    )
-    header = wrapper.header("", fill("stream.h", name, stream="CUstream_st", alias="cudaStream_t"))
-    usage = fill(
-        "cuda.md", name, option=option, cards=cards, call=fill("stream.md", name, fields=wrapper.example_fields())
-    )
-    needs = {"architecture": target.name, "shared_bytes": max(each.shared_bytes for each in contents.kernels)}
-    return Written({f"{name}.cu": source, f"{name}.h": header}, [f"{name}.cu"] * len(contents.kernels), needs, usage)
+    capability, virtual = target.capability, target.name.replace("sm_", "compute_")
+    version = f"compute capability {capability // 10}.{capability % 10}"
+    if target.name.endswith("a"):  # Code for such an architecture runs on no other.
+        parts = {
+            "option": f"-gencode arch={virtual},code={target.name}",
+            "cards": version,
+            "wrong_architecture": f"!defined(__CUDA_ARCH_FEAT_SM{capability}_ALL)",
+            "wrong_capability": f"!= {capability}",
+        }
+    else:
+        parts = {
+            "option": f"-arch={target.name}",
+            "cards": f"{version} or later",
+            "wrong_architecture": f"__CUDA_ARCH__ < {capability}0",
+            "wrong_capability": f"< {capability}",
+        }
+    has_maps = any(isinstance(each, TensorMap) for kernel in contents.kernels for each in kernel.parameters)
+    encoder = fill("cuda_tensor_map.cu", contents.name, settings=",\n      ".join(tensor_map.SETTINGS.values()))
+    return _write(contents, target, "cu", "CUstream_st", **parts, tensor_maps=encoder if has_maps else "")
 
 
 def write_hip(contents: Contents, target: GpuTarget) -> Written:
-    name, wrapper = contents.name, CWrapper(contents.manifest)
-    source = fill("hip.hip", name, **_common_parts(contents, wrapper, "hip"), architecture=target.name)
-    header = wrapper.header("", fill("stream.h", name, stream="ihipStream_t", alias="hipStream_t"))
-    usage = fill(
-        "hip.md", name, architecture=target.name, call=fill("stream.md", name, fields=wrapper.example_fields())
+    return _write(contents, target, "hip", "ihipStream_t", architecture=target.name)
+
+
+def _write(contents: Contents, target: GpuTarget, suffix: str, stream: str, /, **parts: str) -> Written:
+    """`stream` is the structure that a stream points to, and `parts` are for the language's own templates."""
+    name, kernels, api, wrapper = contents.name, contents.kernels, target.api, _CudaWrapper(contents.manifest)
+    sources, rows = [], []
+    for number, kernel in enumerate(kernels):
+        space = f"{name}_kernel{number}"  # Each kernel brings its own helper functions.
+        early = f", {str(kernel.starts_early).lower()}" if api == "cuda" else ""
+        sources.append(f"namespace {space} {{\n{PRINTERS[api](kernel)}}}  // {space}\n")
+        rows.append(f"    {{(const void*){space}::{kernel.name}, {kernel.threads}, {kernel.shared_bytes}{early}}},")
+    source = fill(
+        f"{api}.{suffix}",
+        name,
+        banner=banner(contents.manifest),
+        kernels="\n".join(sources),
+        support=wrapper.support(),
+        rows="\n".join(rows),
+        most_parameters=max(len(each.parameters) for each in kernels),
+        calls=wrapper.calls(),
+        **parts,
     )
-    needs = {"architecture": target.name, "shared_bytes": max(each.shared_bytes for each in contents.kernels)}
-    return Written({f"{name}.hip": source, f"{name}.h": header}, [f"{name}.hip"] * len(contents.kernels), needs, usage)
+    header = wrapper.header("", fill("stream.h", name, stream=stream, alias=f"{api}Stream_t"))
+    usage = fill(f"{api}.md", name, call=fill("stream.md", name, fields=wrapper.example_fields()), **parts)
+    needs = {"architecture": target.name, "shared_bytes": max(each.shared_bytes for each in kernels)}
+    return Written({f"{name}.{suffix}": source, f"{name}.h": header}, [f"{name}.{suffix}"] * len(kernels), needs, usage)

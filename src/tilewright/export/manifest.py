@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.export.figures import fit, fit_tree, value_at
+from tilewright.export.figures import fit, fit_tree
 from tilewright.export.product import Product
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import UNSIGNED, DType
 from tilewright.problem import VECTOR_BYTES, Matrix
 from tilewright.program import Launch, LaunchArgument, Program, Slot, TensorShape
 from tilewright.schedules.gemm import sum_type
-from tilewright.target import CpuTarget
 
 FORMAT, VERSION = "tilewright-export", 1
 
@@ -50,7 +49,7 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
     launches = [launch for program in reversed(programs.values()) for launch in program.launches]
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(each.kernel for each in launches))}
     kernels = [replace(kernel, name=f"{name}_{number}_{kernel.name}") for kernel, number in numbers.items()]
-    on_cpu = isinstance(product.target, CpuTarget)
+    on_cpu = product.api == "cpu"
     factors = [f"({problem.a.name} @ {b.name})" for b in problem.bs]
     results = problem.epilogue.describe(factors, [each.name for each in problem.operands])
     scalars = zip(problem.epilogue.scalars.items(), product.scalar_words, strict=True)
@@ -58,7 +57,7 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
         "format": FORMAT,
         "version": VERSION,
         "name": name,
-        "target": "cpu" if isinstance(product.target, CpuTarget) else product.target.api,
+        "target": product.api,
         "computes": [f"{output.name} = {text}" for output, text in zip(problem.outputs, results, strict=True)],
         "sums": sum_type(problem.acc).name,
         "precision": problem.precision,
@@ -80,8 +79,7 @@ def _arrays(product: Product, programs: Mapping[int, Program]) -> list[Json]:
     read = [problem.operands[number] for number in problem.epilogue.formula.leaves("array").values()]
     origins = dict(zip(problem.operands, product.origins, strict=True))
     matrices = {m: product.with_rows(m).matrices for m in programs}
-    is_cpu = isinstance(product.target, CpuTarget)
-    in_place = isinstance(product.target, CpuTarget) or product.target.api != "webgpu"
+    on_cpu, in_place = product.api == "cpu", product.api != "webgpu"
 
     def layout(matrix: Matrix) -> tuple[int, ...]:
         return (*matrix.batch_strides, *matrix.strides, matrix.dtype.size)
@@ -96,7 +94,7 @@ def _arrays(product: Product, programs: Mapping[int, Program]) -> list[Json]:
             "access": "write" if is_output else "read" if used else "none",
             "axes": ["m", "k"] if place == 0 else ["k", "n"] if is_factor else ["m", "n"],
             "strides": [*matrix.batch_strides, *matrix.strides],
-            "alignment": matrix.dtype.size if is_cpu else max(matrix.alignment, matrix.dtype.size),
+            "alignment": matrix.dtype.size if on_cpu else max(matrix.alignment, matrix.dtype.size),
             "bytes": fit({m: each[place].reach(problem.batch)[1] * used for m, each in matrices.items()}),
         }
         if matrix in origins:
@@ -168,8 +166,3 @@ def _argument(parameter: ir.Parameter, argument: LaunchArgument) -> int | Json:
 
 def _address(slot: Slot) -> Json:
     return {"array": slot.name, "offset": slot.offset, "reach": [*slot.reach]}
-
-
-def largest_array(manifest: Json) -> int:
-    sizes = [value_at(array["bytes"], manifest["shape"]["m"]) for array in manifest["arrays"]]
-    return max(*sizes, int(manifest["workspace"]["bytes"]))

@@ -3,9 +3,11 @@
 import json
 
 from tilewright.export.c_wrapper import CWrapper, element_bytes
+from tilewright.export.filling import fill
 from tilewright.export.manifest import Contents, Json, Written
-from tilewright.export.text import banner, fill
+from tilewright.export.text import banner
 from tilewright.printers.opencl import print_opencl
+from tilewright.program import WORKSPACE
 from tilewright.target import GpuTarget
 
 _INCLUDES = """\
@@ -27,7 +29,8 @@ class _OpenclWrapper(CWrapper):
         return fill("checks.c", self.name)
 
     def place(self, array: str, written: bool) -> str:
-        return f"{self.name}_locate(context, x->{array}.buffer, x->{array}.offset, {int(written)})"
+        unfit = ["CL_MEM_READ_ONLY"] * written + ["CL_MEM_WRITE_ONLY"] * (not written or array == WORKSPACE)
+        return f"{self.name}_locate(context, x->{array}.buffer, x->{array}.offset, {' | '.join(unfit)})"
 
     def value(self, parameter: Json, expression: str) -> str:
         return f"{{NULL, {expression}, {element_bytes(parameter)}}}"

@@ -9,9 +9,9 @@ from tilewright.planner.choose import Choice, choose
 from tilewright.problem import Matrix, Problem
 from tilewright.program import Program
 from tilewright.schedules.base import Schedule
-from tilewright.target import Target
+from tilewright.target import CpuTarget, Target
 
-MOST_SIZES = 16384
+_MOST_SIZES = 16384
 """How many values M may take. Each is planned in turn."""
 
 
@@ -25,6 +25,10 @@ class Product:
     """The bits of each scalar that the kernels take."""
     origins: tuple[str, ...]
     """What the caller knows each operand as."""
+
+    @property
+    def api(self) -> str:
+        return "cpu" if isinstance(self.target, CpuTarget) else self.target.api
 
     @property
     def problem(self) -> Problem:
@@ -61,7 +65,7 @@ class Product:
             return problem.m
         if type(min_m) is not int:
             raise TypeError(f"min_m must be an integer, but is {min_m!r}")
-        least = max(1, problem.m - MOST_SIZES + 1)
+        least = max(1, problem.m - _MOST_SIZES + 1)
         if not least <= min_m <= problem.m:
             raise ValueError(f"min_m must be from {least} to M, which is {problem.m}, but is {min_m}")
         if min_m < problem.m and problem.batch:

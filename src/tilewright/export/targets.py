@@ -57,9 +57,8 @@ class AbsentDevice(Device):
         self.name, self.target, self.description = name, target, f"{target.name}, not present"
 
     def source(self, kernel: Kernel) -> str:
-        return PRINTERS["llvm" if isinstance(self.target, CpuTarget) else self.target.api.replace("webgpu", "wgsl")](
-            kernel
-        )
+        language = "llvm" if isinstance(self.target, CpuTarget) else self.target.api.replace("webgpu", "wgsl")
+        return PRINTERS[language](kernel)
 
     def load(self, program: Program) -> Binder:
         return self._refuse

@@ -1,8 +1,10 @@
 """WebGPU: each kernel's source, an ES module that holds a copy, and a page that checks and times it."""
 
 from tilewright.epilogue.formula import Node
-from tilewright.export.manifest import Contents, Json, Written, largest_array
-from tilewright.export.text import as_json, banner, fill
+from tilewright.export.figures import value_at
+from tilewright.export.filling import as_json, fill
+from tilewright.export.manifest import Contents, Json, Written
+from tilewright.export.text import banner
 from tilewright.ir.types import DType
 from tilewright.printers.wgsl import print_wgsl
 from tilewright.problem import Problem
@@ -35,7 +37,8 @@ def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
     name, manifest = contents.name, contents.manifest
     sources = {f"{kernel.name}.wgsl": print_wgsl(kernel) for kernel in contents.kernels}
     # Bindings stay within the default limit however large an array is, but its buffer cannot.
-    largest = -(-largest_array(manifest) // 16) * 16
+    sizes = [value_at(array["bytes"], manifest["shape"]["m"]) for array in manifest["arrays"]]
+    largest = -(-max(*sizes, manifest["workspace"]["bytes"]) // 16) * 16
     needs = {"limits": {"maxBufferSize": largest} if largest > _DEFAULT_BUFFER_BYTES else {}}
     module = fill(
         "module.js",
@@ -50,6 +53,6 @@ def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
         f"{name}_reference.js": fill("reference.js", name, formula=as_json(_formula(contents.product.problem))),
         "index.html": fill("page.html", name),
     }
-    sizes = [f"{axis}: {manifest['shape'][axis]}" for axis in "mnk"]
+    shape = [f"{axis}: {manifest['shape'][axis]}" for axis in "mnk"]
     arrays = [each["name"] for each in manifest["arrays"] if each["access"] != "none"]
-    return Written(files, list(sources), needs, fill("wgsl.md", name, arguments=", ".join(sizes + arrays)))
+    return Written(files, list(sources), needs, fill("wgsl.md", name, arguments=", ".join(shape + arrays)))

@@ -11,6 +11,7 @@ typedef struct {
   const void* memory;
   uintptr_t start;
   size_t bytes;
+  size_t offset;  // In its buffer, which a device may have copied to another address.
 } @name@_place;
 
 // What the kernels do with it. A result and an input of the same `group`, unless that is 0, may be one array.
@@ -32,7 +33,8 @@ static inline @name@_status @name@_check_uses(const @name@_use* uses, size_t cou
   for (const @name@_use* use = uses; use < uses + count; ++use) {
     if (!use->needed) continue;
     if (use->place.fault) return @name@_report(@NAME@_BAD_ARGUMENT, use->name, use->place.fault, 0);
-    if (use->place.start % use->alignment) return @name@_report(@NAME@_MISALIGNED, use->name, "is not aligned", 0);
+    if ((use->place.start | use->place.offset) % use->alignment)
+      return @name@_report(@NAME@_MISALIGNED, use->name, "is not aligned", 0);
     if (use->place.bytes < use->needed) return @name@_report(@NAME@_TOO_SMALL, use->name, "is too small", 0);
     for (const @name@_use* other = uses; other < use; ++other)
       if (@name@_clash(use, other)) return @name@_report(@NAME@_OVERLAP, use->name, "overlaps another array", 0);

@@ -26,7 +26,6 @@ using @name@_list = std::initializer_list<int64_t>;
   @name@_parameter parameter = {};
   parameter.error = !encode ? CUDA_ERROR_NOT_SUPPORTED : encode(
       &parameter.map, type, cuuint32_t(extents.size()), (void*)base.word, sizes, stride_bytes + 1, box_sizes, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      @settings@);
   return parameter;
 }

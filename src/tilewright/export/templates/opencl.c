@@ -97,24 +97,26 @@ void @name@_destroy(@name@_kernel* kernel) {
   free(kernel);
 }
 
-// A sub-buffer is placed in its parent, so that overlaps are seen.
-static @name@_place @name@_locate(const @name@_context* self, cl_mem buffer, size_t offset, int written) {
-  @name@_place place = {NULL, NULL, 0, 0};
+// So that overlaps are seen, a sub-buffer is placed in its parent, and a buffer over the host's memory in that.
+static @name@_place @name@_locate(const @name@_context* self, cl_mem buffer, size_t offset, cl_mem_flags unfit) {
+  @name@_place place = {NULL, NULL, 0, 0, offset};
   cl_context context = NULL;
   cl_mem parent = NULL;
   cl_mem_flags flags = 0;
+  void* host = NULL;
   size_t origin = 0, size = 0;
   if (buffer) {
     clGetMemObjectInfo(buffer, CL_MEM_CONTEXT, sizeof context, &context, NULL);
     clGetMemObjectInfo(buffer, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof parent, &parent, NULL);
     clGetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
+    clGetMemObjectInfo(buffer, CL_MEM_HOST_PTR, sizeof host, &host, NULL);
     clGetMemObjectInfo(buffer, CL_MEM_OFFSET, sizeof origin, &origin, NULL);
     clGetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL);
   }
-  if (flags & (written ? CL_MEM_READ_ONLY : CL_MEM_WRITE_ONLY)) place.fault = written ? "is read-only" : "is write-only";
+  if (flags & unfit) place.fault = flags & CL_MEM_READ_ONLY ? "is read-only" : "is write-only";
   if (context != self->context) place.fault = buffer ? "belongs to another context" : "is null";
-  place.memory = parent ? parent : buffer;
-  place.start = origin + offset;
+  place.memory = host ? NULL : parent ? parent : buffer;
+  place.start = (host ? (uintptr_t)host : origin) + offset;
   place.bytes = offset < size ? size - offset : 0;
   return place;
 }
