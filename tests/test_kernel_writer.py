@@ -352,6 +352,11 @@ def test_threads_count_a_loop_around_a_barrier_each_for_itself(anywhere):
     assert np.array_equal(result, np.arange(24) ^ 7)
 
 
+def test_a_constant_that_no_float_holds():
+    with pytest.raises(ValueError, match=r"^value: .* too large"):
+        tw.KernelWriter("constant").cast(10**400, "f32")
+
+
 def test_an_unsigned_loop_past_the_signed_range(anywhere):
     w = tw.KernelWriter("unsigned", 1)
     rounds = w.variable("rounds", 0, dtype="i32")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from tilewright.epilogue import host
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.ops import type_fault
@@ -123,8 +125,9 @@ def number_of(given: object, dtype: DType, argument: str) -> int | float:
     if not isinstance(number, int | float) or (isinstance(number, float) and not dtype.is_float):
         raise TypeError(f"{argument}: expected {dtype}, but got {given!r}")
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            return float(np.array(float(number)).astype(dtype.numpy))
+        if isinstance(number, int) and abs(number) > sys.float_info.max:
+            raise ValueError(f"{argument}: this integer is too large for any float")
+        return float(host.cast(float(number), dtype))
     least, greatest = (0, 1) if dtype is BOOL else dtype.limits
     if not least <= number <= greatest:
         raise ValueError(f"{argument}: {number} does not fit in {dtype}")
