@@ -8,10 +8,10 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright.errors import UnavailableError
 from tilewright.ir import nodes as ir
@@ -21,7 +21,7 @@ from tilewright.runtimes.base import FORKED, KERNELS_LOADED, Allocation, Binder,
 _OFFSET_BITS = 44
 SAME_BUFFER = 1 << (_OFFSET_BITS - 1)
 """Addresses closer than this are in one buffer."""
-_POOL_BYTES = 256 << 20
+_POOL_BYTES, _POOL_BUFFERS = 256 << 20, 64
 
 
 class Range(NamedTuple):
@@ -43,7 +43,15 @@ class _Entry:
 
 
 class _Owner:
-    pass
+    """A buffer is released when its owner is collected."""
+
+
+def numbered(found: Sequence[Any], runtime: str, index: int, advice: str) -> Any:
+    """One of the devices that an interface has found. `advice` is for when there are none."""
+    if index >= len(found):
+        reason = f"there are {len(found)}" if found else advice
+        raise UnavailableError(f"device: there is no {runtime}:{index}; {reason}")
+    return found[index]
 
 
 class BufferDevice(Device):
@@ -51,9 +59,10 @@ class BufferDevice(Device):
 
     largest_buffer: int
     reuses_buffers = True
+    process: ClassVar[int | None] = None
+    """The one that loaded its driver, if it has a driver. A forked child lacks the driver's threads."""
 
     def __init__(self) -> None:
-        self._process = os.getpid()
         self._lock = threading.Lock()
         self._entries: dict[int, _Entry] = {}
         self._numbers: dict[Hashable, int] = {}
@@ -71,6 +80,9 @@ class BufferDevice(Device):
     @abstractmethod
     def inspect(self, buffer: Any) -> tuple[Any, Hashable, int, int]:
         """Checks a caller's buffer. Gives the whole buffer, its identity, and where and how long this part is."""
+
+    def is_writable(self, buffer: Any) -> bool:
+        return True
 
     @abstractmethod
     def compile(self, kernel: ir.Kernel) -> Any: ...
@@ -97,13 +109,21 @@ class BufferDevice(Device):
             self._collect()
             entry = next((each for each in self._pool if each.size == size), None)
             if entry is None:
-                entry = _Entry(self.create_buffer(size), size, self.reuses_buffers)
+                entry = _Entry(self._new_buffer(size), size, self.reuses_buffers)
             else:
                 self._pool.remove(entry)
             return self._register(entry)
 
+    def _new_buffer(self, size: int) -> Any:
+        try:
+            return self.create_buffer(size)
+        except MemoryError:
+            self._pool.clear()
+        return self.create_buffer(size)
+
     def adopt(self, buffer: Any) -> tuple[Allocation, int]:
         """A caller's own buffer, and its size. Adopting it twice gives the same address."""
+        self.check_process()
         whole, identity, start, size = self.inspect(buffer)
         with self._lock:
             self._collect()
@@ -112,10 +132,12 @@ class BufferDevice(Device):
             if number is None or owner is None:
                 address, owner = self._register(_Entry(whole, size, reusable=False))
                 number = self._numbers[identity] = address >> _OFFSET_BITS
-        return Allocation((number << _OFFSET_BITS) + start, owner), size
+        # The caller's object may own what the buffer lies in: host memory, or a place in a pool.
+        return Allocation((number << _OFFSET_BITS) + start, (owner, buffer)), size
 
     def expose(self, address: int) -> tuple[Any, int]:
         """The buffer at an address, and the offset in it. The caller may keep it."""
+        self.check_process()
         with self._lock:
             entry = self._entries[address >> _OFFSET_BITS]
             entry.reusable = False
@@ -125,6 +147,10 @@ class BufferDevice(Device):
     def resolve(self, address: int) -> tuple[Any, int]:
         return self._entries[address >> _OFFSET_BITS].buffer, address % (1 << _OFFSET_BITS)
 
+    def is_shared(self, address: int) -> bool:
+        """Whether the caller can reach the buffer too, and so may have done anything to it."""
+        return not self._entries[address >> _OFFSET_BITS].reusable
+
     def _register(self, entry: _Entry) -> Allocation:
         number = self._free_numbers.pop() if self._free_numbers else len(self._entries) + 1
         owner = _Owner()
@@ -133,10 +159,17 @@ class BufferDevice(Device):
         return Allocation(number << _OFFSET_BITS, owner)
 
     def _release(self, number: int, entry: _Entry) -> None:
-        # The garbage collector may call this in the middle of any method, so it only leaves a note.
+        if self._is_forked():
+            return
         if not entry.reusable or entry.size > _POOL_BYTES:
             entry.buffer, entry.reusable = None, False
         self._released.append((number, entry))
+        # The garbage collector may call this in the middle of any method, and then the note has to wait.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
 
     def _collect(self) -> None:
         while self._released:
@@ -147,7 +180,7 @@ class BufferDevice(Device):
                 self._pool.append(entry)
             else:
                 self._numbers = {identity: each for identity, each in self._numbers.items() if each != number}
-        while sum(entry.size for entry in self._pool) > _POOL_BYTES or len(self._pool) > 64:
+        while sum(entry.size for entry in self._pool) > _POOL_BYTES or len(self._pool) > _POOL_BUFFERS:
             del self._pool[0]
 
     # ---- Running
@@ -184,9 +217,14 @@ class BufferDevice(Device):
     def _placeholder(self) -> Any:
         return self.create_buffer(16)
 
-    def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise UnavailableError(f"device: {self.name} {FORKED}")
+    @classmethod
+    def _is_forked(cls) -> bool:
+        return cls.process not in (None, os.getpid())
+
+    @classmethod
+    def check_process(cls) -> None:
+        if cls._is_forked():
+            raise UnavailableError(f"device: a GPU's driver {FORKED}")
 
     def enqueue(self, commands: list[Any]) -> None:
         if (recorded := getattr(self._recording, "commands", None)) is not None:

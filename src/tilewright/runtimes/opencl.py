@@ -1,6 +1,8 @@
 """Any OpenCL device, through PyOpenCL."""
 
 import contextlib
+import os
+import sqlite3
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -16,7 +18,7 @@ from tilewright.ir.types import F16, UNSIGNED
 from tilewright.printers.opencl import print_opencl
 from tilewright.program import Launch
 from tilewright.runtimes.base import classify, install_hint
-from tilewright.runtimes.buffers import BufferDevice, Range
+from tilewright.runtimes.buffers import BufferDevice, Range, numbered
 from tilewright.target import GpuTarget, amd_matrix_cores, nvidia_matrix_cores
 
 try:
@@ -26,6 +28,8 @@ except ImportError as error:
 
 _BUILDING = threading.Lock()
 """Warning filters belong to the whole process."""
+_BUFFER_ALIGNMENT = 16
+"""What kernels take for granted, of a buffer's start."""
 
 
 @cache
@@ -35,18 +39,23 @@ def _hardware() -> list[Any]:
         for platform in cl.get_platforms():
             with contextlib.suppress(cl.Error):
                 found += [each for each in platform.get_devices() if each.available and each.compiler_available]
-    return sorted(found, key=lambda each: (not each.type & cl.device_type.GPU, bool(each.host_unified_memory)))
+    return sorted(found, key=lambda each: (not each.type & cl.device_type.GPU, _shares_host_memory(each)))
+
+
+def _shares_host_memory(device: Any) -> bool:
+    with contextlib.suppress(cl.Error):  # The query has been deprecated since OpenCL 2.0.
+        return bool(device.host_unified_memory)
+    return False
 
 
 def open_device(index: int) -> "OpenclDevice":
-    if index >= len(_hardware()):
-        advice = "install your GPU vendor's OpenCL driver, or PoCL for the CPU"
-        raise UnavailableError(
-            f"device: there is no opencl:{index}; " + (advice if not index else f"there are {len(_hardware())}")
-        )
-    context = cl.Context([_hardware()[index]])
-    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    return OpenclDevice(queue, f"opencl:{index}")
+    OpenclDevice.check_process()
+    hardware = numbered(_hardware(), "opencl", index, "install your GPU vendor's OpenCL driver, or PoCL for the CPU")
+    try:
+        queue = cl.CommandQueue(cl.Context([hardware]), properties=cl.command_queue_properties.PROFILING_ENABLE)
+        return OpenclDevice(queue, f"opencl:{index}")
+    except cl.Error as error:
+        raise UnavailableError(f"device: opencl:{index} cannot be opened: {error}") from error
 
 
 def wrap_device(queue: Any, name: str) -> "OpenclDevice":
@@ -63,7 +72,7 @@ def _describe(device: Any) -> GpuTarget:
     return GpuTarget(
         name=name,
         api="opencl",
-        device_class=classify(name, is_cpu, bool(device.host_unified_memory)),
+        device_class=classify(name, is_cpu, _shares_host_memory(device)),
         multiprocessors=device.max_compute_units,
         shared_bytes=device.local_mem_size,
         most_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
@@ -77,9 +86,13 @@ def _describe(device: Any) -> GpuTarget:
     )
 
 
+def _is_nvidia(device: Any) -> bool:
+    return "cl_nv_device_attribute_query" in device.extensions
+
+
 def _matrix_cores(device: Any) -> str:
     """Those that it should have. Whether its compiler can reach them is found out by trying."""
-    if "cl_nv_device_attribute_query" in device.extensions:
+    if _is_nvidia(device):
         return nvidia_matrix_cores(10 * device.compute_capability_major_nv + device.compute_capability_minor_nv)
     return amd_matrix_cores(device.name)
 
@@ -91,6 +104,7 @@ def _bits_type(parameter: ir.Parameter) -> Any:
 
 class OpenclDevice(BufferDevice):
     target: GpuTarget
+    process = os.getpid()
 
     def __init__(self, queue: Any, name: str) -> None:
         super().__init__()
@@ -103,17 +117,24 @@ class OpenclDevice(BufferDevice):
         return print_opencl(kernel)
 
     def create_buffer(self, size: int) -> Any:
+        # This makes a CPU's driver allocate at once. PoCL aborts if it finds out later that it cannot.
+        eagerly = cl.mem_flags.ALLOC_HOST_PTR if self.target.device_class == "cpu" else 0
         with self._errors():
-            return cl.Buffer(self.native.context, cl.mem_flags.READ_WRITE, size)
+            return cl.Buffer(self.native.context, cl.mem_flags.READ_WRITE | eagerly, size)
 
     def inspect(self, buffer: Any) -> tuple[Any, Hashable, int, int]:
-        if not isinstance(buffer, cl.MemoryObjectHolder):
+        if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.type != cl.mem_object_type.BUFFER:
             raise TypeError(f"buffer must be a pyopencl.Buffer on {self.name}, but is a {type(buffer).__name__}")
-        if buffer.get_info(cl.mem_info.CONTEXT) != self.native.context:
+        if buffer.context != self.native.context:
             raise ValueError(f"buffer belongs to another context than {self.name}; pass its own queue as the device")
-        parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-        whole, start = (buffer, 0) if parent is None else (parent, buffer.get_info(cl.mem_info.OFFSET))
+        parent = buffer.associated_memobject
+        whole, start = (buffer, 0) if parent is None else (parent, buffer.offset)
+        if whole.flags & cl.mem_flags.USE_HOST_PTR and whole.get_host_array((1,), "u1").ctypes.data % _BUFFER_ALIGNMENT:
+            raise ValueError(f"buffer uses host memory that is not aligned to {_BUFFER_ALIGNMENT} bytes")
         return whole, whole.int_ptr, start, buffer.size
+
+    def is_writable(self, buffer: Any) -> bool:
+        return not buffer.flags & cl.mem_flags.READ_ONLY
 
     def upload(self, address: int, source: NDArray[Any], stream: int) -> None:
         if source.nbytes:
@@ -130,17 +151,26 @@ class OpenclDevice(BufferDevice):
     def compile(self, kernel: ir.Kernel) -> Any:
         device = self.native.device
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        # Scalars are passed as their bits. Without types, PyOpenCL takes 10 µs to guess each one's.
+        types = [
+            (None, np.uint64) if isinstance(each, ir.Buffer) else (_bits_type(each),) for each in kernel.parameters
+        ]
         with self._errors(), _BUILDING, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's compiler always has a remark.
             program = cl.Program(self.native.context, print_opencl(kernel))
-            program.build(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [], [device])
-            compiled = cl.Kernel(program, kernel.name)
-            # Scalars are passed as their bits. Without this, PyOpenCL takes 10 µs to guess each one's type.
-            types = [
-                (None, np.uint64) if isinstance(each, ir.Buffer) else (_bits_type(each),) for each in kernel.parameters
-            ]
-            compiled.set_scalar_arg_dtypes([dtype for group in types for dtype in group])
-            return compiled
+            try:
+                program.build(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [], [device])
+                compiled = cl.Kernel(program, kernel.name)
+                compiled.set_scalar_arg_dtypes([dtype for group in types for dtype in group])
+            except (OSError, sqlite3.Error) as error:
+                raise UnavailableError(
+                    f"device: PyOpenCL cannot use its own cache ({error}); set PYOPENCL_NO_CACHE=1"
+                ) from error
+            most = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        # Registers can lower the device's limit. NVIDIA's driver says 256 of any kernel, and runs more.
+        if kernel.threads > most and not _is_nvidia(device):
+            raise KernelError(f"{kernel.name} has {kernel.threads} threads a block, and {self.name} can run {most}")
+        return compiled
 
     def command(self, compiled: Any, launch: Launch, arguments: list[int | Range]) -> Callable[[], None]:
         values = []
@@ -148,6 +178,8 @@ class OpenclDevice(BufferDevice):
             if isinstance(parameter, ir.Var) and isinstance(argument, int):
                 values.append(argument % 2**parameter.type.dtype.bits)
             elif isinstance(parameter, ir.Buffer) and isinstance(argument, Range):
+                if not parameter.writable and argument.buffer.flags & cl.mem_flags.WRITE_ONLY:
+                    raise ValueError(f"{parameter.name}: its buffer is WRITE_ONLY, so no kernel may read it")
                 values += [argument.buffer, argument.offset // parameter.dtype.size]
         threads = launch.kernel.threads
         grid, block = (launch.blocks * threads, 1, launch.layers), (threads, 1, 1)
@@ -179,7 +211,7 @@ class OpenclDevice(BufferDevice):
         self.check_process()
         try:
             yield
-        except cl.MemoryError as error:
-            raise MemoryError(f"{self.name} is out of memory") from error
         except cl.Error as error:
+            if isinstance(error, cl.MemoryError) or "OUT_OF_HOST_MEMORY" in str(error):
+                raise MemoryError(f"{self.name} is out of memory") from error
             raise KernelError(f"OpenCL failed on {self.name}: {error}") from error

@@ -5,7 +5,7 @@ import os
 import struct
 import time
 from collections.abc import Hashable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilewright.ir import nodes as ir
 from tilewright.printers.wgsl import ENTRY_POINT, print_wgsl
 from tilewright.program import Launch
 from tilewright.runtimes.base import classify, install_hint
-from tilewright.runtimes.buffers import BufferDevice, Range
+from tilewright.runtimes.buffers import SAME_BUFFER, BufferDevice, Range, numbered
 from tilewright.target import GpuTarget
 
 try:
@@ -31,7 +31,8 @@ _LIMITS = ("max-buffer-size", "max-storage-buffer", "max-compute")
 _USUAL_MULTIPROCESSORS = {"discrete": 64, "integrated": 16, "mobile": 8, "cpu": os.cpu_count() or 1}
 # Mesa's software driver silently ends a shader's loops after 65,535 iterations in all.
 _LONGEST_SOFTWARE_K = 16384
-_UPLOAD_BYTES = 64 << 20
+_TRANSFER_BYTES = 64 << 20
+"""Each piece of a copy to or from the host is staged whole."""
 
 
 @cache
@@ -46,12 +47,9 @@ def _adapters() -> list[Any]:
 
 
 def open_device(index: int) -> "WebgpuDevice":
-    if index >= len(_adapters()):
-        advice = "install a Vulkan, Metal or Direct3D 12 driver, or Mesa's lavapipe for the CPU"
-        raise UnavailableError(
-            f"device: there is no webgpu:{index}; " + (advice if not index else f"there are {len(_adapters())}")
-        )
-    adapter = _adapters()[index]
+    WebgpuDevice.check_process()
+    advice = "install a Vulkan, Metal or Direct3D 12 driver, or Mesa's lavapipe for the CPU"
+    adapter = numbered(_adapters(), "webgpu", index, advice)
     limits = {name: value for name, value in adapter.limits.items() if name.startswith(_LIMITS)}
     features = [feature for feature in _FEATURES if feature in adapter.features]
     try:
@@ -93,15 +91,23 @@ class _Dispatch(NamedTuple):
     layers: int
 
 
+def _require_unmapped(buffer: Any) -> None:
+    if buffer.map_state != "unmapped":
+        raise ValueError("an array's buffer is mapped, so the device cannot use it; call its unmap() first")
+
+
 class WebgpuDevice(BufferDevice):
+    """wgpu aborts the process if a submission is invalid, so all that could make it so is checked beforehand."""
+
     target: GpuTarget
     shares_buffers = False
+    process = os.getpid()
 
     def __init__(self, device: Any, name: str) -> None:
         super().__init__()
         self.name, self.native, self.target = name, device, _describe(device)
         self.description = f"{self.target.name}, {device.adapter.info['backend_type']}, {self.target.device_class}"
-        self.largest_buffer = device.limits["max-buffer-size"]
+        self.largest_buffer = min(device.limits["max-buffer-size"], SAME_BUFFER)
         self._binding_alignment = max(16, device.limits["min-storage-buffer-offset-alignment"])
 
     def source(self, kernel: ir.Kernel) -> str:
@@ -123,29 +129,45 @@ class WebgpuDevice(BufferDevice):
     def upload(self, address: int, source: NDArray[Any], stream: int) -> None:
         (buffer, offset), content = self.resolve(address), source.reshape(-1).view(np.uint8)
         with self._errors():
-            for start in range(0, len(content), _UPLOAD_BYTES):  # Each piece is staged whole.
-                piece = content[start : start + _UPLOAD_BYTES]
+            for start in range(0, len(content), _TRANSFER_BYTES):
+                piece = content[start : start + _TRANSFER_BYTES]
                 self.native.queue.write_buffer(
                     buffer, offset + start, np.pad(piece, (0, -len(piece) % 4)) if len(piece) % 4 else piece
                 )
                 self.native.queue.submit([])
 
     def download(self, target: NDArray[Any], address: int, stream: int) -> None:
-        if target.nbytes:
-            buffer, offset = self.resolve(address)
-            if not buffer.usage & wgpu.BufferUsage.COPY_SRC:
-                raise ValueError("this array's buffer lacks the COPY_SRC usage, so it cannot be read back")
-            skip = offset % 4
-            with self._errors():
-                content = self.native.queue.read_buffer(buffer, offset - skip, -(-(skip + target.nbytes) // 4) * 4)
-            target[...] = np.frombuffer(content, np.uint8, target.nbytes, skip).view(target.dtype)
+        if not target.nbytes:
+            return
+        (buffer, offset), content = self.resolve(address), target.reshape(-1).view(np.uint8)
+        with self._errors():
+            if self.is_shared(address):
+                self._require_readable(buffer)
+            for start in range(0, len(content), _TRANSFER_BYTES):
+                piece, skip = content[start : start + _TRANSFER_BYTES], (offset + start) % 4
+                words = self.native.queue.read_buffer(buffer, offset + start - skip, -(-(skip + len(piece)) // 4) * 4)
+                piece[:] = np.frombuffer(words, np.uint8, len(piece), skip)
+
+    def _require_readable(self, buffer: Any) -> None:
+        if not buffer.usage & wgpu.BufferUsage.COPY_SRC:
+            raise ValueError("this array's buffer lacks the COPY_SRC usage, so it cannot be read back")
+        _require_unmapped(buffer)
+        # Only by binding it can one ask whether it has been destroyed.
+        self._bind(self._layout(["read-only-storage"]), [{"buffer": buffer, "size": 4}])
+
+    def _layout(self, types: list[str]) -> Any:
+        entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": each}} for at, each in enumerate(types)]
+        return self.native.create_bind_group_layout(entries=entries)
+
+    def _bind(self, layout: Any, resources: list[dict[str, Any]]) -> Any:
+        entries = [{"binding": at, "resource": each} for at, each in enumerate(resources)]
+        return self.native.create_bind_group(layout=layout, entries=entries)
 
     def compile(self, kernel: ir.Kernel) -> tuple[Any, Any]:
         buffers = [each for each in kernel.parameters if isinstance(each, ir.Buffer)]
         types = ["uniform"] + ["storage" if buffer.writable else "read-only-storage" for buffer in buffers]
-        entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": each}} for at, each in enumerate(types)]
         with self._errors():
-            layout = self.native.create_bind_group_layout(entries=entries)
+            layout = self._layout(types)
             stage = {"module": self.native.create_shader_module(code=print_wgsl(kernel)), "entry_point": ENTRY_POINT}
             pipeline_layout = self.native.create_pipeline_layout(bind_group_layouts=[layout])
             return self.native.create_compute_pipeline(layout=pipeline_layout, compute=stage), layout
@@ -157,15 +179,15 @@ class WebgpuDevice(BufferDevice):
                 words.append(argument % 2**32)
             elif isinstance(parameter, ir.Buffer):
                 buffer, offset, (first, end), _ = argument
+                _require_unmapped(buffer)
                 start = (offset + first) // self._binding_alignment * self._binding_alignment
                 size = min(-(-(offset + end) // 16) * 16, buffer.size) - start
                 words.append((offset - start) // parameter.dtype.size)
                 resources.append({"buffer": buffer, "offset": start, "size": size})
         block = struct.pack(f"{len(words)}I", *words).ljust(-(-len(words) // 4) * 16 or 16, b"\0")
         with self._errors():
-            resources.insert(0, {"buffer": self.native.create_buffer_with_data(data=block, usage="UNIFORM")})
-            entries = [{"binding": at, "resource": each} for at, each in enumerate(resources)]
-            bindings = self.native.create_bind_group(layout=compiled[1], entries=entries)
+            uniforms = {"buffer": self.native.create_buffer_with_data(data=block, usage="UNIFORM")}
+            bindings = self._bind(compiled[1], [uniforms, *resources])
         return _Dispatch(compiled[0], bindings, launch.blocks, launch.layers)
 
     def _encode(self, commands: list[_Dispatch], timestamps: dict[str, Any] | None = None) -> Any:
@@ -183,40 +205,47 @@ class WebgpuDevice(BufferDevice):
             self.native.queue.submit([self._encode(commands).finish()])
 
     def submit_timed(self, commands: list[Any]) -> float:
-        queue = self.native.queue
+        """By the host's clock where there are no timestamps, or where they do not advance, which WebGPU allows."""
+        queue, period = self.native.queue, self._timestamp_period
         with self._errors():
             ticks = self.native.create_buffer(size=16, usage="QUERY_RESOLVE|COPY_SRC")
-            period = self._timestamp_period()
-            if period is None:  # Then the host's clock will have to do.
-                work = self._encode(commands).finish()
-                queue.read_buffer(ticks)
-                start = time.perf_counter()
-                queue.submit([work])
-                queue.read_buffer(ticks)
-                return time.perf_counter() - start
-            queries = self.native.create_query_set(type="timestamp", count=2)
-            marks = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
-            encoder = self._encode(commands, marks)
-            encoder.resolve_query_set(queries, 0, 2, ticks, 0)
-            queue.submit([encoder.finish()])
+            if period:
+                queries = self.native.create_query_set(type="timestamp", count=2)
+                marks = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+                encoder = self._encode(commands, marks)
+                encoder.resolve_query_set(queries, 0, 2, ticks, 0)
+            else:
+                encoder = self._encode(commands)
+                queue.read_buffer(ticks)  # Waits for earlier work.
+            work, start = encoder.finish(), time.perf_counter()
+            queue.submit([work])
             first, last = struct.unpack("2Q", queue.read_buffer(ticks))
-        return float(last - first) * period / 1e9
+        return float(last - first) * period / 1e9 if last > first else time.perf_counter() - start
 
-    def _timestamp_period(self) -> float | None:
-        """Nanoseconds a tick. Unlike a browser, wgpu gives raw ticks, and has no public way to ask."""
+    @cached_property
+    def _timestamp_period(self) -> float:
+        """Nanoseconds a tick, or 0. Unlike a browser, wgpu gives raw ticks, and has no public way to ask."""
         with contextlib.suppress(ImportError, AttributeError):
             from wgpu.backends.wgpu_native._ffi import lib
 
             if "timestamp-query" in self.native.features:
-                return float(lib.wgpuQueueGetTimestampPeriod(self.native.queue._internal)) or None
-        return None
+                return float(lib.wgpuQueueGetTimestampPeriod(self.native.queue._internal))
+        return 0.0
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         self.check_process()
         try:
             yield
-        except wgpu.GPUOutOfMemoryError as error:
-            raise MemoryError(f"{self.name} is out of memory") from error
         except wgpu.GPUError as error:
+            # wgpu reports most faults as failures of validation, so only the text tells them apart.
+            text = " ".join(str(error).split())
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in text:
+                raise MemoryError(f"{self.name} is out of memory") from error
+            if "device is lost" in text:
+                raise UnavailableError(
+                    f"device: {self.name} is lost, with its arrays; pass a new wgpu.GPUDevice, or another device"
+                ) from error
+            if "has been destroyed" in text:
+                raise ValueError("an array's buffer has been destroyed") from error
             raise KernelError(f"WebGPU failed on {self.name}: {error}") from error

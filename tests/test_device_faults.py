@@ -1,0 +1,142 @@
+"""OpenCL and WebGPU out of memory, lost, forked or missing. Each gives a clear error, and the process goes on."""
+
+import os
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from support import F32, assert_equal, factors, new_native, output_of, product, start_python
+
+import tilewright as tw
+from tilewright.runtimes.registry import get_device
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and loaders")
+
+
+def require_software(runtime):
+    if get_device(runtime).target.device_class != "cpu":
+        pytest.skip("needs a software device")
+
+
+@linux_only
+def test_out_of_memory(portable):
+    require_software(portable)
+    script = f"""
+        import resource
+        import numpy as np
+        import tilewright as tw
+        column = tw.to_device(np.ones((2**14, 1), "f4"), "{portable}")
+        (column.T @ column).numpy()
+        with open("/proc/self/statm") as figures:
+            used = int(figures.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20), resource.RLIM_INFINITY))
+        try:
+            column @ column.T
+        except MemoryError as error:
+            print(error, (column.T @ column).numpy().item())
+    """
+    assert output_of(start_python(script)).endswith("is out of memory 16384.0")
+
+
+def test_freed_buffers_are_given_back_with_no_further_call(webgpu):
+    device = get_device(webgpu)
+    allocations = [device.allocate(1024, 0) for _ in range(100)]
+    buffers = [weakref.ref(device.resolve(each.address)[0]) for each in allocations]
+    del allocations
+    assert sum(buffer() is not None for buffer in buffers) == 64
+
+
+def test_a_lost_device(webgpu):
+    (a, b), native = factors(), new_native(webgpu)
+    x, y = tw.to_device(a, native), tw.to_device(b, native)
+    out = x @ y
+    tw.to_device(a, native)  # Its buffer is kept for the next.
+    native.destroy()
+    calls = [
+        out.numpy,
+        lambda: tw.matmul(x, y, out=out),
+        lambda: tw.to_device(a, native),
+        lambda: tw.plan(x, y, alpha=2),
+    ]
+    for call in calls:
+        with pytest.raises(tw.UnavailableError, match=r"is lost.*new wgpu\.GPUDevice"):
+            call()
+    assert_equal(tw.matmul(a, b, device=new_native(webgpu)), product(a, b))
+
+
+@pytest.mark.parametrize("fault", ["destroyed", "mapped"])
+def test_a_buffer_that_would_make_wgpu_abort(webgpu, fault):
+    (a, b), native = factors(), get_device(webgpu).native
+    buffer = native.create_buffer(size=a.nbytes, usage="STORAGE|COPY_SRC", mapped_at_creation=fault == "mapped")
+    x = tw.Array.from_buffer(buffer, a.shape, F32, native)
+    if fault == "destroyed":
+        buffer.destroy()
+    for call in (x.numpy, lambda: x @ b):
+        with pytest.raises(ValueError, match=f"buffer .* {fault}"):
+            call()
+    assert_equal(tw.matmul(a, b, device=webgpu), product(a, b))
+
+
+def test_a_copy_of_several_pieces_from_the_middle_of_a_word(webgpu, monkeypatch):
+    monkeypatch.setattr("tilewright.runtimes.webgpu._TRANSFER_BYTES", 16)
+    values = np.arange(101, dtype=np.uint8)
+    whole = tw.to_device(values, webgpu)
+    assert_equal(tw.Array.from_buffer(whole.buffer, (98,), "u8", whole.native_device, offset=3), values[3:])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+def test_a_fork(portable):
+    script = f"""
+        import os, signal
+        import tilewright as tw
+        x = tw.to_device([[1.0]], "{portable}")
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            for call in (x.numpy, lambda: tw.to_device(1, "{portable}"), lambda: tw.to_device(1, "{portable}:1")):
+                try:
+                    call()
+                except tw.UnavailableError as error:
+                    print(error, flush=True)
+            del x, call
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0 and x.numpy() == 1
+    """
+    assert output_of(start_python(script)).count("'spawn'") == 3
+
+
+@linux_only
+def test_missing_drivers(tmp_path):
+    script = """
+        import tilewright as tw
+        for name in ("cuda", "opencl", "webgpu"):
+            try:
+                tw.to_device(1, name)
+            except tw.UnavailableError as error:
+                print(error)
+    """
+    hidden = dict.fromkeys(["OCL_ICD_VENDORS", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"], tmp_path)
+    cuda, *others = output_of(
+        start_python(script, CUDA_VISIBLE_DEVICES="", OCL_ICD_FILENAMES="", **hidden)
+    ).splitlines()
+    assert "driver" in cuda or "install" in cuda
+    assert len(others) == 2 and all("install" in each for each in others)
+
+
+@linux_only
+def test_what_an_opencl_driver_cannot_build_or_keep(opencl, tmp_path):
+    require_software(opencl)
+    script = """
+        import tilewright as tw
+        from support import factors, pretending
+        try:
+            tw.matmul(*factors(), device=pretending("opencl", most_threads=256), schedule=tw.schedules.Simt())
+        except RuntimeError as error:
+            print(type(error).__name__, error)
+    """
+    (file := tmp_path / "file").touch()
+    drivers_cache = {"POCL_CACHE_DIR": tmp_path, "PYOPENCL_NO_CACHE": 0}
+    uncached = start_python(script, XDG_CACHE_HOME=file, **drivers_cache)
+    assert "UnavailableError device: PyOpenCL cannot use its own cache" in output_of(uncached)
+    small = start_python(script, POCL_MAX_WORK_GROUP_SIZE=64, **drivers_cache)
+    assert output_of(small).endswith("has 256 threads a block, and opencl:changed can run 64")
