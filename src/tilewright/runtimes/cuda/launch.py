@@ -7,10 +7,10 @@ from typing import Any
 from tilewright.ir import nodes as ir
 from tilewright.program import Launch, Program, Slot, TensorShape
 from tilewright.runtimes.base import Launcher
-from tilewright.runtimes.cuda.driver import Context, checked, cu
+from tilewright.runtimes.cuda.driver import Context, checked, cu, handle
+from tilewright.runtimes.cuda.tensor_map import SETTINGS, data_type
 
 _MAP_BYTES = 128
-_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "INT64"}
 
 
 class CudaLaunch:
@@ -56,7 +56,7 @@ class CudaLaunch:
                 checked(launch_kernel(config, function, pointers, 0))
 
         def at_once() -> None:
-            # With one GPU, a thread has either the right context or none, and then the launch does nothing.
+            # With no context, or not the kernel's own, the launch fails and does nothing.
             if launch_kernel(config, function, pointers, 0)[0]:
                 in_context()
 
@@ -83,7 +83,7 @@ class CudaLaunch:
             kernel, config = self._launch.kernel, cu.CUlaunchConfig()
             config.gridDimX, config.gridDimY, config.gridDimZ = self._launch.blocks, 1, self._launch.layers
             config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-            config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(stream)
+            config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(handle(stream))
             if kernel.starts_early:
                 early = cu.CUlaunchAttribute()
                 early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -95,20 +95,16 @@ class CudaLaunch:
 
 def _encode(tensor_map: ir.TensorMap, shape: TensorShape, address: int) -> bytes:
     size = tensor_map.dtype.size
-    element_type = "TFLOAT32" if tensor_map.rounds_to_tf32 else _ELEMENT_TYPES[size]
     encoded = checked(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element_type}"),
+            getattr(cu.CUtensorMapDataType, data_type(size, tensor_map.rounds_to_tf32)),
             len(shape.extents),
             address,
             [cu.cuuint64_t(extent) for extent in shape.extents],
             [cu.cuuint64_t(stride * size) for stride in shape.strides[1:]],
             [cu.cuuint32_t(extent) for extent in tensor_map.box],
             [cu.cuuint32_t(1) for _ in tensor_map.box],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            *(getattr(getattr(cu, enum), name) for enum, name in SETTINGS.items()),
         )
     )
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
