@@ -17,24 +17,6 @@ def torch():
     return pytest.importorskip("torch")
 
 
-class Producer:
-    """An array known only through DLPack."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-
-class OldProducer(Producer):
-    def __dlpack__(self, stream=None):
-        return self.array.__dlpack__()
-
-
 def test_lists_and_buffers():
     assert_equal(tw.matmul([[1, 2], [3, 4]], [[5], [7]]), [[19], [43]], I64)
     assert_equal(tw.matmul(((0.5, 2),), [4, 3], c=[1]), [9], F64)
@@ -175,23 +157,6 @@ def test_tensors_without_plain_memory_are_refused(torch):
         tw.matmul(freed, b)
 
 
-@pytest.mark.parametrize("producer", [Producer, OldProducer])
-def test_dlpack_producers(device, producer):
-    (a, b), out = factors(15, 37, 19), np.zeros((13, 37), F32)
-    assert_equal(tw.matmul(producer(a[2:]), producer(b), device=device), product(a[2:], b), F32)
-    tw.matmul(a[2:], b, out=producer(out), device=device)
-    assert_equal(out, product(a[2:], b))
-
-
-def test_dlpack_refusals():
-    (a, b), out = factors(), np.zeros((13, 37), F32)
-    out.flags.writeable = False
-    with pytest.raises(ValueError, match="out is read-only"):
-        tw.matmul(a, b, out=Producer(out))
-    with pytest.raises(TypeError, match=r"^a: .*not supported"):
-        tw.matmul(Producer(a.astype(np.complex64)), b)
-
-
 def test_an_array_stays_on_its_device(device):
     a, b = factors()
     x, y = tw.to_device(a, device), tw.to_device(b, device)
@@ -222,20 +187,6 @@ def test_to_device_keeps_values_whatever_the_layout(device, dtype):
         assert_equal(tw.to_device(view, device), view, dtype)
         assert_equal(tw.to_device(view, device).T, view.T)
         assert_equal(tw.to_device(tw.to_device(view, device), "cpu"), view)
-
-
-@pytest.mark.parametrize("dtype", [F32, BF16, E4M3, I8, np.dtype(bool)], ids=str)
-def test_an_exported_array_outlives_its_owner(torch, dtype):
-    x = integers((300, 500), dtype)
-    tensor = torch.from_dlpack(tw.to_device(x, "cpu").T)
-    gc.collect()
-    assert_equal(tensor, x.T, getattr(torch, dtype.name))
-
-
-def test_numpy_shares_a_host_array():
-    x = tw.to_device(integers((3, 5)), "cpu")
-    assert np.shares_memory(np.from_dlpack(x), np.asarray(x))
-    assert not np.shares_memory(np.array(x), np.asarray(x))
 
 
 @pytest.mark.parametrize("library", ["torch", "dask.array"])

@@ -255,3 +255,46 @@ def test_an_out_of_order_queue_is_refused(queue):
         pytest.skip("this device has no such queues")
     with pytest.raises(ValueError, match="out of order"):
         tw.matmul(*factors(), device=cl.CommandQueue(queue.context, properties=out_of_order))
+
+
+def test_opencl_access_flags(queue):
+    import pyopencl as cl
+
+    own, (a, b), flags = own_device("opencl"), factors(19, 19, 19), cl.mem_flags
+    read_only = own.wrap(cl.Buffer(queue.context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=a), a.shape)
+    write_only = own.wrap(cl.Buffer(queue.context, flags.WRITE_ONLY, a.nbytes), a.shape)
+    assert_equal(tw.matmul(read_only, b, out=write_only), product(a, b))
+    with pytest.raises(ValueError, match="out is read-only"):
+        tw.matmul(a, b, out=read_only)
+    with pytest.raises(ValueError, match=r"^a: .*WRITE_ONLY"):
+        write_only @ b
+
+
+def test_an_opencl_buffer_in_host_memory(queue):
+    import pyopencl as cl
+
+    own, (a, b), memory = own_device("opencl"), factors(), np.zeros(1024, F32)
+    aligned = memory[-memory.ctypes.data % 128 // 4 :]
+    aligned[: a.size] = a.ravel()
+    whole = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=aligned)
+    assert_equal(own.wrap(whole, a.shape) @ b, product(a, b))
+    with pytest.raises(ValueError, match="not aligned to 16 bytes"):
+        own.wrap(cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=np.zeros(1024, F32)[1:]), a.shape)
+
+
+def test_pyopencl_arrays_are_ordered_with_other_queues(queue):
+    import pyopencl as cl
+    from pyopencl import array as cl_array
+
+    a, b = factors()
+    x, y, out = (cl_array.to_device(queue, each) for each in (a, b, np.zeros((13, 37), F32)))
+    tw.matmul(x, y)
+    x.add_event(gate := cl.UserEvent(queue.context))
+    try:
+        results = tw.matmul(x, y), tw.matmul(x, y, out=out)
+        statuses = [each.events[-1].command_execution_status for each in results]
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    assert cl.command_execution_status.COMPLETE not in statuses
+    for each in results:
+        assert_equal(each.with_queue(cl.CommandQueue(queue.context)).get(), product(a, b))

@@ -86,7 +86,6 @@ EXCLUSIONS = (
         "webgpu",
     ),
     Exclusion("it expects the words of NumPy's message", "test_empty_out", AssertionError, "out has shape"),
-    Exclusion("tw.Array does not defer to another class's `@`", "priority_override", TypeError, NO_SUCH_TYPE),
 )
 # These check the type in hand and then, in their last lines, bool.
 ENDS_WITH_BOOL = re.compile(r"test_scalar_output|test_\w+_values")

@@ -91,6 +91,8 @@ class Array:
         return host.copy() if self._memory.place is None else host
 
     def __matmul__(self, other: Any) -> Any:
+        if hasattr(other, "__rmatmul__") and not (hasattr(other, "__array__") or hasattr(other, "__dlpack__")):
+            return NotImplemented  # It is no array, and knows how to be multiplied by one.
         return Array._matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
@@ -112,9 +114,7 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError(f"this array can only be shared where it is, on {self.device}; .numpy() copies it")
-        return to_dlpack(self._memory, stream, max_version)
+        return to_dlpack(self._memory, stream, max_version, dl_device, copy)
 
     def __repr__(self) -> str:
         return f"tilewright.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.arrays.array import Array
 from tilewright.arrays.dlpack import from_dlpack
-from tilewright.arrays.strided import Strided
+from tilewright.arrays.strided import Strided, require_aligned
 from tilewright.ir.types import DType, as_dtype
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.registry import get_device
@@ -144,8 +144,7 @@ class DlpackKind(ArrayKind):
 class CupyKind(Kind):
     def view(self, array: Any, argument: str) -> Strided:
         dtype, place = as_dtype(array.dtype, argument), get_device(f"cuda:{array.device.id}")
-        if any(step % dtype.size for step in (array.data.ptr, *array.strides)):
-            raise ValueError(f"{argument}: a GPU cannot reach elements that are not aligned; pass a copy")
+        require_aligned(dtype, argument, array.data.ptr, *array.strides)
         strides = tuple(stride // dtype.size for stride in array.strides)
         return Strided(place, array.data.ptr, array.shape, strides, dtype, array, True, self.stream_reader(place)())
 
@@ -153,7 +152,7 @@ class CupyKind(Kind):
         cupy = sys.modules["cupy"]
 
         def allocate() -> tuple[Any, int]:
-            with cupy.cuda.Device(gpu_index(place)):
+            with cupy.cuda.Device(_gpu_index(place)):
                 array = cupy.empty(shape, dtype.numpy)
             return array, array.data.ptr
 
@@ -167,7 +166,7 @@ class CupyKind(Kind):
         return layouts, tuple(array.data.ptr for array in arrays)
 
     def stream_reader(self, place: Device | None) -> Callable[[], int]:
-        current, index = sys.modules["cupy"].cuda.get_current_stream, gpu_index(place)
+        current, index = sys.modules["cupy"].cuda.get_current_stream, _gpu_index(place)
         return lambda: int(current(index).ptr)
 
 
@@ -182,14 +181,24 @@ class PyopenclKind(ArrayKind):
         dtype, device = as_dtype(array.dtype, argument), get_device(array.queue)
         if not array.size:
             return Strided.empty(array.shape, dtype, device, DEFAULT_STREAM)
-        if array.events:  # They may be another queue's.
+        if array.events:  # They may be another queue's, which must be flushed for a wait on them to end.
+            for queue in {event.command_queue for event in array.events} - {None}:
+                queue.flush()
             sys.modules["pyopencl"].enqueue_barrier(array.queue, array.events)
         return Strided.from_buffer(array.base_data, array.shape, dtype, device, array.offset, array.strides)
 
+    def written(self, arrays: Sequence[Any]) -> None:
+        """PyOpenCL waits for an array's events when it uses it on another queue."""
+        for array in arrays:
+            array.add_event(sys.modules["pyopencl"].enqueue_marker(array.queue))
+            array.queue.flush()
+
     def present(self, result: Any, like: Any) -> Any:
-        return type(like)(like.queue, result.shape, result.dtype, data=result.buffer)
+        array = type(like)(like.queue, result.shape, result.dtype, data=result.buffer)
+        self.written((array,))
+        return array
 
 
-def gpu_index(place: Device | None) -> int:
+def _gpu_index(place: Device | None) -> int:
     assert place is not None
     return place.index

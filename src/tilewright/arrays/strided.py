@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,14 @@ from tilewright.layout import dense_strides, span
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import BufferDevice
 from tilewright.runtimes.registry import get_device
+
+if TYPE_CHECKING:
+    from tilewright.runtimes.cuda.device import CudaDevice
+
+
+def require_aligned(dtype: DType, argument: str, *byte_steps: int) -> None:
+    if any(step % dtype.size for step in byte_steps):
+        raise ValueError(f"{argument}: a GPU cannot reach elements that are not aligned; pass a copy")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +81,16 @@ class Strided:
         first, end = span(extents, steps, dtype.size)
         if offset + first < 0 or offset + end > size:
             raise ValueError(f"buffer has {size} bytes, but the array reaches from {offset + first} to {offset + end}")
-        return Strided(device, address + offset, extents, steps, dtype, owner)
+        return Strided(device, address + offset, extents, steps, dtype, owner, device.is_writable(buffer))
 
     @property
     def device(self) -> Device:
         return self.place or get_device("cpu")
+
+    @property
+    def cuda(self) -> CudaDevice:
+        """For memory that has streams, or that DLPack puts on a GPU."""
+        return cast("CudaDevice", self.place)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -109,6 +122,13 @@ class Strided:
         self.place.download(copy, self.address + first, self.stream)
         return replace(self, place=None, address=copy.ctypes.data - first, owner=copy, writable=True).to_host()
 
+    def on_default_stream(self) -> Strided:
+        """The same memory, for work that is queued on the default stream from now on."""
+        if self.stream == DEFAULT_STREAM:
+            return self
+        self.cuda.order(self.stream, DEFAULT_STREAM)
+        return replace(self, stream=DEFAULT_STREAM, owner=self.cuda.memory.borrow(self.owner))
+
     def _axis_order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
 
@@ -124,5 +144,9 @@ class Strided:
         distinct = self.alias()[(..., *(slice(None) if stride else slice(1) for stride in self.strides))]
         dense = np.asarray(distinct.transpose(self._axis_order()), order="C")
         copy = Strided.empty(dense.shape, self.dtype, device, stream)
-        device.upload(copy.address, dense, stream)
+        try:
+            device.upload(copy.address, dense, stream)
+        except BaseException:
+            del copy  # A traceback would keep it past the end of a graph's capture, or of its stream.
+            raise
         return replace(copy, shape=self.shape, strides=self.compacted().strides)

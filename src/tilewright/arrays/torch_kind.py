@@ -16,11 +16,15 @@ from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
 def has_tangent(tensor: Any) -> bool:
     """Whether it carries a derivative forwards, which `requires_grad` does not show."""
-    return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None)
+    # Below autograd, the tangent has been dealt with, and asking for it is an error.
+    if forward_ad._current_level < 0 or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _are_ordinary(addresses: tuple[int, ...]) -> bool:
