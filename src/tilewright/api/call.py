@@ -5,33 +5,23 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from tilewright.api.allowance import LAUNCHERS
 from tilewright.api.lowering import full_strides, lower
+from tilewright.api.memory import result_allocators, workspace_allocator
 from tilewright.api.request import Options
 from tilewright.api.rules import Meaning
 from tilewright.arrays.kinds import Allocator, Kind
 from tilewright.arrays.strided import Strided
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import F32, F64, U8, U64, DType
+from tilewright.ir.types import F32, F64, U64, DType
 from tilewright.layout import dense_strides
 from tilewright.planner.choose import Choice
 from tilewright.planner.tuned import decide
 from tilewright.problem import VECTOR_BYTES, Problem
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
-
-_LAUNCHERS_KEPT = 256
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
-
-def remember(cache: dict[_Key, _Value], key: _Key, value: _Value, most: int) -> _Value:
-    """Starts afresh when full: unlike eviction, that costs a hit nothing and needs no lock."""
-    if len(cache) >= most:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def default_device() -> str:
@@ -79,7 +69,7 @@ class Call:
         """The setting that chose the device, if one did. The call is good for as long as that stands."""
         self.returns_tuple = meaning.epilogue.formula.returns_tuple
         self.stream: Callable[[], int] = kind.stream_reader(place)
-        self.allocators = [] if outs else [kind.allocator(meaning.shape, dtype, place) for dtype in meaning.dtypes]
+        self.allocators = [] if outs else result_allocators(kind, meaning.shape, meaning.dtypes, place)
         fresh = [
             Strided(place, 0, meaning.shape, dense_strides(meaning.shape), dtype, None) for dtype in meaning.dtypes
         ]
@@ -120,7 +110,7 @@ class Call:
         if (variant := self._variants.get(alignments)) is None:
             choice, bind = decide(self.problem(addresses), self.device, self.options.schedule)
             size = choice.program.workspace_bytes
-            workspace = self.kind.allocator((size,), U8, self.place) if size else None
+            workspace = workspace_allocator(self.kind, size, self.place) if size else None
             variant = self._variants[alignments] = Variant(choice, bind, workspace)
         return variant
 
@@ -143,7 +133,6 @@ class Call:
                 # Taken for each call, on the call's stream, so that no two streams ever share it.
                 _memory, address = workspace()
                 words += (address,)
-            launch = self._ready.get((words, stream)) or remember(
-                self._ready, (words, stream), bind(words, stream), _LAUNCHERS_KEPT
-            )
+            key = (words, stream)
+            launch = self._ready.get(key) or LAUNCHERS.remember(self._ready, key, bind(words, stream))
         launch()

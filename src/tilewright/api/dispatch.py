@@ -2,11 +2,13 @@
 
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from tilewright.api.call import Call, OverlapError, default_device, remember
+from tilewright.api.allowance import LAYOUTS, OPTIONS
+from tilewright.api.call import Call, OverlapError, default_device
 from tilewright.api.request import Options, Request
-from tilewright.api.staging import CALLS_KEPT, Staging, forget_calls
+from tilewright.api.staging import Staging, forget_calls
 from tilewright.arrays.kinds import Recogniser
 from tilewright.arrays.lookup import KINDS
 from tilewright.epilogue.trace import Scalar
@@ -28,19 +30,25 @@ class Calls:
         self._by_layouts.clear()
         self._latest.clear()
 
-    def learn(self, staging: Staging) -> None:
-        """Ahead of the calls, as a plan does. It then keeps its kernels, whatever is tuned later."""
+    def pin(self, staging: Staging) -> None:
+        """Learns ahead of the calls, as a plan does. It then keeps its kernels, whatever is tuned or evicted later."""
         _following.pop(id(self), None)
-        self._learn(staging)
+        self._learn(staging, operator.setitem)
 
-    def _learn(self, staging: Staging) -> None:
-        probe = staging.kind.probe(staging.arrays)
-        if probe is not None and (call := staging.direct_call(probe[1])) is not None:
-            remember(self._by_layouts, probe[0], (staging.kind.recogniser(staging.arrays), call), CALLS_KEPT)
+    def _learn(self, staging: Staging, remember: Callable[..., object] = LAYOUTS.remember) -> None:
+        if (probe := staging.kind.probe(staging.arrays)) is None:
+            return
+        layouts, addresses = probe
+        known = self._by_layouts.get(layouts)
+        if known is not None and known[1].default_device in (None, default_device()):
+            return  # It came this way only because its arrays overlap.
+        if (call := staging.direct_call(addresses)) is not None:
+            remember(self._by_layouts, layouts, (staging.kind.recogniser(staging.arrays), call))
+            self._latest.pop(len(staging.arrays), None)
 
     def run_known(self, inputs: tuple[Any, ...], scalars: tuple[Scalar, ...], out: Any) -> Any:
         """Runs a product whose layouts it has learnt. Returns None, having done nothing, for any other."""
-        outs = () if out is None else out if type(out) is tuple else (out,)
+        outs = () if out is None else out if type(out) is tuple and out else (out,)
         arrays = inputs + outs
         known = self._latest.get(len(arrays))
         if known is None or known[0] is None or (addresses := known[0](arrays)) is None:
@@ -100,5 +108,5 @@ def calls_for(options: Options) -> Calls:
     if calls is None:
         # By identity, since NumPy holds that dtype("f8") == None.
         bare = all(map(operator.is_, options, Options()))
-        calls = remember(_by_options, options, BARE_CALLS if bare else Calls(), CALLS_KEPT // 4)
+        calls = OPTIONS.remember(_by_options, options, BARE_CALLS if bare else Calls())
     return calls

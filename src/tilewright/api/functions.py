@@ -84,6 +84,8 @@ def gated_matmul(
 
     The other arguments are those of `matmul`, with this value in the place of `a @ b`.
     """
+    if up is None:
+        raise TypeError("up must be an array, but is None")
     request = make_request(a, gate, up=up, activation=activation, **same)
     return calls_for(request.options).run(request, out)
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tilewright.api.allowance import OPTIONS
 from tilewright.api.dispatch import Calls
 from tilewright.api.request import Options, Request, make_request
 from tilewright.api.staging import Staging
@@ -33,7 +34,7 @@ class Plan:
         self._untraced_calls = self._calls[request.options] if untraced else None
         self._scalars, self._operand_names = request.scalars, request.names[2 + self._gated :]
         staging = Staging(request, out)
-        self._calls[request.options].learn(staging)
+        self._calls[request.options].pin(staging)
         call, addresses = staging.prepared()
         self._call = call
         self._choice: Choice | None = None if 0 in self._meaning.shape else call.variant(addresses).choice
@@ -48,7 +49,7 @@ class Plan:
             if result is not None:
                 return result
         request = self._request(a, b, operands, c)
-        calls = self._calls.get(request.options) or self._calls.setdefault(request.options, Calls())
+        calls = self._calls.get(request.options) or OPTIONS.remember(self._calls, request.options, Calls())
         result = calls.run_known(request.inputs, request.scalars, out)
         if result is not None:
             return result

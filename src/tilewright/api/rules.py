@@ -1,6 +1,7 @@
 """The rules for shapes and types: what a call means, whatever the device."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -99,10 +100,11 @@ def _product_shape(
     rows, columns = a[-2:-1], b[1:][-1:]
     if a[-1] != b[-2:][0]:
         raise ValueError(f"{shapes}: K is {a[-1]} in one and {b[-2:][0]} in the other")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast") from None
+    # numpy.broadcast_shapes would give the same error for a batch that is merely too large.
+    pairs = list(zip_longest(a[:-2][::-1], b[:-2][::-1], fillvalue=1))[::-1]
+    if any(left != right and 1 not in (left, right) for left, right in pairs):
+        raise ValueError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast")
+    batch = tuple(right if left == 1 else left for left, right in pairs)
     return batch, (*rows, 1)[0], (*columns, 1)[0], a[-1], batch + rows + columns
 
 

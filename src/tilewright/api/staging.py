@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.call import Call, OverlapError, default_device, remember
+from tilewright.api.allowance import CALLS
+from tilewright.api.call import Call, OverlapError, default_device
+from tilewright.api.memory import result_allocators
 from tilewright.api.request import Request, make_request
 from tilewright.api.rules import fit_to_device, interpret
 from tilewright.arrays.kinds import Kind
@@ -18,7 +20,6 @@ from tilewright.ir.types import I32, U8, U32
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.registry import get_device
 
-CALLS_KEPT = 1024
 _calls: dict[Any, Call] = {}
 
 
@@ -78,7 +79,7 @@ class Staging:
         first, meaning = self.request.inputs[0], self.meaning
         home = KINDS[type(first)]
         results = self.out_arrays or [
-            home.allocator(meaning.shape, each, self.inputs[0].place)()[0] for each in meaning.dtypes
+            allocate()[0] for allocate in result_allocators(home, meaning.shape, meaning.dtypes, self.inputs[0].place)
         ]
         targets = self.outs or [home.view(result, "the result") for result in results]
         others = {view.stream for view in self.inputs + targets if view.place} - {self.stream}
@@ -123,7 +124,7 @@ class Staging:
         with contextlib.suppress(KeyError):
             return _calls[key]
         call = Call(self.request.options, self.meaning, inputs, outs, self.device, self.kind)
-        return remember(_calls, key, call, CALLS_KEPT)
+        return CALLS.remember(_calls, key, call)
 
     def _launch(self, inputs: list[Strided], outs: list[Strided]) -> None:
         self._call(inputs, outs).run(tuple(view.address for view in inputs + outs), self.request.scalars)

@@ -1,6 +1,9 @@
 """The `tilewright` command. It exits with 0 on success, 1 on a failed check and 2 on bad usage."""
 
+import codecs
+import io
 import sys
+import warnings
 
 import typer
 
@@ -24,10 +27,29 @@ app = typer.Typer(
 for command in (devices, matmul, check, bench, tune, export, ladder, layout):
     app.command()(command)
 
+_PLAINER = {"×": "x", "µ": "u", "±": "+-", "³": "^3", "…": "..."}
+
+
+def _spell_plainly(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    letter = error.object[error.start]
+    return _PLAINER.get(letter) or ascii(letter)[1:-1], error.start + 1
+
+
+def _complain(trouble: object) -> None:
+    print(f"tilewright: {' '.join(str(trouble).split()) or type(trouble).__name__}", file=sys.stderr)
+
 
 def main() -> None:
+    # A console or a pipe that is not UTF-8 must not end a command whose work is done.
+    codecs.register_error("tilewright", _spell_plainly)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="tilewright")
     try:
-        app(prog_name="tilewright")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(message)
+            app(prog_name="tilewright")
     except (ValueError, TypeError, OSError, MemoryError, UnavailableError, KernelError) as error:
-        print(f"tilewright: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        _complain(error)
         sys.exit(1 if isinstance(error, KernelError) else 2)

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ import tilewright as tw
 from tilewright.bench.cases import as_number, operand_settings
 from tilewright.epilogue.expression import parse
 from tilewright.ir.types import DType, as_dtype
+from tilewright.runtimes.folder import DRAFT
 
 
 def read_array(path: Path, raw_type: DType | None) -> NDArray[Any]:
@@ -33,27 +35,42 @@ def read_array(path: Path, raw_type: DType | None) -> NDArray[Any]:
     return array
 
 
-def write_array(path: Path, array: NDArray[Any]) -> None:
-    if array.dtype.name.startswith(("bfloat", "float8")):
-        array = array.view(f"V{array.itemsize}")
-    with replacing(path) as file:
-        np.save(file, array, allow_pickle=False)
+def write_arrays(arrays: Mapping[Path, NDArray[Any]]) -> None:
+    """No file is replaced until all are written, since one may be an input that a second try would need."""
+    with contextlib.ExitStack() as drafts:
+        for path, array in arrays.items():
+            is_nameless = array.dtype.name.startswith(("bfloat", "float8"))
+            file = drafts.enter_context(replacing(path))
+            np.save(file, array.view(f"V{array.itemsize}") if is_nameless else array, allow_pickle=False)
+            file.flush()
+
+
+class _UnwritableError(OSError):
+    pass
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """An existing file is replaced only by a complete one."""
-    draft = path if path.exists() and not path.is_file() else path.with_name(f".{path.name}.{os.getpid()}.draft")
+    """An existing file is replaced only by a complete one, which takes over its permissions and its symbolic links."""
     try:
-        with draft.open("wb") as file:
-            yield file
-        if draft is not path:
-            draft.replace(path)
-    except OSError as error:
-        raise OSError(f"{path} cannot be written: {error.strerror or error}") from None
-    finally:
-        if draft is not path:
+        if path.exists() and not path.is_file():  # A pipe or a device.
+            with path.open("wb") as file:
+                yield file
+            return
+        real = Path(os.path.realpath(path))
+        draft = real.with_name(f".{real.name}.{os.getpid()}{DRAFT}")
+        try:
+            with draft.open("wb") as file:
+                if real.exists():
+                    shutil.copymode(real, draft)
+                yield file
+            draft.replace(real)
+        finally:
             draft.unlink(missing_ok=True)
+    except _UnwritableError:
+        raise  # Another file's.
+    except OSError as error:
+        raise _UnwritableError(f"{path} cannot be written: {error.strerror or error}") from None
 
 
 def read_product(

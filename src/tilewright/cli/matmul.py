@@ -1,5 +1,6 @@
 """tilewright matmul."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 import tilewright as tw
 from tilewright.cli.display import print_json
-from tilewright.cli.files import read_product, write_array
+from tilewright.cli.files import read_product, write_arrays
 from tilewright.cli.options import AsJson, DeviceName, EpilogueText, Operands, ScheduleName
 from tilewright.ir.types import as_dtype
 
@@ -30,12 +31,11 @@ def matmul(
     plan = tw.plan(left, right, out_dtype=out_dtype, device=device, schedule=schedule, **same)
     returned = plan(left, right, *same["operands"])
     results = [np.asarray(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
-    if len(results) != len(outputs) or len(set(outputs)) != len(outputs):
+    if len(results) != len(outputs) or len(set(map(os.path.realpath, outputs))) != len(outputs):
         raise ValueError(f"--output: give a different file for each of the {len(results)} results")
-    written = []
-    for path, result in zip(outputs, results, strict=True):
-        write_array(path, result)
-        written.append({"file": str(path), "shape": result.shape, "dtype": result.dtype.name})
+    files = dict(zip(outputs, results, strict=True))
+    write_arrays(files)
+    written = [{"file": str(path), "shape": each.shape, "dtype": each.dtype.name} for path, each in files.items()]
     if as_json:
         print_json({"kernel": plan.name, "results": written})
     else:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tilewright.runtimes.cache import cache_folder, write_atomically
+from tilewright.runtimes.folder import cache_folder, write_atomically
 
 Entry: TypeAlias = dict[str, Any]
 """Its "key" and "shape" are objects. Nothing else about it can be trusted."""
@@ -48,8 +48,7 @@ def save(entry: Entry) -> None:
         _write(entry)
     except OSError as error:
         _unsaved[_path(entry)] = entry
-        text = f"{store_folder()} cannot be written ({error.strerror}), so tuning lasts only as long as this process"
-        warnings.warn(f"{text}; set TILEWRIGHT_CACHE to another folder", stacklevel=1)
+        warnings.warn(f"tuning results will last only as long as this process, because {error}", stacklevel=1)
 
 
 def merge(entry: Entry) -> None:
@@ -120,7 +119,11 @@ def _path(entry: Entry) -> Path:
 
 
 def _write(entry: Entry) -> None:
-    write_atomically(_path(entry), render([entry]))
+    try:
+        write_atomically(_path(entry), render([entry]), durably=True)
+    except OSError as error:
+        advice = "set TILEWRIGHT_CACHE to another folder"
+        raise OSError(f"{store_folder()} cannot be written ({error.strerror}); {advice}") from None
     _unsaved.pop(_path(entry), None)
 
 
@@ -129,7 +132,7 @@ def _read_folder(folder: Path, pattern: str) -> tuple[list[Entry], list[Path]]:
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob(pattern)):
             try:
-                (found[path],) = parse(path.read_bytes())
+                (found[path],) = parse(path.read_bytes() if path.is_file() else b"")
             except (OSError, ValueError):
                 damaged.append(path)
     found |= {path: entry for path, entry in _unsaved.copy().items() if folder in path.parents}

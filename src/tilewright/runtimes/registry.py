@@ -4,20 +4,24 @@ import contextlib
 import importlib
 import itertools
 import re
-import threading
 from typing import Any
 
 from tilewright.errors import UnavailableError
 from tilewright.isa.table import architecture
-from tilewright.runtimes.base import Device
+from tilewright.runtimes.base import Device, fork_safe_lock
 
 _MODULES = {"cpu": "cpu.device", "cuda": "cuda.device", "opencl": "opencl", "webgpu": "webgpu"}
 _opened: dict[str, Device] = {}
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def _runtime(name: str) -> Any:
-    return importlib.import_module(f"tilewright.runtimes.{_MODULES.get(name, 'emulated')}")
+    try:
+        return importlib.import_module(f"tilewright.runtimes.{_MODULES.get(name, 'emulated')}")
+    except (UnavailableError, MemoryError):
+        raise
+    except Exception as error:  # A library that is installed but cannot load its native half fails in its own way.
+        raise UnavailableError(f"device: the library behind {name} cannot be loaded: {error}") from error
 
 
 def get_device(name: object, argument: str = "device") -> Device:

@@ -25,7 +25,9 @@ class Ledger:
         earlier = (each for each in store.entries_for(key) if each["shape"] == shape)
         self._entry: store.Entry = next(earlier, {"key": key, "shape": shape})
         self.winner = self._candidate(self._entry.get("winner"))
-        self._passing_faults: set[Candidate] = set()
+        self._stored_winner = self.winner
+        self._set_aside: dict[Candidate, float | None] = {}
+        """Those that failed through no fault of their own, with any time that they had."""
         self._foreign_trials = []
         for trial in store.trials_of(self._entry):
             if (candidate := self._candidate(trial.get("schedule"))) is None:
@@ -45,26 +47,36 @@ class Ledger:
     def fastest(self) -> list[Candidate]:
         return sorted(self.times, key=self.times.__getitem__)
 
-    def reject(self, candidate: Candidate, fault: str, lasts: bool = True) -> None:
-        """A fault that lasts is stored, so that the candidate is never run again."""
-        if not lasts:
-            self._passing_faults.add(candidate)
-        self.faults[candidate] = " ".join(fault.split())[:300]
+    def reject(self, candidate: Candidate, fault: str) -> None:
+        """The fault is stored, so that the candidate is never run again."""
+        self._drop(candidate, fault)
+        if candidate == self._stored_winner:
+            self._stored_winner, self._entry["winner"] = None, None
+
+    def set_aside(self, candidate: Candidate, reason: str) -> None:
+        """For this run only. What is stored of the candidate stays, and so does its place as the winner."""
+        self._set_aside[candidate] = self.times.get(candidate)
+        self._drop(candidate, reason)
+
+    def _drop(self, candidate: Candidate, reason: str) -> None:
+        self.faults[candidate] = " ".join(reason.split())[:300]
         self.times.pop(candidate, None)
         if candidate == self.winner:
-            self.winner, self._entry["winner"] = None, None
+            self.winner = None
 
     def save(self) -> None:
-        if not (self.times or self.faults):
+        times = {each: seconds for each, seconds in self._set_aside.items() if seconds} | self.times
+        faults = {each: fault for each, fault in self.faults.items() if each not in self._set_aside}
+        if not (times or faults):
             return
         entry, winner = self._entry, self.winner
-        if winner is not None:
-            entry["winner"] = record_of(winner)
-            entry["seconds"], entry["untuned_seconds"] = self.times.get(winner), self.times.get(self.untuned)
+        if winner is not None and self._stored_winner not in self._set_aside:
+            self._stored_winner, entry["winner"] = winner, record_of(winner)
+            entry["seconds"], entry["untuned_seconds"] = times.get(winner), times.get(self.untuned)
             entry["estimate_ratio"] = round(self.estimates[winner] / (min(self.estimates.values()) or 1), 4)
-        trials: list[Any] = [{"seconds": self.times[each], "schedule": record_of(each)} for each in self.fastest()]
-        lasting = (each for each in self.faults if each not in self._passing_faults)
-        trials += [{"fault": self.faults[each], "schedule": record_of(each)} for each in lasting]
+        fastest = sorted(times, key=times.__getitem__)
+        trials: list[Any] = [{"seconds": times[each], "schedule": record_of(each)} for each in fastest]
+        trials += [{"fault": fault, "schedule": record_of(each)} for each, fault in faults.items()]
         entry.pop("trials", None)  # The long list goes last.
         store.save(entry | {"trials": trials + self._foreign_trials})
         forget_choices()

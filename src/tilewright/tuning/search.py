@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from statistics import median
 
 from tilewright.api.staging import Staging
-from tilewright.errors import KernelError
+from tilewright.errors import KernelError, UnavailableError
 from tilewright.ir.nodes import Kernel
 from tilewright.planner.choose import choose
 from tilewright.planner.trial import choose_and_load
@@ -26,6 +26,8 @@ _HEAT_MARGIN, _FINAL_MARGIN = 1.05, 1.01
 """How much faster than the model's choice another must be, so that noise alone does not crown it."""
 _HOPELESS = 1.25
 """Times the leader's time. A candidate that is slower gets no second look."""
+_CIRCUMSTANCES = (MemoryError, OSError, UnavailableError)
+"""Errors that say nothing about the candidate that met them."""
 _compiled = weakref.WeakSet[Kernel]()
 """By any search so far. Shapes share kernels, and these still fit when there is no time to compile."""
 
@@ -39,6 +41,7 @@ class Search:
         self._defender = self.ledger.winner
         self._loaded: dict[Candidate, Loaded] = {}
         self._passed: set[Candidate] = set()
+        self._hindrance: Exception | None = None
         self._compile_seconds, self._check_seconds = min(_USUAL_COMPILE_SECONDS, budget / 3), 0.0
 
     def run(self, report: Callable[[Ledger], None]) -> None:
@@ -65,7 +68,8 @@ class Search:
             compilers.shutdown(wait=False, cancel_futures=True)
             self.ledger.save()
         if self.ledger.winner is None and not self.ledger.untried():
-            raise KernelError(f"every candidate failed; the first because: {next(iter(self.ledger.faults.values()))}")
+            first = next(iter(self.ledger.faults.values()))
+            raise self._hindrance or KernelError(f"every candidate failed; the first because: {first}")
 
     # ---- The budget
 
@@ -132,9 +136,18 @@ class Search:
         try:
             yield
         except Exception as error:
-            self.ledger.reject(candidate, f"{type(error).__name__}: {error}", lasts=not isinstance(error, MemoryError))
-            # If it has brought the device down, this ends the search before others get the blame.
-            self._rig.require_clock()
+            fault = f"{type(error).__name__}: {error}"
+            try:
+                self._rig.require_clock()
+            except Exception:
+                # It may have brought the device down, unless it has won before. Others must not get the blame.
+                (self.ledger.set_aside if candidate == self._defender else self.ledger.reject)(candidate, fault)
+                raise
+            if isinstance(error, _CIRCUMSTANCES):
+                self._hindrance = error.with_traceback(None)  # Its frames hold memory that others may need.
+                self.ledger.set_aside(candidate, fault)
+            else:
+                self.ledger.reject(candidate, fault)
 
     def _turn(self, candidate: Candidate, expected: float, duration: float) -> float:
         return self._rig.seconds(self._load(candidate), max(1, min(round(duration / expected), _MOST_CALLS)))

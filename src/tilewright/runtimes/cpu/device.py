@@ -18,6 +18,7 @@ from tilewright.runtimes.base import KERNELS_LOADED, Allocation, Binder, Device,
 from tilewright.runtimes.cpu.host import host_target, integer_dots
 from tilewright.runtimes.cpu.jit import Library
 from tilewright.runtimes.cpu.pool import pool
+from tilewright.runtimes.machine import require_host_memory
 from tilewright.target import CpuTarget
 
 _VECTOR_NAMES = {(64, 32): "AVX-512", (32, 16): "AVX", (16, 32): "NEON"}
@@ -47,6 +48,7 @@ class CpuDevice(Device):
         return in_sequence([_CpuLaunch(launch, program, self._plain).bind for launch in program.launches])
 
     def allocate(self, size: int, stream: int) -> Allocation:
+        require_host_memory(size, "an array")
         memory = np.empty(size + 64, np.uint8)
         return Allocation(-(-memory.ctypes.data // 64) * 64, memory)
 

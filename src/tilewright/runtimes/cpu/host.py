@@ -1,29 +1,35 @@
 """Describes the processor that this process runs on."""
 
-import contextlib
-import math
 import os
-import platform
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tilewright.ir.types import F16
+from tilewright.runtimes.machine import usable_cores
 from tilewright.target import CpuTarget, IntegerDot
 
 _USUAL_L2_BYTES = 512 << 10
 
 
+def host_architecture() -> str:
+    """Such as "x86_64" or "aarch64". Where x86 programs are emulated, `platform.machine` may name the real chip."""
+    architecture: str = llvm.get_process_triple().partition("-")[0]
+    return "aarch64" if architecture.startswith("arm64") else architecture
+
+
 def host_features() -> dict[str, bool]:
     try:
-        return dict(llvm.get_host_cpu_features())
+        features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them.
-        return {}
+        features = {}
+    is_apple_silicon = host_architecture() == "aarch64" and "-apple-" in llvm.get_process_triple()
+    return features | {"dotprod": True} if is_apple_silicon else features
 
 
 def host_target() -> CpuTarget:
     features, name, l2_bytes, threads = host_features(), llvm.get_host_cpu_name(), _l2_bytes(), _threads()
-    if platform.machine().lower() in ("aarch64", "arm64"):
+    if host_architecture() == "aarch64":
         return CpuTarget(name, 16, 32, l2_bytes, threads, integer_dot=integer_dots(16)[0])
     width, registers = (64, 32) if features.get("avx512bw") else (32, 16) if features.get("avx") else (16, 16)
     native = (F16,) if features.get("f16c") else ()
@@ -48,19 +54,15 @@ def _threads() -> int:
         if not text.isdecimal() or not 1 <= int(text) <= 1024:
             raise ValueError(f"TILEWRIGHT_THREADS must be a whole number from 1 to 1024, but is {text!r}")
         return int(text)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # A container's quota, if it has one.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return usable_cores()
 
 
 def _l2_bytes() -> int:
     """One thread's share of the level-2 cache."""
     cache = Path("/sys/devices/system/cpu/cpu0/cache/index2")
     try:
-        size = int((cache / "size").read_text().strip().removesuffix("K")) << 10
-        sharers = int((cache / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+        size = int((cache / "size").read_text("ascii").strip().removesuffix("K")) << 10
+        sharers = int((cache / "shared_cpu_map").read_text("ascii").replace(",", ""), 16).bit_count()
     except (OSError, ValueError):
         return _USUAL_L2_BYTES
     return min(max(size // max(sharers, 1), 256 << 10), 2 << 20)

@@ -1,21 +1,58 @@
 """LLVM IR to machine code in this process."""
 
+import contextlib
 import ctypes
+import signal
 import threading
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
-from tilewright.errors import KernelError
+from tilewright.errors import KernelError, UnavailableError
+from tilewright.runtimes.base import fork_safe_lock
 from tilewright.runtimes.cache import compiled
 from tilewright.runtimes.cpu.host import host_features
 
-_lock = threading.Lock()
+_HEADROOM_BYTES = 48 << 20
+_lock = fork_safe_lock()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C. Raised inside llvmlite, it can leave a lock held, or an object with two owners."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+@contextlib.contextmanager
+def using_llvm() -> Iterator[None]:
+    with _uninterrupted(), _lock:
+        try:
+            np.empty(_HEADROOM_BYTES, np.uint8)  # LLVM ends the process when an allocation of its own fails.
+        except MemoryError:
+            raise MemoryError(f"the compiler needs {_HEADROOM_BYTES:,} bytes, and the host has no room") from None
+        yield
 
 
 @cache
 def _host() -> tuple[str, str, str]:
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise UnavailableError(f"device: the CPU cannot run generated code here: {error.strerror}") from None
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(host_features().items()))
@@ -54,7 +91,8 @@ class Library:
     """The functions of one module. Their code stays in memory as long as this object does."""
 
     def __init__(self, source: str) -> None:
-        with _lock:
+        self._addresses: dict[str, int] = {}
+        with using_llvm():
             machine = target_machine(*_host())
             toolchain = f"llvm {llvm.llvm_version_info} {_host()}"
             code = compiled(source, toolchain, lambda: machine.emit_object(optimise(source, machine)))
@@ -63,7 +101,10 @@ class Library:
             self._engine.finalize_object()
 
     def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+        if function not in self._addresses:
+            with _uninterrupted(), _lock:
+                self._addresses[function] = int(self._engine.get_function_address(function))
+        return self._addresses[function]
 
     def keep_forever(self) -> None:
         """For code that threads may still be running while the interpreter shuts down."""

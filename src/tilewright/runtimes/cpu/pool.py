@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import re
 import sys
 import threading
@@ -15,6 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from tilewright.runtimes.cpu.host import host_architecture
 from tilewright.runtimes.cpu.jit import Library
 
 _RECORD_WORDS = 16
@@ -33,7 +33,7 @@ def pool_source(machine: str) -> str:
 
 @cache
 def _library() -> Library:
-    source = pool_source(platform.machine().lower())
+    source = pool_source(host_architecture())
     for name in re.findall(r"^declare \w+ @(Py\w+)", source, re.MULTILINE):
         llvm.add_symbol(name, _python_api(name))
     if sys.platform == "win32":
