@@ -1,7 +1,17 @@
 """The folder of compiled kernels. Whatever happens to it, the answer is right."""
 
+import contextlib
+import ctypes
+import os
+
 import pytest
 from support import output_of, start_python
+
+from tilewright.planner import store
+from tilewright.runtimes import cache
+from tilewright.runtimes.cpu.jit import Library
+
+on_posix = pytest.mark.skipif(os.name != "posix", reason="it needs modes, owners and pipes")
 
 
 def start(folder, device):
@@ -38,26 +48,90 @@ def test_eight_processes_fill_a_cold_cache_and_the_next_compiles_nothing(device,
     assert entries(tmp_path) == before
 
 
-def test_damaged_entries_are_replaced(device, tmp_path):
-    finish(start(tmp_path, device))
-    for damage in (lambda code: code[: len(code) // 2], lambda _: b"", lambda code: code[:99] + code[:98:-1]):
-        damaged = {path: damage(path.read_bytes()) for path in entries(tmp_path)}
-        for path, content in damaged.items():
-            path.write_bytes(content)
-        finish(start(tmp_path, device))
-        assert damaged
-        assert all(path.read_bytes() != content for path, content in damaged.items())
-
-
-def test_a_read_only_folder(device, tmp_path):
-    tmp_path.chmod(0o500)
-    try:
-        finish(start(tmp_path, device))
-    finally:
-        tmp_path.chmod(0o700)
-
-
 def test_a_folder_that_cannot_be_made(device, tmp_path):
     (tmp_path / "file").write_text("mine")
     finish(start(tmp_path / "file" / "cache", device))
     assert (tmp_path / "file").read_text() == "mine"
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "new" / "cache"))
+    return tmp_path / "new" / "cache" / "kernels-v1"
+
+
+def returned(number):
+    """By compiled code that should return `number`."""
+    library = Library(f"define i32 @f() {{ ret i32 {number} }}")
+    return ctypes.CFUNCTYPE(ctypes.c_int)(library.address("f"))()
+
+
+DAMAGE = {
+    "truncated": lambda path, entry: path.write_bytes(entry[: len(entry) // 2]),
+    "empty": lambda path, entry: path.touch(),
+    "a flipped bit": lambda path, entry: path.write_bytes(entry.replace(b"\x07", b"\x06")),
+    "a folder": lambda path, entry: path.mkdir(),
+    "a pipe": lambda path, entry: os.mkfifo(path),
+    "a link to nothing": lambda path, entry: path.symlink_to("nothing"),
+}
+
+
+@on_posix
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_replaced(kernels, damage):
+    returned(7)
+    (path,) = kernels.iterdir()
+    entry = path.read_bytes()
+    path.unlink()
+    DAMAGE[damage](path, entry)
+    assert returned(7) == 7 and path.read_bytes() == entry
+
+
+@on_posix
+def test_what_is_written_is_private(kernels):
+    before = os.umask(0)
+    try:
+        returned(7)
+        store.save({"key": {}, "shape": {}})
+    finally:
+        os.umask(before)
+    top = kernels.parent.parent
+    assert sorted(path.stat().st_mode & 0o777 for path in (top, *top.rglob("*"))) == [0o600] * 2 + [0o700] * 5
+
+
+@on_posix
+@pytest.mark.parametrize("exposed", ["entry", "folder"])
+@pytest.mark.parametrize("to", ["its group", "everyone", "another owner"])
+def test_code_that_another_user_could_have_written_is_not_run(kernels, exposed, to):
+    if to == "another owner" and os.geteuid():
+        pytest.skip("only root can give a file away")
+    returned(7)
+    (path,) = kernels.iterdir()
+    returned(8)
+    (other,) = set(kernels.iterdir()) - {path}
+    other.replace(path)
+    assert returned(7) == 8  # While it is private, it is trusted.
+    target = path if exposed == "entry" else kernels
+    if to == "another owner":
+        os.chown(target, 65534, -1)
+    else:
+        target.chmod(0o720 if to == "its group" else 0o702)
+    with pytest.warns(match="other users can write") if exposed == "folder" else contextlib.nullcontext():
+        assert returned(7) == 7
+
+
+def test_the_oldest_code_is_evicted_and_nothing_else(kernels, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 1 << 20)
+    store.save({"key": {}, "shape": {}})
+    returned(7)
+    (oldest,) = kernels.iterdir()
+    abandoned, foreign = kernels / "tmp1234.draft", kernels / "notes.txt"
+    abandoned.touch()
+    foreign.touch()
+    for path in kernels.parent.rglob("*"):
+        os.utime(path, (1, 1))
+    for number in range(200):
+        cache.compiled(str(number), "any", lambda: bytes(1 << 16))
+    assert 15 <= len(list(kernels.iterdir())) < 80
+    assert not oldest.exists() and not abandoned.exists() and foreign.exists() and len(store.all_entries()[0]) == 1
+    assert cache.compiled("199", "any", bytes) == bytes(1 << 16)

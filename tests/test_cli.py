@@ -1,6 +1,7 @@
 """The commands `devices`, `matmul` and `check`, and the parser of their epilogues."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -167,6 +168,38 @@ def test_a_bad_file(run, write, message):
     write(Path("bad.npy"))
     assert_refused(run("matmul bad.npy b.npy -o d.npy"), message)
     assert_refused(run("check a.npy b.npy bad.npy"), message)
+
+
+class Pickled:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def test_nothing_is_unpickled(run):
+    np.save("bad.npy", np.array([Pickled()]))
+    Path("bare.npy").write_bytes(pickle.dumps(Pickled()))
+    for name in ("bad.npy", "bare.npy"):
+        assert_refused(run(f"matmul a.npy {name} -o d.npy"), name)
+        assert_refused(run(f"matmul a.npy b.npy -o d.npy --epilogue acc+x --operand x={name}"), name)
+        assert_refused(run(f"check a.npy b.npy {name}"), name)
+    assert not Path("unpickled").exists()
+    np.load("bad.npy", allow_pickle=True)
+    assert Path("unpickled").exists()
+
+
+def test_no_output_is_replaced_unless_all_can_be(run):
+    assert_refused(run("matmul a.npy b.npy -o a.npy -o nowhere/e.npy --epilogue acc,-acc"), "tilewright: nowhere")
+    assert_equal(np.load("a.npy"), A)
+    assert sorted(path.name for path in Path().iterdir()) == ["a.npy", "b.npy"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs modes and links")
+def test_an_output_keeps_its_mode_and_its_links(run):
+    Path("private.npy").touch(0o600)
+    Path("d.npy").symlink_to("private.npy")
+    assert run("matmul a.npy b.npy -o d.npy").status == 0
+    assert_equal(np.load("private.npy"), product(A, B))
+    assert Path("d.npy").is_symlink() and Path("private.npy").stat().st_mode & 0o777 == 0o600
 
 
 MATMUL = "matmul a.npy b.npy -o d.npy"

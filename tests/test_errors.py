@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from support import F16, F32, F64, I8, assert_equal, factors, output_of, product, start_python
+from support import F16, F32, F64, I8, assert_equal, factors, product
 
 import tilewright as tw
 
@@ -50,6 +50,7 @@ REFUSALS = [
     ({"epilogue": "relu"}, TypeError, "epilogue .*'relu'"),
     ({"epilogue": np.add, "operands": (ones(4),)}, ValueError, r"operands\[0\] has shape \(4,\)"),
     ({"epilogue": lambda x: (x, x)}, ValueError, "^out: there are 2 results"),
+    ({"out": ()}, ValueError, "^out: there are 1 results, but 0"),
     ({"epilogue": lambda x: tw.cast(x, F16)}, TypeError, "cast is f16 but out is f32"),
 ]
 
@@ -59,6 +60,7 @@ REFUSALS = [
 def test_refusals(function, changes, error, message):
     arguments = {"a": ones(3, 7), "b": ones(7, 5), "out": ones(3, 5)}
     tw.matmul(**arguments)  # What is remembered of a good call must not let a bad one through.
+    tw.matmul(arguments["a"], arguments["b"])
     arguments["out"][...] = -1
     with pytest.raises(error, match=message):
         function(**arguments | changes)
@@ -93,17 +95,3 @@ def test_the_default_device_is_read_on_every_call(monkeypatch):
     with pytest.raises(ValueError, match=r"TILEWRIGHT_DEVICE: .*'abacus'"):
         tw.matmul(a, b)
     assert_equal(tw.matmul(a, b, device="cpu"), product(a, b))
-
-
-def test_a_missing_extra_says_what_to_install():
-    script = """
-        import sys
-        sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
-        import tilewright as tw
-        try:
-            tw.matmul([[1.0]], [[1.0]], device="cuda")
-        except tw.UnavailableError as error:
-            print(error)
-        assert tw.devices()[0].name == "cpu" and "torch" not in sys.modules
-    """
-    assert "[cuda]" in output_of(start_python(script))

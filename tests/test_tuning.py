@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811 (pytest finds the imported fixture `run` by its name)
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, replace
@@ -44,7 +45,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def offer(monkeypatch):
     """Makes the CPU's candidates a real kernel with each of some flaws, in this order. Gives those that get written."""
-    flaws, written = [], []
+    flaws, written, hindrances = [], [], {}
 
     @dataclass(frozen=True)
     class Flawed(Schedule):
@@ -63,6 +64,8 @@ def offer(monkeypatch):
 
         def program(self, problem, target):
             written.append(self.flaw)
+            if self.flaw in hindrances:
+                raise hindrances[self.flaw]
             if self.flaw in ("unwritable", "interrupted"):
                 raise {"unwritable": tw.KernelError("no kernel"), "interrupted": KeyboardInterrupt()}[self.flaw]
             real = next(each for each in Packed.candidates(problem, target) if not each.fault(problem, target))
@@ -77,7 +80,9 @@ def offer(monkeypatch):
                 launches = tuple(replace(x, arguments=x.arguments | {"k": problem.k - 1}) for x in launches)
             return replace(program, launches=launches)
 
-    def offer(*names):
+    def offer(*names, **errors):
+        hindrances.clear()
+        hindrances.update(errors)
         flaws[:] = names
         written.clear()
         forget_choices()
@@ -187,6 +192,21 @@ def test_if_every_candidate_fails(offer):
     assert not only_entry().get("winner")
 
 
+@pytest.mark.parametrize("error", [MemoryError("no room"), tw.UnavailableError("NVRTC is missing")], ids=repr)
+def test_a_fault_of_the_machine_costs_no_stored_result(offer, error):
+    offer("slow", "none")
+    tw.tune(A, B)
+    before = only_entry()
+    offer("slow", "none", slow=error, none=error)
+    with pytest.raises(type(error), match=str(error)):
+        tw.tune(A, B)
+    assert only_entry() == before
+    offer("slow", "none", none=error)
+    with contextlib.suppress(MemoryError):  # From the plan that it then makes.
+        tw.tune(A, B)
+    assert only_entry()["winner"] == before["winner"] and len(only_entry()["trials"]) == 2 and not faults()
+
+
 def test_calls_already_made_change_to_the_winner_but_plans_do_not(offer):
     written = offer("slow", "none")
     plan, own_calls = tw.plan(A, B), Calls()  # As the PyTorch operators keep.
@@ -253,6 +273,9 @@ def test_a_damaged_entry_costs_only_itself(offer, run):
         assert [chosen(tw.plan(A[:m], B)) for m in (48, 20)] == ["slow", "none"]
         assert run("tune --list").status == 0
     assert "is damaged" in run("tune --list").errors and chosen(tw.tune(A, B)) == "none"
+    path.unlink()
+    path.mkdir()
+    assert "is damaged" in run("tune --list").errors and chosen(tw.tune(A, B)) == "none" and path.is_file()
 
 
 def test_a_store_that_cannot_be_written(offer, cache):

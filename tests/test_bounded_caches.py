@@ -1,0 +1,61 @@
+"""What calls leave behind is bounded. benchmarks/steady_memory.py measures the memory itself."""
+
+import gc
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import assert_equal, factors, integers, product
+
+import tilewright as tw
+from tilewright.api import allowance, call
+from tilewright.api.dispatch import forget_choices
+
+
+@pytest.fixture(autouse=True)
+def small_allowances(monkeypatch):
+    for each in (allowance.OPTIONS, allowance.LAYOUTS, allowance.CALLS, allowance.LAUNCHERS):
+        monkeypatch.setattr(each, "most", 6)
+        monkeypatch.setattr(each, "_entries", deque())
+    forget_choices()
+    yield
+    monkeypatch.undo()
+    forget_choices()
+
+
+def vary_everything(numbers):
+    for number in numbers:
+        a, b = factors(3, 5, 7 + number)
+        padded, c = integers((3, 9 + 2 * number))[:, : 7 + number], integers((3, 5))
+        assert_equal(tw.matmul(padded, b), product(padded, b))
+        assert_equal(tw.matmul(c, c.T, alpha=number + 2), (number + 2) * product(c, c.T))
+        assert_equal(tw.matmul(a, b, epilogue=lambda x, shift=number + 0.5: x + shift), product(a, b) + number + 0.5)
+
+
+def live_objects():
+    gc.collect()
+    return Counter(type(each) for each in gc.get_objects())
+
+
+def test_changing_calls_from_passing_threads_leave_nothing_behind():
+    def in_threads(first):
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(vary_everything, (range(first + each, first + 60, 3) for each in range(3))))
+
+    in_threads(0)
+    before = live_objects()
+    in_threads(60)
+    growth = live_objects() - before
+    assert before[call.Call] and max(growth.values(), default=0) < 60, growth.most_common(5)
+
+
+def test_a_plan_outlasts_eviction(monkeypatch):
+    a, b = factors()
+    plan, square = tw.plan(a, b), integers((8, 8))
+    in_place = tw.plan(square, square, out=square.copy())
+    overwritten = square.copy()
+    in_place(overwritten, square, out=overwritten)
+    vary_everything(range(8))
+    monkeypatch.setattr(call, "decide", lambda *_: pytest.fail("it planned again"))
+    assert_equal(plan(a, b), product(a, b))
+    assert_equal(in_place(square, square, out=overwritten), product(square, square))
