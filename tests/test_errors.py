@@ -50,6 +50,7 @@ REFUSALS = [
     ({"epilogue": "relu"}, TypeError, "epilogue .*'relu'"),
     ({"epilogue": np.add, "operands": (ones(4),)}, ValueError, r"operands\[0\] has shape \(4,\)"),
     ({"epilogue": lambda x: (x, x)}, ValueError, "^out: there are 2 results"),
+    ({"a": ones(3, 7, dtype=I8), "b": ones(7, 5, dtype=I8), "epilogue": lambda x: x < 2**63}, ValueError, "as i64"),
     ({"out": ()}, ValueError, "^out: there are 1 results, but 0"),
     ({"epilogue": lambda x: tw.cast(x, F16)}, TypeError, "cast is f16 but out is f32"),
 ]

@@ -26,6 +26,8 @@ def test_without_posix_or_unicode(tmp_path):
 
         def hide_linux(event, arguments):
             if event == "open" and str(arguments[0]).startswith(("/proc", "/sys")):
+                if arguments[0] == "/proc/self/maps":  # For threadpoolctl, which has other ways elsewhere.
+                    return
                 raise FileNotFoundError(arguments[0])
 
         sys.addaudithook(hide_linux)

@@ -15,7 +15,7 @@ from tilewright.api.rules import Meaning
 from tilewright.arrays.kinds import Allocator, Kind
 from tilewright.arrays.strided import Strided
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import F32, F64, U64, DType
+from tilewright.ir.types import F32, F64, DType
 from tilewright.layout import dense_strides
 from tilewright.planner.choose import Choice
 from tilewright.planner.tuned import decide
@@ -42,9 +42,8 @@ class Variant(NamedTuple):
 
 def _bits(value: Scalar, dtype: DType) -> int:
     if dtype.is_integer:
-        # 64-bit arithmetic wraps, so it serves u64 as well.
-        if not dtype.limits[0] <= value <= (U64 if dtype.size == 8 else dtype).limits[1]:
-            raise ValueError(f"epilogue: the integer {value} does not fit in {dtype.bits} bits")
+        if not dtype.limits[0] <= value <= dtype.limits[1]:
+            raise ValueError(f"epilogue: the integer {value} does not fit in {dtype.bits} bits, as {dtype}")
         return int(value) % 2**64
     try:
         return int.from_bytes(struct.pack({F32: "<f", F64: "<d"}[dtype], float(value)), "little")

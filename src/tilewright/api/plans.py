@@ -36,7 +36,7 @@ class Plan:
         staging = Staging(request, out)
         self._calls[request.options].pin(staging)
         call, addresses = staging.prepared()
-        self._call = call
+        self._scalar_words = call.scalar_words(self._scalars)
         self._choice: Choice | None = None if 0 in self._meaning.shape else call.variant(addresses).choice
 
     def __call__(self, a: Any, b: Any, *operands: Any, c: Any = None, out: Any = None) -> Any:
@@ -110,8 +110,8 @@ class Plan:
 
         if self._choice is None:
             raise ValueError(f"the result has shape {self._meaning.shape}, so there is no kernel to export")
-        wanted, scalars = self._same.get("schedule"), self._call.scalar_words(self._scalars)
-        product = Product(self._choice, self._device.target, wanted, scalars, self._operand_names)
+        wanted = self._same.get("schedule")
+        product = Product(self._choice, self._device.target, wanted, self._scalar_words, self._operand_names)
         return export(product, Path(folder), name, min_m, force)
 
     def __repr__(self) -> str:

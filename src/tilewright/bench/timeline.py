@@ -29,4 +29,4 @@ class Timeline:
         self._events.append(slice_ | {"args": details})
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
+        path.write_text(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}), encoding="utf-8")
