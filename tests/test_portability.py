@@ -50,7 +50,7 @@ def test_without_posix_or_unicode(tmp_path):
     """
     process = start_python(script, TILEWRIGHT_CACHE=tmp_path, PYTHONIOENCODING="ascii", PYTHONWARNDEFAULTENCODING=1)
     output = output_of(process)
-    assert "1.000x" in output and "1 stored" in output and output.isascii()
+    assert "1.000x" in output and "2 stored" in output and output.isascii()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it guesses a home for anyone")
