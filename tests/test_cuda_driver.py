@@ -157,6 +157,16 @@ def test_a_capture_refuses_host_arrays_and_goes_on(torch):
     assert_equal(out, product(a, b))
 
 
+def test_a_capture_takes_a_product_that_starts_with_our_own_array(torch):
+    (a, b), graph = factors(), torch.cuda.CUDAGraph()
+    x, y, out = *on_gpu(a), torch.zeros(b.shape, device="cuda"), torch.zeros(13, 37, device="cuda")
+    with torch.cuda.graph(graph):
+        tw.matmul(x, y, out=out)
+    y.copy_(torch.tensor(b))
+    graph.replay()
+    assert_equal(out, product(a, b))
+
+
 @pytest.mark.usefixtures("torch")
 def test_a_first_temporary_under_capture_and_an_exit_with_memory_shared():
     script = """

@@ -28,9 +28,14 @@ def test_out_of_memory(portable):
         import tilewright as tw
         column = tw.to_device(np.ones((2**14, 1), "f4"), "{portable}")
         (column.T @ column).numpy()
+        large = np.ones(256 << 20, "u1")
         with open("/proc/self/statm") as figures:
             used = int(figures.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20), resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_AS, (used + (280 << 20), resource.RLIM_INFINITY))
+        try:
+            tw.to_device(large, "{portable}")  # It fits, but not with a copy on the way.
+        except MemoryError:
+            pass
         try:
             column @ column.T
         except MemoryError as error:
@@ -78,8 +83,9 @@ def test_a_buffer_that_would_make_wgpu_abort(webgpu, fault):
     assert_equal(tw.matmul(a, b, device=webgpu), product(a, b))
 
 
-def test_a_copy_of_several_pieces_from_the_middle_of_a_word(webgpu, monkeypatch):
+def test_copies_in_several_pieces(webgpu, monkeypatch):
     monkeypatch.setattr("tilewright.runtimes.webgpu._TRANSFER_BYTES", 16)
+    monkeypatch.setattr("tilewright.runtimes.webgpu._SMALL_WRITE_BYTES", 8)
     values = np.arange(101, dtype=np.uint8)
     whole = tw.to_device(values, webgpu)
     assert_equal(tw.Array.from_buffer(whole.buffer, (98,), "u8", whole.native_device, offset=3), values[3:])

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -290,10 +291,13 @@ def test_pyopencl_arrays_are_ordered_with_other_queues(queue):
     x, y, out = (cl_array.to_device(queue, each) for each in (a, b, np.zeros((13, 37), F32)))
     tw.matmul(x, y)
     x.add_event(gate := cl.UserEvent(queue.context))
+    timer = threading.Timer(30, gate.set_status, [cl.command_execution_status.COMPLETE])  # In case a driver blocks.
+    timer.start()
     try:
         results = tw.matmul(x, y), tw.matmul(x, y, out=out)
         statuses = [each.events[-1].command_execution_status for each in results]
     finally:
+        timer.cancel()
         gate.set_status(cl.command_execution_status.COMPLETE)
     assert cl.command_execution_status.COMPLETE not in statuses
     for each in results:

@@ -33,6 +33,7 @@ _USUAL_MULTIPROCESSORS = {"discrete": 64, "integrated": 16, "mobile": 8, "cpu": 
 _LONGEST_SOFTWARE_K = 16384
 _TRANSFER_BYTES = 64 << 20
 """Each piece of a copy to or from the host is staged whole."""
+_SMALL_WRITE_BYTES = 4 << 20
 
 
 @cache
@@ -131,10 +132,18 @@ class WebgpuDevice(BufferDevice):
         with self._errors():
             for start in range(0, len(content), _TRANSFER_BYTES):
                 piece = content[start : start + _TRANSFER_BYTES]
-                self.native.queue.write_buffer(
-                    buffer, offset + start, np.pad(piece, (0, -len(piece) % 4)) if len(piece) % 4 else piece
-                )
-                self.native.queue.submit([])
+                self._write(buffer, offset + start, np.pad(piece, (0, -len(piece) % 4)) if len(piece) % 4 else piece)
+
+    def _write(self, buffer: Any, offset: int, words: NDArray[np.uint8]) -> None:
+        """If the queue has no room to stage a write, the device is lost. A buffer of our own fails harmlessly."""
+        if len(words) <= _SMALL_WRITE_BYTES:
+            self.native.queue.write_buffer(buffer, offset, words)
+            self.native.queue.submit([])
+        else:
+            encoder = self.native.create_command_encoder()
+            staged = self.native.create_buffer_with_data(data=words, usage="MAP_WRITE|COPY_SRC")
+            encoder.copy_buffer_to_buffer(staged, 0, buffer, offset, len(words))
+            self.native.queue.submit([encoder.finish()])
 
     def download(self, target: NDArray[Any], address: int, stream: int) -> None:
         if not target.nbytes:
