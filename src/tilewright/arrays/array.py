@@ -50,7 +50,7 @@ class Array:
     @property
     def buffer(self) -> Any:
         """The `wgpu.GPUBuffer` or `pyopencl.Buffer` that holds it."""
-        return self._handles().expose(self._memory.address)[0]
+        return self._handles().expose(self._memory.address)
 
     @property
     def offset(self) -> int:

@@ -1,27 +1,20 @@
-"""Memory for interfaces that give handles rather than pointers: OpenCL, WebGPU and the emulator.
-
-Each buffer gets a range of made-up addresses, so that views, alignment and overlap work as everywhere.
-"""
+"""What interfaces that give handles rather than pointers have in common: OpenCL, WebGPU and the emulator."""
 
 import os
 import threading
-import weakref
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 from tilewright.errors import UnavailableError
 from tilewright.ir import nodes as ir
 from tilewright.program import Launch, Program, Slot, TensorShape
+from tilewright.runtimes.addresses import OFFSET_BITS, AddressSpace
 from tilewright.runtimes.base import FORKED, KERNELS_LOADED, Allocation, Binder, Device
 
-_OFFSET_BITS = 44
-SAME_BUFFER = 1 << (_OFFSET_BITS - 1)
+SAME_BUFFER = 1 << (OFFSET_BITS - 1)
 """Addresses closer than this are in one buffer."""
-_POOL_BYTES, _POOL_BUFFERS = 256 << 20, 64
 
 
 class Range(NamedTuple):
@@ -33,19 +26,6 @@ class Range(NamedTuple):
     tensor: TensorShape | None = None
 
 
-@dataclass(eq=False)
-class _Entry:
-    buffer: Any
-    size: int
-    reusable: bool
-    """Whether it is ours alone, so that it can serve again when its arrays are gone."""
-    owner: Callable[[], object] = lambda: None
-
-
-class _Owner:
-    """A buffer is released when its owner is collected."""
-
-
 def numbered(found: Sequence[Any], runtime: str, index: int, advice: str) -> Any:
     """One of the devices that an interface has found. `advice` is for when there are none."""
     if index >= len(found):
@@ -55,7 +35,7 @@ def numbered(found: Sequence[Any], runtime: str, index: int, advice: str) -> Any
 
 
 class BufferDevice(Device):
-    """All work goes to one in-order queue, so a freed buffer can be handed out again at once."""
+    """All work goes to one in-order queue."""
 
     largest_buffer: int
     reuses_buffers = True
@@ -63,12 +43,7 @@ class BufferDevice(Device):
     """The one that loaded its driver, if it has a driver. A forked child lacks the driver's threads."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: dict[int, _Entry] = {}
-        self._numbers: dict[Hashable, int] = {}
-        self._free_numbers: list[int] = []
-        self._released: deque[tuple[int, _Entry]] = deque()
-        self._pool: list[_Entry] = []
+        self.addresses = AddressSpace(self._is_forked)
         self._recording = threading.local()
         self._compiled = lru_cache(KERNELS_LOADED)(self.compile)
 
@@ -105,83 +80,26 @@ class BufferDevice(Device):
         size = max(-(-size // 16), 1) * 16
         if size > self.largest_buffer:
             raise MemoryError(f"{self.name} allows {self.largest_buffer:,} bytes in one array, and this needs {size:,}")
-        with self._lock:
-            self._collect()
-            entry = next((each for each in self._pool if each.size == size), None)
-            if entry is None:
-                entry = _Entry(self._new_buffer(size), size, self.reuses_buffers)
-            else:
-                self._pool.remove(entry)
-            return self._register(entry)
-
-    def _new_buffer(self, size: int) -> Any:
-        try:
-            return self.create_buffer(size)
-        except MemoryError:
-            self._pool.clear()
-        return self.create_buffer(size)
+        return self.addresses.allocate(size, self.create_buffer, self.reuses_buffers)
 
     def adopt(self, buffer: Any) -> tuple[Allocation, int]:
-        """A caller's own buffer, and its size. Adopting it twice gives the same address."""
+        """A caller's own buffer, and its size."""
         self.check_process()
         whole, identity, start, size = self.inspect(buffer)
-        with self._lock:
-            self._collect()
-            number = self._numbers.get(identity)
-            owner = None if number is None else self._entries[number].owner()
-            if number is None or owner is None:
-                address, owner = self._register(_Entry(whole, size, reusable=False))
-                number = self._numbers[identity] = address >> _OFFSET_BITS
+        address, owner = self.addresses.adopt(whole, identity)
         # The caller's object may own what the buffer lies in: host memory, or a place in a pool.
-        return Allocation((number << _OFFSET_BITS) + start, (owner, buffer)), size
+        return Allocation(address + start, (owner, buffer)), size
 
-    def expose(self, address: int) -> tuple[Any, int]:
-        """The buffer at an address, and the offset in it. The caller may keep it."""
+    def expose(self, address: int) -> Any:
+        """The buffer at an address, for the caller to keep."""
         self.check_process()
-        with self._lock:
-            entry = self._entries[address >> _OFFSET_BITS]
-            entry.reusable = False
-            self._numbers[self.inspect(entry.buffer)[1]] = address >> _OFFSET_BITS
-        return self.resolve(address)
+        buffer, _ = self.resolve(address)
+        self.addresses.share(address, self.inspect(buffer)[1])
+        return buffer
 
     def resolve(self, address: int) -> tuple[Any, int]:
-        return self._entries[address >> _OFFSET_BITS].buffer, address % (1 << _OFFSET_BITS)
-
-    def is_shared(self, address: int) -> bool:
-        """Whether the caller can reach the buffer too, and so may have done anything to it."""
-        return not self._entries[address >> _OFFSET_BITS].reusable
-
-    def _register(self, entry: _Entry) -> Allocation:
-        number = self._free_numbers.pop() if self._free_numbers else len(self._entries) + 1
-        owner = _Owner()
-        self._entries[number], entry.owner = entry, weakref.ref(owner)
-        weakref.finalize(owner, self._release, number, entry).atexit = False
-        return Allocation(number << _OFFSET_BITS, owner)
-
-    def _release(self, number: int, entry: _Entry) -> None:
-        if self._is_forked():
-            return
-        if not entry.reusable or entry.size > _POOL_BYTES:
-            entry.buffer, entry.reusable = None, False
-        self._released.append((number, entry))
-        # The garbage collector may call this in the middle of any method, and then the note has to wait.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self._lock.release()
-
-    def _collect(self) -> None:
-        while self._released:
-            number, entry = self._released.popleft()
-            del self._entries[number]
-            self._free_numbers.append(number)
-            if entry.reusable:
-                self._pool.append(entry)
-            else:
-                self._numbers = {identity: each for identity, each in self._numbers.items() if each != number}
-        while sum(entry.size for entry in self._pool) > _POOL_BYTES or len(self._pool) > _POOL_BUFFERS:
-            del self._pool[0]
+        """The buffer at an address, and the offset in it."""
+        return self.addresses.resolve(address)
 
     # ---- Running
 

@@ -150,7 +150,7 @@ class WebgpuDevice(BufferDevice):
             return
         (buffer, offset), content = self.resolve(address), target.reshape(-1).view(np.uint8)
         with self._errors():
-            if self.is_shared(address):
+            if self.addresses.is_shared(address):  # The caller may have done anything to it.
                 self._require_readable(buffer)
             for start in range(0, len(content), _TRANSFER_BYTES):
                 piece, skip = content[start : start + _TRANSFER_BYTES], (offset + start) % 4

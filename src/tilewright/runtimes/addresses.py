@@ -1,0 +1,110 @@
+"""Gives each buffer a range of made-up addresses, so that views, alignment and overlap work as with pointers."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.runtimes.base import Allocation
+
+OFFSET_BITS = 44
+"""An address is a buffer's number, and then an offset of this many bits."""
+_POOL_BYTES, _POOL_BUFFERS = 256 << 20, 64
+
+
+@dataclass(eq=False)
+class _Entry:
+    buffer: Any
+    size: int
+    reusable: bool
+    """Whether it is ours alone, so that it can serve again when its arrays are gone."""
+    owner: Callable[[], object] = lambda: None
+
+
+class _Owner:
+    """A buffer is released when its owner is collected."""
+
+
+class AddressSpace:
+    """All work on its buffers must go to one in-order queue: then a freed one can be handed out again at once."""
+
+    def __init__(self, is_forked: Callable[[], bool]) -> None:
+        self._is_forked = is_forked
+        self._lock = threading.Lock()
+        self._entries: dict[int, _Entry] = {}
+        self._numbers: dict[Hashable, int] = {}
+        """Of the buffers that the caller has too, by their identities."""
+        self._free_numbers: list[int] = []
+        self._released: deque[tuple[int, _Entry]] = deque()
+        self._pool: list[_Entry] = []
+
+    def allocate(self, size: int, create: Callable[[int], Any], reusable: bool) -> Allocation:
+        with self._lock:
+            self._collect()
+            if entry := next((each for each in self._pool if each.size == size), None):
+                self._pool.remove(entry)
+            return self._register(entry or _Entry(self._create(size, create), size, reusable))
+
+    def adopt(self, buffer: Any, identity: Hashable) -> Allocation:
+        """A caller's buffer. Adopting it twice gives the same address."""
+        with self._lock:
+            self._collect()
+            number = self._numbers.get(identity)
+            if number is not None and (owner := self._entries[number].owner()) is not None:
+                return Allocation(number << OFFSET_BITS, owner)
+            allocation = self._register(_Entry(buffer, 0, reusable=False))
+            self._numbers[identity] = allocation.address >> OFFSET_BITS
+            return allocation
+
+    def share(self, address: int, identity: Hashable) -> None:
+        """Notes that the caller has this buffer too, and may keep it or bring it back."""
+        with self._lock:
+            self._entries[address >> OFFSET_BITS].reusable = False
+            self._numbers[identity] = address >> OFFSET_BITS
+
+    def is_shared(self, address: int) -> bool:
+        return not self._entries[address >> OFFSET_BITS].reusable
+
+    def resolve(self, address: int) -> tuple[Any, int]:
+        return self._entries[address >> OFFSET_BITS].buffer, address % (1 << OFFSET_BITS)
+
+    def _create(self, size: int, create: Callable[[int], Any]) -> Any:
+        try:
+            return create(size)
+        except MemoryError:
+            self._pool.clear()
+        return create(size)
+
+    def _register(self, entry: _Entry) -> Allocation:
+        number = self._free_numbers.pop() if self._free_numbers else len(self._entries) + 1
+        owner = _Owner()
+        self._entries[number], entry.owner = entry, weakref.ref(owner)
+        weakref.finalize(owner, self._release, number, entry).atexit = False
+        return Allocation(number << OFFSET_BITS, owner)
+
+    def _release(self, number: int, entry: _Entry) -> None:
+        if self._is_forked():  # Letting go of a buffer would call the driver.
+            return
+        if not entry.reusable or entry.size > _POOL_BYTES:
+            entry.buffer, entry.reusable = None, False
+        self._released.append((number, entry))
+        # The garbage collector may call this in the middle of any method, and then the note has to wait.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        while self._released:
+            number, entry = self._released.popleft()
+            del self._entries[number]
+            self._free_numbers.append(number)
+            if entry.reusable:
+                self._pool.append(entry)
+            else:
+                self._numbers = {identity: each for identity, each in self._numbers.items() if each != number}
+        while sum(entry.size for entry in self._pool) > _POOL_BYTES or len(self._pool) > _POOL_BUFFERS:
+            del self._pool[0]
