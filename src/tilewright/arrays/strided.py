@@ -111,7 +111,8 @@ class Strided:
     def like(self, alias: NDArray[Any]) -> Strided:
         """The view that `alias` is, after NumPy has sliced, broadcast or transposed `self.alias()`."""
         strides = tuple(stride // self.dtype.size for stride in alias.strides)
-        return replace(self, address=alias.ctypes.data, shape=alias.shape, strides=strides)
+        address = alias.ctypes.data - (self.address == 0)  # The alias of a null address is at 1.
+        return replace(self, address=address, shape=alias.shape, strides=strides)
 
     def to_host(self) -> NDArray[Any]:
         """A view of host memory, or a copy of a GPU's."""
