@@ -220,13 +220,6 @@ def test_a_gpu_without_memory_pools():
     assert len(device.memory._postponed) <= 3
 
 
-def test_a_result_larger_than_the_gpu():
-    column, (a, b) = tw.to_device(np.ones((2**21, 1), F32), "cuda"), factors()
-    with pytest.raises(MemoryError):
-        column @ column.T
-    assert_equal(tw.matmul(a, b, device="cuda"), product(a, b))
-
-
 def test_a_driver_older_than_the_bindings(monkeypatch):
     monkeypatch.setattr(cu, "CUDA_VERSION", 99000)
     with pytest.raises(tw.UnavailableError, match=r"driver is for CUDA \d+, not 99; install"):

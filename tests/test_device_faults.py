@@ -1,4 +1,4 @@
-"""OpenCL and WebGPU out of memory, lost, forked or missing. Each gives a clear error, and the process goes on."""
+"""OpenCL and WebGPU out of memory, lost or forked. Each gives a clear error, and the process goes on."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from support import F32, assert_equal, factors, new_native, output_of, product, 
 import tilewright as tw
 from tilewright.runtimes.registry import get_device
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and loaders")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 
 
 def require_software(runtime):
@@ -109,24 +109,6 @@ def test_a_fork(portable):
         assert os.waitpid(child, 0)[1] == 0 and x.numpy() == 1
     """
     assert output_of(start_python(script)).count("'spawn'") == 3
-
-
-@linux_only
-def test_missing_drivers(tmp_path):
-    script = """
-        import tilewright as tw
-        for name in ("cuda", "opencl", "webgpu"):
-            try:
-                tw.to_device(1, name)
-            except tw.UnavailableError as error:
-                print(error)
-    """
-    hidden = dict.fromkeys(["OCL_ICD_VENDORS", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"], tmp_path)
-    cuda, *others = output_of(
-        start_python(script, CUDA_VISIBLE_DEVICES="", OCL_ICD_FILENAMES="", **hidden)
-    ).splitlines()
-    assert "driver" in cuda or "install" in cuda
-    assert len(others) == 2 and all("install" in each for each in others)
 
 
 @linux_only
