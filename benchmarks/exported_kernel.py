@@ -31,7 +31,7 @@ class Status(ctypes.Structure):
 def exported(plan, folder):
     """A function of `a`, `b` and `out`, which calls the export's entry point."""
     manifest = plan.export(folder)
-    command = re.search(r"```sh\n(.*)\n", (folder / "README.md").read_text())[1]
+    command = re.search(r"```sh\n(.*)\n", (folder / "README.md").read_text("utf-8"))[1]
     subprocess.run([*shlex.split(command), "-Xcompiler=-fPIC"], cwd=folder, check=True)
     subprocess.run(["nvcc", "-shared", "matmul.o", "-o", "matmul.so"], cwd=folder, check=True)
     run = ctypes.CDLL(folder / "matmul.so").matmul_run

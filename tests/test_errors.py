@@ -89,6 +89,11 @@ def test_outputs_that_share_memory_are_refused_on_every_call():
         tw.matmul(a, b, epilogue=lambda x: (x, -x), out=(first, second))
 
 
+def test_a_gated_product_needs_both_matrices():
+    with pytest.raises(TypeError, match=r"^up "):
+        tw.gated_matmul(*factors(), None, None)
+
+
 def test_the_default_device_is_read_on_every_call(monkeypatch):
     a, b = factors()
     tw.matmul(a, b)

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from support import F32, assert_equal, factors, output_of, product, start_python
+from support import F32, output_of, start_python
 
 import tilewright as tw
 from tilewright.runtimes import machine
@@ -37,19 +37,21 @@ def test_a_result_too_large_to_allocate(device, a, b, size):
         tw.matmul(tw.to_device(a, "cpu"), tw.to_device(b, "cpu"))
 
 
-def test_a_tensor_or_a_tuners_copy_too_large_to_allocate():
+def test_a_tensor_a_tuners_copy_or_a_reference_too_large_to_allocate():
     torch = pytest.importorskip("torch")
     tall = torch.ones(1, 2).expand(1_600_000, 2)
     for function in (tw.matmul, tw.tune):
         with pytest.raises(MemoryError, match="10,240,000,000,000 bytes"):
             function(tall, tall.T)
+    with pytest.raises(MemoryError, match="the reference needs 20,480,000,000,000 bytes"):
+        tw.reference(tall, tall.T)
 
 
 CONTAINERS = {
-    "version 2": ("0::/job/step", {"job/memory.max": 100 << 20, "job/step/memory.max": "max", "cpu.max": "5000 10000"}),
+    "version 2": ("0::/job/step", {"job/memory.max": 65 << 20, "job/step/memory.max": "max", "cpu.max": "5000 10000"}),
     "version 1": (
         "4:memory:/outside/view\n3:cpu,cpuacct:/\n0::/",
-        {"memory/memory.limit_in_bytes": 100 << 20, "cpu/cpu.cfs_quota_us": 5000, "cpu/cpu.cfs_period_us": 10000},
+        {"memory/memory.limit_in_bytes": 65 << 20, "cpu/cpu.cfs_quota_us": 5000, "cpu/cpu.cfs_period_us": 10000},
     ),
 }
 
@@ -64,10 +66,10 @@ def test_a_containers_limits(version, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_PROC", tmp_path)
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     assert machine.usable_cores() == 1
-    with pytest.raises(MemoryError, match=f"of f32 and f32, needs {128 << 20:,} bytes.* at most {101 << 20:,}"):
+    with pytest.raises(MemoryError, match=f"of f32 and f32, needs {128 << 20:,} bytes.* at most {66 << 20:,}"):
         tw.matmul(broadcast(4096, 1), broadcast(1, 4096), epilogue=lambda x: (x, -x))
-    a, b = factors()
-    assert_equal(tw.matmul(a, b), product(a, b))
+    out = np.memmap(tmp_path / "result", F32, "w+", shape=(4096, 4352))
+    assert tw.matmul(broadcast(4096, 1), broadcast(1, 4352), out=out)[-1, -1] == 1
 
 
 @on_linux

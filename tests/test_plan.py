@@ -48,6 +48,13 @@ def test_a_plan_takes_new_operands_and_sees_its_closure_change(device):
         assert_equal(plan(a, b, bias, 3 - shift), product(a, b) * (3 - shift) + bias + shift)
 
 
+def test_a_plan_sees_a_change_in_an_alpha_that_is_an_array():
+    (a, b), alpha = factors(), np.array(2.0)
+    plan = tw.plan(a, b, alpha=alpha)
+    alpha[...] = 3
+    assert_equal(plan(a, b), 3 * product(a, b))
+
+
 def test_a_plan_with_several_results(device):
     a, b = factors()
     first, second = tw.plan(a, b, epilogue=lambda x: (x, tw.cast(-x, F16)), device=device)(a, b)

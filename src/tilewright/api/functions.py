@@ -1,7 +1,6 @@
 """tw.matmul, tw.gated_matmul and tw.to_device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tilewright.api.dispatch import BARE_CALLS, calls_for
@@ -94,8 +93,7 @@ def to_device(x: Any, device: Any) -> Array:
     """`x` as a `tw.Array` on `device`. Host data is copied; an array already on that GPU is shared."""
     view, target = view_of(x, "x"), get_device(device)
     if view.place is target:
-        target.order(view.stream, DEFAULT_STREAM)
-        return Array(replace(view, stream=DEFAULT_STREAM))
+        return Array(view.on_default_stream())
     return Array(view_of(view.to_host(), "x").copy_to(target, DEFAULT_STREAM))
 
 

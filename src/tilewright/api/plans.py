@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilewright.api.allowance import OPTIONS
 from tilewright.api.dispatch import Calls
 from tilewright.api.request import Options, Request, make_request
@@ -30,7 +32,8 @@ class Plan:
         request = make_request(a, b, **same | self._same)
         self._calls: dict[Options, Calls] = {request.options: Calls()}
         # With nothing to trace again, a call can go straight to its launch.
-        untraced = same.get("epilogue") is None and not self._gated and not self._takes_c
+        may_change = same.get("epilogue") is not None or isinstance(same.get("alpha"), np.ndarray)
+        untraced = not (may_change or self._gated or self._takes_c)
         self._untraced_calls = self._calls[request.options] if untraced else None
         self._scalars, self._operand_names = request.scalars, request.names[2 + self._gated :]
         staging = Staging(request, out)

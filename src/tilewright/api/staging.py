@@ -17,7 +17,7 @@ from tilewright.arrays.kinds import Kind
 from tilewright.arrays.lookup import ARRAY, KINDS, view_of
 from tilewright.arrays.strided import Strided
 from tilewright.ir.types import I32, U8, U32
-from tilewright.runtimes.base import Device
+from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.registry import get_device
 
 _calls: dict[Any, Call] = {}
@@ -56,8 +56,10 @@ class Staging:
         self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))
         self.meaning = fit_to_device(self.meaning, request, self.inputs, self.device)
         self.place = None if self.device.is_host else self.device
-        residents = (array for array, view in zip(self.arrays, self.views, strict=True) if view.place is self.place)
-        self.kind: Kind = next((KINDS[type(array)] for array in residents), ARRAY)
+        residents = [(view, x) for x, view in zip(self.arrays, self.views, strict=True) if view.place is self.place]
+        # A stream other than the default may be capturing a graph, which must not miss the product.
+        residents.sort(key=lambda each: each[0].stream == DEFAULT_STREAM)
+        self.kind: Kind = KINDS[type(residents[0][1])] if residents else ARRAY
         self.stream = self.kind.stream_reader(self.place)()
 
     def direct_call(self, addresses: tuple[int, ...]) -> Call | None:

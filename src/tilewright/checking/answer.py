@@ -1,5 +1,6 @@
 """tw.reference."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tilewright.arrays.lookup import KINDS
 from tilewright.checking.blocks import Blocks
 from tilewright.checking.bounds import Bounded, Evaluator
 from tilewright.ir.types import F64
+from tilewright.runtimes.machine import require_host_memory
 
 
 def stage(a: Any, b: Any, same: dict[str, Any]) -> Staging:
@@ -26,6 +28,7 @@ def reference(a: Any, b: Any, **same: Any) -> Any:
     staging = stage(a, b, same)
     meaning, epilogue, blocks = staging.meaning, staging.meaning.epilogue, Blocks(staging)
     dtypes = [F64 if epilogue.dtypes[each].is_float else epilogue.dtypes[each] for each in epilogue.formula.results]
+    require_host_memory(prod(blocks.shape) * sum(dtype.size for dtype in dtypes), "the reference")
     answers = [np.empty(blocks.shape, dtype.numpy) for dtype in dtypes]
     evaluator = Evaluator(meaning, staging.request.scalars, with_bounds=False)
     for block in blocks.walk((range(meaning.m), range(meaning.n))):
