@@ -82,7 +82,8 @@ def test_in_the_browser(webgpu, tmp_path):
     a, b = integers((2, 9, 40), I8), integers((2, 40, 7), I8)
     Export(tmp_path / "integers", a, b, device=webgpu, epilogue=several_results, operands=(normal((9, 1)),))
     gated = {"up": normal((24, 12), F32, 1), "activation": tw.silu, "alpha": 0.5}
-    used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), target="wgsl", **gated)
+    quick = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=2, k0=1)}  # It is compiled five times.
+    used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), **quick | gated)
     spoilt(tmp_path / "gated", "short_k", '"k": 24,\n', '"k": 20,\n')
     spoilt(tmp_path / "gated", "idle", "pass.dispatchWorkgroups(blocks, 1, layers);", "")
     spoilt(tmp_path / "gated", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
