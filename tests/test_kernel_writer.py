@@ -352,6 +352,19 @@ def test_threads_count_a_loop_around_a_barrier_each_for_itself(anywhere):
     assert np.array_equal(result, np.arange(24) ^ 7)
 
 
+@pytest.mark.gpu
+def test_a_graph_captures_a_kernel_whose_first_array_has_no_stream():
+    torch = pytest.importorskip("torch")
+    x, y = tw.to_device(np.ones(8, np.float32), "cuda"), torch.zeros(8, device="cuda")
+    kernel = copier("f32")
+    kernel.run(1, x=x, y=y, scale=1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        kernel.run(1, x=x, y=y, scale=3)
+    y.zero_()
+    graph.replay()
+    assert y.tolist() == [3] * 8
+
+
 def test_a_constant_that_no_float_holds():
     with pytest.raises(ValueError, match=r"^value: .* too large"):
         tw.KernelWriter("constant").cast(10**400, "f32")

@@ -80,7 +80,9 @@ class Kernel:
                     KINDS[type(arguments[name])].written((arguments[name],))
 
     def _launch(self, blocks: int, device: Device, scalars: dict[str, int], views: dict[ir.Buffer, Strided]) -> None:
-        stream, *others = dict.fromkeys([view.stream for view in views.values() if view.place] or [DEFAULT_STREAM])
+        # The default stream comes last: a graph that is being captured on another would miss work queued there.
+        streams = dict.fromkeys([view.stream for view in views.values() if view.place] or [DEFAULT_STREAM])
+        stream, *others = sorted(streams, key=lambda each: each == DEFAULT_STREAM)
         residents = {buffer: _resident(view, device, stream) for buffer, view in views.items()}
         words: dict[str, LaunchArgument] = dict(scalars)
         words |= {buffer.name: Slot(buffer.name, reach=(0, max(view.span[1], 1))) for buffer, view in views.items()}
