@@ -88,6 +88,14 @@ def test_a_refusal_leaves_nothing(options, cause, run, tmp_path):  # noqa: F811
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_transposed_factors_are_read_as_they_lie(layout, run):  # noqa: F811
+    line = f"export --target sm_90 --shape 256x256x128 --dtype bf16 --layout {layout} --schedule hopper -o out --json"
+    manifest = json.loads(run(line).output)
+    assert [each["alignment"] for each in manifest["arrays"]] == [16] * 3
+    assert (len(manifest["kernels"]), manifest["workspace"]["bytes"]) == (1, 0)
+
+
 def test_a_shape_far_larger_than_memory(run):  # noqa: F811
     manifest = json.loads(run("export --target sm_90 --shape 1048576x1048576x65536 --dtype bf16 -o out --json").output)
     assert manifest["arrays"][-1]["bytes"] == 2**41

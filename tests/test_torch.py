@@ -322,6 +322,7 @@ def test_function_transforms():
             torch.func.hessian(loss)(weight, x[0], residual[0]),
             torch.func.jacfwd(torch.func.jacfwd(loss))(weight, x[0], residual[0]),
             torch.func.jacfwd(torch.func.hessian(lambda y: matmul(matmul(y, y), y)))(weight[:2, :2]),
+            torch.func.linearize(lambda y: matmul(y, y.T), weight)[1](weight),
             torch.vmap(matmul, (1, None))(x[0].T, weight[0]),
             torch.vmap(matmul, (None, 0))(x, weight),
             torch.vmap(matmul, (0, None))(weight, x.mT),
