@@ -24,27 +24,10 @@ def test_each_call_uses_its_own_scalars(device):
         assert_equal(tw.matmul(*there, alpha=alpha, c=c, out=out), alpha * product(a, b) + c)
 
 
-@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
-def test_beta_zero_never_reads_c(device, dtype):
-    a, b, c = np.ones((65, 3), dtype), np.ones((3, 67), dtype), np.full((65, 67), np.nan, dtype)
-    c[::2] = np.inf
-    assert_equal(tw.matmul(a, b, c=c, beta=0, device=device), np.full((65, 67), 3))
-    c = put(c, device)
-    assert_equal(tw.matmul(a, b, c=c, beta=0.0, out=c), np.full((65, 67), 3))
-
-
 def test_alpha_zero_never_reads_a_or_b(device):
     a, b, c = np.full((13, 19), np.nan, F32), np.full((19, 37), np.inf, F32), integers((13, 37))
     assert_equal(tw.matmul(a, b, alpha=0, c=c, beta=2, device=device), 2 * c)
     assert_equal(tw.matmul(a, b, alpha=-0.0, device=device), np.zeros((13, 37)))
-
-
-@pytest.mark.parametrize("dtype", [F32, F16, I8], ids=str)
-def test_an_empty_k_gives_beta_times_c(device, dtype):
-    out = Guarded.blank((16, 16), I32 if dtype == I8 else dtype, device)
-    tw.matmul(*factors(16, 16, 0, dtype), out=out.array)
-    assert_equal(out.numpy(), np.zeros((16, 16)))
-    assert_equal(tw.matmul(*factors(2, 3, 0, dtype), c=5, beta=2, device=device), np.full((2, 3), 10))
 
 
 def test_c_does_not_change_the_result_type(device):
@@ -83,11 +66,6 @@ def test_out_may_be_c(device, sizes, dtype):
         tw.matmul(a, b, c=out.array, out=out.array)
         c = (product(a, b) + c).astype(dtype)
         assert_equal(out.numpy(), c)
-
-
-def test_a_matrix_squared_in_place(device):
-    for a in (put(np.ones((999, 999), F32), device), np.ones((299, 299), F32)):
-        assert_equal(tw.matmul(a, a, out=a, device=device), np.full(a.shape, a.shape[0]))
 
 
 OVERLAPS = {

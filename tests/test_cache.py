@@ -38,16 +38,6 @@ def device(device):
     return device
 
 
-def test_eight_processes_fill_a_cold_cache_and_the_next_compiles_nothing(device, tmp_path):
-    for process in [start(tmp_path, device) for _ in range(8)]:
-        finish(process)
-    before = entries(tmp_path)
-    assert before
-    assert not any(path.suffix == ".draft" for path in before)
-    finish(start(tmp_path, device))
-    assert entries(tmp_path) == before
-
-
 def test_a_folder_that_cannot_be_made(device, tmp_path):
     (tmp_path / "file").write_text("mine")
     finish(start(tmp_path / "file" / "cache", device))

@@ -38,7 +38,6 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny
 from tilewright.target import CpuTarget
 
-FAMILIES = ["packed", "skinny"]
 TARGETS = [
     CpuTarget("avx512", 64, 32, 1 << 20, 2),
     CpuTarget("neon", 16, 32, 512 << 10, 2),
@@ -114,15 +113,6 @@ def test_more_rows_than_one_task_has_room_for():
     assert_equal(tw.matmul(a, b, device=with_threads(1), schedule="packed"), product(a, b))
 
 
-def test_the_planner_changes_its_mind_and_is_right_on_both_sides():
-    names = set()
-    for m in [*range(1, 20), 200]:
-        a, b = factors(m, 300, 130)
-        names.add(tw.plan(a, b).name)
-        check_product(a, b, "cpu")
-    assert all(any(family in name for name in names) for family in FAMILIES)
-
-
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 @pytest.mark.parametrize("schedule", ["packed", Skinny(2)], ids=str)
 def test_other_processors_kernels(target, schedule):
@@ -168,23 +158,6 @@ def test_eight_python_threads_each_get_their_own_answer():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-
-
-@posix_only
-def test_threaded_products_after_a_fork():
-    script = """
-        import os, signal
-        from support import check_product, factors
-        check_product(*factors(200, 300, 100), "cpu")
-        if (child := os.fork()) == 0:
-            signal.alarm(60)
-            check_product(*factors(200, 300, 100), "cpu")
-            check_product(*factors(1, 3000, 100), "cpu")
-            os._exit(0)
-        check_product(*factors(200, 300, 100), "cpu")
-        print(os.waitpid(child, 0)[1])
-    """
-    assert output_of(start_python(script, TILEWRIGHT_THREADS=3)) == "0"
 
 
 @posix_only

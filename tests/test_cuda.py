@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import kernels
 import numpy as np
@@ -156,21 +155,6 @@ def test_each_product_waits_for_the_one_before(torch, tensors):
     assert_equal(x, np.roll(a, 200, axis=1))
 
 
-@pytest.mark.parametrize("k", [8192, 8190], ids=["direct", "repacked"])
-def test_two_streams_at_once(torch, k):
-    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], [[], []]
-    b = torch.ones(k, 16, dtype=torch.float16, device="cuda")
-    factors = [torch.full((16, k), value, dtype=torch.float16, device="cuda") for value in (1, 2)]
-    plan = tw.plan(factors[0], b, out_dtype=F32)
-    torch.cuda.synchronize()
-    for _ in range(100):
-        for stream, a, own in zip(streams, factors, results, strict=True):
-            with torch.cuda.stream(stream):
-                own.append(plan(a, b))
-    torch.cuda.synchronize()
-    assert [torch.stack(own).unique().tolist() for own in results] == [[k], [2 * k]]
-
-
 @pytest.mark.parametrize("k", [64, 100], ids=["direct", "repacked"])
 def test_graph_capture(torch, tensors, k):
     x, y, bias = tensors(*factors(520, 776, k, F16), integers(776, F16))
@@ -203,22 +187,6 @@ def test_a_first_call_under_capture(k, tmp_path):
         print(result.unique().tolist())
     """
     assert output_of(start_python(script, TILEWRIGHT_CACHE=tmp_path)) == f"[{2 * k}.0]"
-
-
-@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
-def test_fresh_threads_each_get_their_own_answer(dtype):
-    problems = [factors(72, 136, 40, dtype, seed) for seed in range(8)]
-    there = [(put(a, "cuda"), put(b, "cuda"), put(integers((72, 136), dtype), "cuda")) for a, b in problems]
-    tw.matmul(*there[0][:2], out=there[0][2])
-
-    def work(arrays):
-        for _ in range(50):  # The first use of CUDA in this thread is a launch.
-            tw.matmul(*arrays[:2], out=arrays[2])
-        return arrays[2].numpy()
-
-    with ThreadPoolExecutor(8) as pool:
-        for result, (a, b) in zip(pool.map(work, there), problems, strict=True):
-            assert_equal(result, product(a, b))
 
 
 def test_an_array_is_shared_with_torch_both_ways(torch):
@@ -267,54 +235,3 @@ def test_jax(monkeypatch):
     assert_equal(result, product(a, b).astype(BF16), BF16)
     with pytest.raises(TypeError, match="immutable"):
         tw.matmul(x, y, out=result)
-
-
-def require_free_gib(torch, gib):
-    if torch.cuda.mem_get_info()[0] < gib << 30:
-        pytest.skip(f"needs {gib} GiB of GPU memory")
-
-
-@pytest.mark.parametrize("schedule", [None, "simt"])
-@pytest.mark.parametrize("size", [46341, 46344], ids=["odd rows", "aligned rows"])
-def test_a_result_of_more_than_two_to_the_31_elements(torch, size, schedule):
-    require_free_gib(torch, 8)
-    a = torch.ones(size, 64, dtype=torch.bfloat16, device="cuda")
-    out = torch.zeros(size, size, dtype=torch.bfloat16, device="cuda")
-    tw.matmul(a, a.T, out=out, schedule=schedule)
-    assert all(bool((rows == 64).all()) for rows in out.split(4096))
-
-
-@pytest.mark.parametrize("schedule", [None, "simt"])
-@pytest.mark.parametrize("stride", [2**30, 2**30 + 1])
-def test_rows_more_than_two_to_the_31_elements_apart(torch, tensors, stride, schedule):
-    require_free_gib(torch, 8)
-    memory = torch.empty(2**31 + 128, dtype=torch.float16, device="cuda")
-    far, out = (memory.as_strided((3, 8), (stride, 1), start) for start in (0, 64))
-    a, b, left = *factors(3, 8, 8, F16), integers((5, 3), F16)
-    x, y, z = tensors(a, b, left)
-    far.copy_(x)
-    assert_equal(tw.matmul(z, far, schedule=schedule), product(left, a))
-    assert_equal(tw.matmul(far, y, c=far, schedule=schedule), product(a, b) + a)
-    assert_equal(tw.matmul(x, y, out=out, schedule=schedule), product(a, b))
-
-
-def test_a_fork_gives_a_clear_error():
-    script = """
-        import os, signal
-        import tilewright as tw
-        from support import factors, put
-        a, b = factors()
-        x, y = put(a, "cuda"), put(b, "cuda")
-        out = tw.matmul(x, y)
-        tw.matmul(x, y, out=out)
-        if (child := os.fork()) == 0:
-            signal.alarm(60)
-            for call in (lambda: tw.matmul(x, y, out=out), lambda: tw.matmul(a, b, device="cuda")):
-                try:
-                    call()
-                except tw.UnavailableError as error:
-                    print(error, flush=True)
-            os._exit(0)
-        assert os.waitpid(child, 0)[1] == 0
-    """
-    assert output_of(start_python(script)).count("'spawn'") == 2

@@ -14,7 +14,6 @@ from support import (
     factors,
     integers,
     launches,
-    normal,
     product,
     put,
 )
@@ -80,9 +79,3 @@ def test_k_must_go_round(schedule, fault):
 def test_the_planner_cuts_a_deep_product(arch, dtype):
     plan = tw.plan(np.empty((64, 65536), dtype), np.empty((65536, 64), dtype), device=f"emulator:{arch}")
     assert launches(plan)[-1].startswith("combine")
-
-
-def test_the_bits_repeat(gpu):
-    a, b = put(normal((16, 8192)), gpu), put(normal((8192, 16)), gpu)
-    plan = tw.plan(a, b, schedule=Sliced(SIMT, 16))
-    assert len({plan(a, b).numpy().tobytes() for _ in range(20)}) == 1

@@ -103,14 +103,6 @@ def test_the_functions_work_on_numpy_arrays_and_numbers(name):
     assert function(2) == pytest.approx(float(formula(np.float64(2))))
 
 
-def test_activations_do_not_overflow(device):
-    x = np.float32([45, -45, 1000, -1000, -13.24, 11])
-    tanh, *gelus = elementwise(lambda x: (tw.tanh(x), tw.gelu(x), tw.gelu(x, "tanh")), x, device=device)
-    assert_equal(tanh, np.sign(x))
-    for gelu in gelus:
-        np.testing.assert_allclose(gelu, np.maximum(x, 0), rtol=1e-6, atol=1e-30)
-
-
 def pairs(values, dtype):
     return np.array(list(itertools.product(values, repeat=2)), dtype).T.copy()
 

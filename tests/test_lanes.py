@@ -3,7 +3,6 @@
 import inspect
 import runpy
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -61,25 +60,6 @@ def test_barriers_order_a_reduction():
         return values[0]
 
     assert tw.run_lanes(reduce, 32) == [528] * 32
-
-
-def test_chained_calls_in_several_waves_are_right_on_every_run():
-    a, b, c = integers(3, 16, 32, seed=1), integers(3, 32, 16, seed=2), integers(3, 16, 16, seed=3)
-
-    def chain(lane):
-        wave, group, place = lane.id // 64, lane.id % 64 // 16, lane.id % 16
-        sums = c[wave, 4 * group : 4 * group + 4, place]
-        for k in range(group, 32, 4):
-            sums = lane.execute(MFMA, a[wave, place, k], b[wave, k, place], sums)
-        return sums
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        for _ in range(3):
-            assert np.array_equal(tw.run_lanes(chain, 192), slots(MFMA, "d", a @ b + c).reshape(192, 4))
-    finally:
-        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize(

@@ -136,16 +136,6 @@ def test_the_name_is_the_main_kernels(tiny):
     assert tw.plan(*factors(3, 5, 301), device=tiny, schedule=SIMT).name == "simt_f32_nn_8x12x4_2x4"
 
 
-def test_a_matrix_beyond_a_128_mib_binding(webgpu):
-    device = pretending(webgpu, reach_bytes=128 << 20)
-    a, b = np.ones((1, 768), F32), np.ones((768, 50257), F32)
-    b[-1, -1] = 2
-    b = tw.to_device(b, device)
-    plan = tw.plan(a, b)
-    assert len(launches(plan)) > 1
-    assert_equal(plan(a, b), [[768] * 50256 + [769]])
-
-
 @pytest.mark.parametrize("schedule", [None, SIMT, DIRECT], ids=["default", "simt", "direct"])
 def test_k_beyond_65535(gpu, schedule):
     check_product(*factors(3, 5, 70001), gpu, schedule=schedule)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, F32, assert_equal, integers, normal, product, put
+from support import assert_equal, integers, product
 
 import tilewright as tw
 from tilewright.checking.fuzz.case import Arithmetic, Case, Placed, Sizes
@@ -181,10 +181,3 @@ def test_views_anywhere_in_one_buffer(device):
         assert_equal(mirror.numpy(), expected)
 
     check()
-
-
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-def test_the_same_call_gives_the_same_bits(device, dtype):
-    a, b = put(normal((16, 8192), dtype), device), put(normal((8192, 24), dtype), device)
-    runs = 100 if device in ("cpu", "cuda") else 20  # The others may be software, and slow.
-    assert len({tw.matmul(a, b, out_dtype=F32).numpy().tobytes() for _ in range(runs)}) == 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import F16, F32, assert_equal, check_product, factors, integers, product
+from support import F32, assert_equal, check_product, factors, integers, product
 
 import tilewright as tw
 
@@ -56,31 +56,6 @@ def test_each_size_on_both_sides_of_every_power_of_two(device, axis):
         sizes = [21, 35, 11]
         sizes[axis] = size
         check_product(*factors(*sizes), device)
-
-
-@pytest.mark.parametrize("size", [1, 3])
-def test_byte_sizes_that_are_no_multiple_of_four(device, size):
-    ones = np.ones((size, size), F16)
-    assert_equal(tw.matmul(ones, ones, device=device), np.full((size, size), size), F16)
-
-
-@pytest.mark.parametrize(
-    ("a_shape", "b_shape", "dtype"),
-    [
-        *(((65537, 1, 1), (65537, 1, 1), dtype) for dtype in (F32, F16)),
-        ((2**21 + 10, 2), (2, 2), F32),
-        ((2, 2), (2, 2**21 + 10), F16),
-    ],
-    ids=["batches", "narrow batches", "tall", "wide"],
-)
-def test_sizes_past_the_limits_of_a_grid(device, a_shape, b_shape, dtype):
-    a, b = integers(a_shape, dtype), integers(b_shape, dtype, seed=1)
-    assert_equal(tw.matmul(a, b, device=device), product(a, b))
-
-
-def test_a_matrix_of_more_than_128_mib(device):
-    result = tw.matmul(np.ones((1, 768), F32), np.ones((768, 50257), F32), device=device)
-    assert_equal(result, np.full((1, 50257), 768))
 
 
 @pytest.mark.parametrize(

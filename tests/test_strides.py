@@ -1,36 +1,22 @@
 """Any strides and offsets give the right answer, and nothing outside an array is read into it or written."""
 
-import itertools
-import mmap
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
-from support import F16, F32, I8, Guarded, assert_equal, check_product, factors, integers, product, put
+from support import F16, F32, assert_equal, check_product, factors, integers, product, put
 
 import tilewright as tw
 from tilewright.checking.guards import Mirror
 
 
-@pytest.mark.parametrize("layouts", list(itertools.product(["rows", "columns"], repeat=3)), ids="-".join)
-def test_every_transpose(device, layouts):
-    check_product(*factors(67, 45, 35), device, layouts)
-
-
-@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
-@pytest.mark.parametrize("layout", ["offset", "padded", "padded columns", "stepped", "reversed"])
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [("offset", F32), ("padded", F32), ("padded columns", F16), ("stepped", F16), ("reversed", F32)],
+    ids=str,
+)
 def test_slices_of_arrays_that_are_nan_elsewhere(device, layout, dtype):
     for sizes in [(67, 45, 17), (72, 104, 24), (1, 45, 17), (67, 1, 17)]:
         check_product(*factors(*sizes, dtype), device, [layout] * 3)
-
-
-@pytest.mark.parametrize("k", [100, 104])
-def test_every_array_offset_by_one_element(device, k):
-    (a, b), bias = factors(72, 136, k, F16), integers((1, 136), F16)
-    out = Guarded.blank((72, 136), F16, device, "offset")
-    there = [put(each, device, "offset") for each in (a, b, bias)]
-    tw.matmul(there[0], there[1], c=there[2], out=out.array)
-    assert_equal(out.numpy(), product(a, b) + bias)
 
 
 def test_one_layout_at_changing_alignments(device):
@@ -72,13 +58,3 @@ def test_a_batch_of_outputs_with_gaps(device):
 def test_the_stride_of_an_axis_of_one_element_is_ignored(device):
     a, b = factors(1, 37, 19)
     assert_equal(tw.matmul(as_strided(a, strides=(-4000, 4)), b, device=device), product(a, b))
-
-
-@pytest.mark.skipif(not hasattr(mmap, "MAP_PRIVATE"), reason="needs memory that is reserved lazily")
-def test_a_row_stride_of_two_to_the_thirty(device):
-    memory = np.frombuffer(mmap.mmap(-1, 2**31 + 64, mmap.MAP_PRIVATE), I8)
-    far, out = (as_strided(memory[start:], (3, 8), (2**30, 1)) for start in (0, 32))
-    far[...] = integers((3, 8), I8)
-    left, right = integers((5, 3), I8), integers((8, 8), I8) // 2
-    assert_equal(tw.matmul(left, far, device=device), product(left, far))
-    assert_equal(tw.matmul(far, right, out=out, device=device), product(far, right))

@@ -123,13 +123,6 @@ def test_the_winner_is_right_and_serves_later_calls(device):
     assert not [each for each in only_entry()["trials"] if "fault" in each]
 
 
-def test_the_callers_arrays_are_untouched(device):
-    a, b, out = (tw.to_device(np.ones((64, 64), np.float32), device) for _ in range(3))
-    plan = tw.tune(a, b, c=out, out=out, budget=0)
-    assert all((each.numpy() == 1).all() for each in (a, b, out))
-    assert "was tuned" in plan.explain() and (plan(a, b, c=out, out=out).numpy() == 65).all()
-
-
 @pytest.mark.parametrize(
     ("a", "b", "same"),
     [

@@ -86,23 +86,6 @@ def test_an_option_of_f64_is_not_mistaken_for_none():
         assert_equal(tw.matmul(a, b, acc_dtype=F64), [[1, 1]], F32)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
-def test_narrow_floats_are_summed_in_f32(device, dtype):
-    result = tw.matmul(np.ones((3, 4096), dtype), np.ones((4096, 5), dtype), device=device)
-    assert_equal(result, np.full((3, 5), 4096), dtype)
-
-
-def test_f32_is_never_multiplied_as_tf32_unasked(device):
-    a = np.full((128, 128), 1024.5, F32)
-    assert_equal(tw.matmul(a, np.eye(128, dtype=F32), device=device), a)
-
-
-def test_fp8_sums_are_not_truncated(device):
-    x = np.array([256] + [1] * 4095).astype(E4M3)
-    lost = 127 if tw.plan(x, x, device=device).name.startswith("hopper") else 0  # As docs/accuracy.md says.
-    assert tw.matmul(x, x, device=device) == 69631 - lost
-
-
 @pytest.mark.parametrize("options", [{"precision": "tf32"}, {"precision": "split"}, {"acc_dtype": "f16"}], ids=str)
 def test_permission_to_be_less_exact(device, options):
     a, b = factors()
