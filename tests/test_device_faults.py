@@ -1,4 +1,4 @@
-"""OpenCL and WebGPU out of memory, lost or forked. Each gives a clear error, and the process goes on."""
+"""A GPU out of memory, lost or forked. Each gives a clear error, and the process goes on."""
 
 import os
 import sys
@@ -42,6 +42,13 @@ def test_out_of_memory(portable):
             print(error, (column.T @ column).numpy().item())
     """
     assert output_of(start_python(script)).endswith("is out of memory 16384.0")
+
+
+def test_a_result_larger_than_the_device(gpu):
+    column, (a, b) = tw.to_device(np.broadcast_to(F32.type(1), (2**21, 1)), gpu), factors()
+    with pytest.raises(MemoryError, match=f"{2**44:,}"):
+        column @ column.T
+    assert_equal(tw.matmul(a, b, device=gpu), product(a, b))
 
 
 def test_freed_buffers_are_given_back_with_no_further_call(webgpu):
