@@ -125,7 +125,7 @@ class Output:
         if node.op == "cast":
             return self._as(w.let("rounded", convert(w, args[0], node.detail)), dtype)
         if node.op in COMPARISONS:
-            dtype = epilogue.real if any(arg.dtype.is_float for arg in args) else epilogue.integer
+            dtype = epilogue.compared_in(node)
         types: list[DType] = [BOOL, dtype, dtype] if node.op == "where" else [dtype] * len(args)
         args = [self._as(arg, wanted) for arg, wanted in zip(args, types, strict=True)]
         return _LOWERINGS[node.op](w, *args) if node.op in _LOWERINGS else apply(node.op, *args)
