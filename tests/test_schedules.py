@@ -183,6 +183,11 @@ def test_the_cpu_refuses_a_gpus_schedule(schedule):
         tw.matmul(*factors(), schedule=schedule)
 
 
+def test_a_band_of_more_tiles_than_32_bits_count(gpu):
+    for band in (2**30, 2**40):
+        check_product(*factors(30, 150, 9), gpu, schedule=replace(SMALL_SIMT, band=band))
+
+
 def test_schedules_that_differ_in_one_field_do_not_share_a_kernel(gpu):
     a, b = factors()
     names = {tw.plan(a, b, device=gpu, schedule=replace(OVERLAPPING, m0=m0)).name for m0 in (1, 2)}

@@ -132,7 +132,9 @@ class Simt(Schedule[GpuTarget]):
         )
 
     def program(self, problem: Problem, target: GpuTarget) -> Program:
-        kernel = _kernel(self, problem.signature(alignment_matters=True), target)
+        # A band's tiles are counted in 32 bits. The order of tiles matters only to the cache.
+        fitted = self if self.band * ceil_div(problem.n, self.tile_n) <= I32.limits[1] else replace(self, band=1)
+        kernel = _kernel(fitted, problem.signature(alignment_matters=True), target)
         return Program(problem.slots, (Launch(kernel, self._blocks(problem), problem.arguments()),))
 
     def layout(self, acc: DType) -> Layout:
