@@ -310,8 +310,8 @@ def test_the_profiler_sees_the_operators():
     assert "tilewright::linear" in [event.name for event in profile.function_events]
 
 
-def test_function_transforms():
-    x, weight, bias, residual = tensors(*LAYER, grad=False)
+def test_function_transforms(place):
+    x, weight, bias, residual = tensors(*LAYER, place=place, grad=False)
 
     def transformed(linear, matmul):
         def loss(weight, x, residual):
@@ -331,14 +331,19 @@ def test_function_transforms():
     assert_close(transformed(twt.linear, twt.matmul), transformed(unfused, torch.matmul))
 
 
-def test_a_transform_in_compiled_code():
-    x, weight = tensors(*LAYER[:2], grad=False)
-    ours, theirs = (torch.func.grad(lambda x, f=f: f(x, weight).sin().sum()) for f in (twt.linear, unfused))
+def twice_forwards(function):
+    return lambda x: torch.func.jvp(lambda y: torch.func.jvp(function, (y,), (x,))[1], (x,), (x,))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, twice_forwards], ids=lambda each: each.__name__)
+def test_a_transform_in_compiled_code(place, transform):
+    (x,) = tensors((3, 5), place=place, grad=False)
+    ours, theirs = (transform(lambda x, f=f: f(x, x).sin().sum()) for f in (twt.linear, unfused))
     assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(x), theirs(x))
 
 
-def test_a_tangent_is_carried_or_refused_but_never_dropped():
-    a, b, tangent = tensors(*SHAPES[0], (3, 5), grad=False)
+def test_a_tangent_is_carried_or_refused_but_never_dropped(place):
+    a, b, tangent = tensors(*SHAPES[0], (3, 5), place=place, grad=False)
     tw.matmul(a, b)
     recorded = twt.matmul(a, leaf := b.clone().requires_grad_())
     with forward_ad.dual_level():

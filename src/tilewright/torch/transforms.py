@@ -36,7 +36,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor) -> Tensor:
         # PyTorch calls this with forward mode off, which would make every enclosing jvp's derivative of it zero.
         with forward_ad._set_fwd_grad_enabled(True):
-            a, b = (forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors)
+            # There is only one level, and compiled code enters it without telling `forward_ad`.
+            a, b = (forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors)
             return _Product.apply(a_tangent, b) + _Product.apply(a, b_tangent)
 
     @staticmethod
