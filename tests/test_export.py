@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import F32, factors, integers, pretending
+from support import F16, F32, factors, integers, pretending
 from test_cli import run  # noqa: F401
 
 import tilewright as tw
@@ -143,6 +143,12 @@ def test_unread_arrays_and_numbers_that_json_lacks(tmp_path):
     manifest = json.loads((tmp_path / "manifest.json").read_text(), parse_constant=pytest.fail)
     assert [manifest["arrays"][2][key] for key in ("origin", "access", "bytes")] == ["c", "none", 0]
     assert manifest["scalars"][0]["value"] == "-inf"
+
+
+@pytest.mark.parametrize(("device", "sums"), [("emulator:sm_80", "f16"), ("emulator:gfx942", "f32")])
+def test_the_manifest_owns_up_to_f16_sums(device, sums, tmp_path):
+    plan = tw.plan(*factors(dtype=F16), acc_dtype="f16", device=device, schedule="simt")
+    assert plan.export(tmp_path)["sums"] == sums
 
 
 def test_a_webgpu_plan_is_held_to_the_default_limits(webgpu, tmp_path):

@@ -14,6 +14,7 @@ from tilewright.ir.types import UNSIGNED, DType
 from tilewright.problem import VECTOR_BYTES, Matrix
 from tilewright.program import Launch, LaunchArgument, Program, Slot, TensorShape
 from tilewright.schedules.gemm import sum_type
+from tilewright.target import GpuTarget, Target
 
 FORMAT, VERSION = "tilewright-export", 1
 
@@ -59,7 +60,7 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
         "name": name,
         "target": product.api,
         "computes": [f"{output.name} = {text}" for output, text in zip(problem.outputs, results, strict=True)],
-        "sums": sum_type(problem.acc).name,
+        "sums": (problem.acc if _has_f16(product.target) else sum_type(problem.acc)).name,
         "precision": problem.precision,
         "shape": {"batch": [*problem.batch], "min_m": min(programs), "m": problem.m, "n": problem.n, "k": problem.k},
         "arrays": _arrays(product, programs),
@@ -72,6 +73,11 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
         **_programs(programs, numbers, on_cpu),
     }
     return Contents(product, manifest, kernels)
+
+
+def _has_f16(target: Target) -> bool:
+    """Only such a target may take up the permission to sum in f16."""
+    return isinstance(target, GpuTarget) and target.has_f16
 
 
 def _arrays(product: Product, programs: Mapping[int, Program]) -> list[Json]:
