@@ -171,7 +171,8 @@ def test_unsigned_sums_may_go_below_zero(device):
 
 def test_unsigned_values_keep_their_top_bit(device):
     def epilogue(x, y):
-        return x + y, tw.cast(y // 2 + 1, U64), tw.cast(x * 2.0**63, U64) * 0.5, tw.cast(tw.maximum(y, 5), U64)
+        kept = tw.where(y > 0, tw.maximum(y, 5), 0)
+        return x + y, tw.cast(y // 2 + 1, U64), tw.cast(x * 2.0**63, U64) * 0.5, tw.cast(kept, U64)
 
     require(device, U64)
     one, y = np.ones((1, 1), F32), np.array([2**63 + 2**60], U64)
