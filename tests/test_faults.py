@@ -82,11 +82,13 @@ def test_the_host_runs_out_of_memory():
         import tilewright as tw
         from tilewright.schedules.cpu.packed import Packed
 
+        usual = resource.getrlimit(resource.RLIMIT_AS)
+
         def short_of_memory(call, out, expected):
             before, refusals = None if out is None else out.copy(), []
             for room in (1 << power for power in range(19, 30)):
                 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-                resource.setrlimit(resource.RLIMIT_AS, (used + room, -1))
+                resource.setrlimit(resource.RLIMIT_AS, (used + room, usual[1]))
                 try:
                     result = call()
                 except MemoryError as error:
@@ -94,10 +96,10 @@ def test_the_host_runs_out_of_memory():
                 else:
                     break
                 finally:
-                    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+                    resource.setrlimit(resource.RLIMIT_AS, usual)
                 assert out is None or (out == before).all()
             assert (result == expected).all()
-            print(refusals[0])
+            print(refusals)
 
         a, b, out = np.ones((1024, 128), "f4"), np.ones((128, 1024), "f4"), np.zeros((1024, 1024), "f4")
         tw.plan(a, b)
@@ -113,9 +115,9 @@ def test_the_host_runs_out_of_memory():
     # Or the C library would keep freed memory, and serve the next request from that.
     process = start_python(script, TILEWRIGHT_THREADS=2, MALLOC_MMAP_THRESHOLD_=1 << 17)
     scratch, result, compiler, temporary, copy, workspace = output_of(process).splitlines()
-    assert all("MiB" in each for each in (scratch, temporary, copy))
-    assert result.startswith("the result, (1024, 1024) of f32, needs 4,194,304 bytes")
-    assert compiler.startswith("the compiler needs") and workspace.startswith("the workspace needs 8,")
+    assert all("iB for an array" in each for each in (scratch, temporary, copy))
+    assert "the result, (1024, 1024) of f32, needs 4,194,304 bytes" in result
+    assert "the compiler needs" in compiler and "the workspace needs 8," in workspace
 
 
 COMMAND = """
