@@ -9,7 +9,7 @@ from tilewright.export.processors import CPUID_BITS, Processor, processor_for
 from tilewright.ir import nodes as ir
 from tilewright.isa.cpu import PLAIN_LLVM
 from tilewright.printers.llvm import print_llvm
-from tilewright.runtimes.cpu.jit import optimise
+from tilewright.runtimes.cpu.jit import optimise, using_llvm
 from tilewright.target import CpuTarget
 
 _LINE_BYTES = 64
@@ -31,6 +31,7 @@ class _CpuWrapper(CWrapper):
         return f"#define {self.name.upper()}_WORKSPACE_BYTES(threads) ({size})"
 
 
+@using_llvm()
 def _object_file(sources: list[str], processor: Processor) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
