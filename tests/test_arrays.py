@@ -48,6 +48,15 @@ def test_awkward_numpy_memory(device, awkward):
         assert_equal(out, product(a, b) + c)
 
 
+def test_a_copy_never_expands_a_view_beyond_the_hosts_memory():
+    broadcast = np.broadcast_to(np.arange(2**21, dtype=">f4"), (2**21, 2**21))
+    assert tw.to_device(broadcast, "cpu").strides == (0, 4)
+    assert_equal(tw.matmul(broadcast[:3, :4], np.ones(4, F32)), [6, 6, 6])
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(2**22, F32), 2**21)
+    with pytest.raises(MemoryError, match="a dense copy of an array needs"):
+        tw.to_device(windows, "cpu")
+
+
 def test_read_only_inputs_and_memory_maps(device, tmp_path):
     a, b = factors()
     np.save(tmp_path / "a.npy", a)

@@ -16,6 +16,7 @@ from tilewright.ir.types import DType, as_dtype
 from tilewright.layout import dense_strides, span
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import BufferDevice
+from tilewright.runtimes.machine import require_host_memory
 from tilewright.runtimes.registry import get_device
 
 if TYPE_CHECKING:
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
 def require_aligned(dtype: DType, argument: str, *byte_steps: int) -> None:
     if any(step % dtype.size for step in byte_steps):
         raise ValueError(f"{argument}: a GPU cannot reach elements that are not aligned; pass a copy")
+
+
+def _distinct(array: NDArray[Any], what: str) -> NDArray[Any]:
+    """What a copy of it must hold: one element of each broadcast axis. Overlapping windows may still be too many."""
+    distinct: NDArray[Any] = array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
+    if not distinct.flags.forc:
+        require_host_memory(distinct.nbytes, what)
+    return distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +63,8 @@ class Strided:
         """Copies only if the bytes are swapped, or a stride is no whole number of elements."""
         dtype = as_dtype(array.dtype, argument)
         if not array.dtype.isnative or any(stride % dtype.size for stride in array.strides):
-            array = array.astype(dtype.numpy)
+            copy = _distinct(array, f"a copy of {argument}").astype(dtype.numpy)
+            array = copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
         strides = tuple(stride // dtype.size for stride in array.strides)
         return Strided(None, array.ctypes.data, array.shape, strides, dtype, array, array.flags.writeable)
 
@@ -142,7 +152,7 @@ class Strided:
 
     def copy_to(self, device: Device, stream: int) -> Strided:
         """A compacted copy of host memory."""
-        distinct = self.alias()[(..., *(slice(None) if stride else slice(1) for stride in self.strides))]
+        distinct = _distinct(self.alias(), "a dense copy of an array")
         dense = np.asarray(distinct.transpose(self._axis_order()), order="C")
         copy = Strided.empty(dense.shape, self.dtype, device, stream)
         try:

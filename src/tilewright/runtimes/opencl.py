@@ -50,7 +50,8 @@ def _shares_host_memory(device: Any) -> bool:
 
 def open_device(index: int) -> "OpenclDevice":
     OpenclDevice.check_process()
-    hardware = numbered(_hardware(), "opencl", index, "install your GPU vendor's OpenCL driver, or PoCL for the CPU")
+    advice = "install your GPU vendor's OpenCL driver, or PoCL for the CPU, which needs a cache folder it can write"
+    hardware = numbered(_hardware(), "opencl", index, advice)
     try:
         queue = cl.CommandQueue(cl.Context([hardware]), properties=cl.command_queue_properties.PROFILING_ENABLE)
         return OpenclDevice(queue, f"opencl:{index}")

@@ -11,6 +11,7 @@ from tilewright.runtimes.cuda.driver import Context, checked, cu, handle
 from tilewright.runtimes.cuda.tensor_map import SETTINGS, data_type
 
 _MAP_BYTES = 128
+_STREAMS_KEPT = 64
 
 
 class CudaLaunch:
@@ -89,6 +90,8 @@ class CudaLaunch:
                 early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 early.value.programmaticStreamSerializationAllowed = 1
                 config.attrs, config.numAttrs = [early], 1
+            if len(self._configs) >= _STREAMS_KEPT:
+                self._configs.clear()
             self._configs[stream] = config
         return config
 
