@@ -53,11 +53,9 @@ def draw_arithmetic(shared: Dice, own: Dice, device: Device) -> Arithmetic:
     activation = shared.pick(_EXACT_ACTIVATIONS if whole else _ROUNDED_ACTIVATIONS) if products > 1 else None
     precision = shared.weighted({"full": 2, "split": 1, "tf32": 1}) if {*factors, meaning.acc} == {F32} else "full"
 
-    alpha, beta, epilogue = 1.0, None, None
-    if meaning.acc is not U64:  # Its arithmetic has no negative numbers.
-        alpha = _scalar(shared, own, ones=20)
-        beta = _scalar(shared, own, ones=5) if shared.chance(0.35) else None
-        epilogue = shared.pick(_EXACT_EPILOGUES if whole else _ROUNDED_EPILOGUES) if shared.chance(0.45) else None
+    alpha = _scalar(shared, own, ones=20)
+    beta = _scalar(shared, own, ones=5) if shared.chance(0.35) else None
+    epilogue = shared.pick(_EXACT_EPILOGUES if whole else _ROUNDED_EPILOGUES) if shared.chance(0.45) else None
     expression, usual = parse(epilogue or PRODUCT), meaning.dtypes[0]
 
     def stored() -> DType:
@@ -75,6 +73,8 @@ def draw_arithmetic(shared: Dice, own: Dice, device: Device) -> Arithmetic:
     if beta is not None:
         operands.insert(0, ("c", operand()))
         results[0] = operands[0][1] if in_place else results[0]
+    if meaning.acc is U64 or ("c", U64) in operands:  # A negative integer beside those is refused.
+        alpha, beta = abs(alpha), beta and abs(beta)
     return Arithmetic(
         factors, meaning.acc, precision, alpha, beta, activation, epilogue, (*operands,), (*results,), in_place, whole
     )

@@ -12,8 +12,6 @@ from tilewright.target import GpuTarget
 
 _EDGES = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _FORMS = {"ordinary": 12, "thin": 3, "deep": 3, "large": 3, "many": 1}
-_DEEPEST, _DEEPEST_GATED, _DEEPEST_IN_F16 = 1 << 14, 1 << 12, 2000
-"""Beyond these, sums of ones might not be exact."""
 
 
 class _Budget(NamedTuple):
@@ -38,7 +36,7 @@ def draw_sizes(shared: Dice, own: Dice, arithmetic: Arithmetic, device: Device) 
     form, budget = shared.weighted(_FORMS), _budget(device)
     stored = [*arithmetic.factors, *arithmetic.results, *(dtype for _, dtype in arithmetic.operands)]
     elements = budget.array_bytes // max(2, *(dtype.size for dtype in stored))
-    deepest = _DEEPEST_IN_F16 if arithmetic.sums is F16 else _DEEPEST_GATED if arithmetic.activation else _DEEPEST
+    deepest = _deepest(arithmetic)
 
     rank = shared.between(1, 2) if form == "many" else shared.weighted({0: 24, 1: 6, 2: 3, 3: 1, 4: 1})
     batch = [own.between(2, 3) for _ in range(rank)]
@@ -47,7 +45,7 @@ def draw_sizes(shared: Dice, own: Dice, arithmetic: Arithmetic, device: Device) 
         few = own.between(2, shared.pick([4, 16, 64]))
         m, n, k = few, own.between(256, 4096), own.between(16, 1024)
     elif form == "deep":
-        m, n, k = own.between(2, 72), _near_an_edge(own), own.between(512, own.pick([deepest // 2, deepest]))
+        m, n, k = own.between(2, 72), _near_an_edge(own), own.between(deepest // 32, deepest // own.between(1, 2))
     elif form == "large":
         m = own.between(isqrt(elements) // 4, isqrt(elements))
         n = own.between(elements // m // 3, elements // m)
@@ -56,7 +54,7 @@ def draw_sizes(shared: Dice, own: Dice, arithmetic: Arithmetic, device: Device) 
         batch[0] = own.between(30, 3000)
     m, n = (n, m) if shared.chance(0.4) else (m, n)
 
-    extents = [*batch, m, n, k]
+    extents = [*batch, m, n, min(k, deepest)]
     while _exceeds(extents, elements, budget):
         axes = [axis for axis in range(len(extents)) if extents[axis] > (1 if axis < rank else budget.least_side)]
         longest = max(axes, key=lambda axis: extents[axis] / (64 if form == "deep" and axis == rank + 2 else 1))
@@ -70,6 +68,13 @@ def draw_sizes(shared: Dice, own: Dice, arithmetic: Arithmetic, device: Device) 
         extents[own.between(0, len(extents) - 1)] = 0
     *batch, m, n, k = extents
     return Sizes(tuple(batch), m, n, k)
+
+
+def _deepest(arithmetic: Arithmetic) -> int:
+    """The longest K for which a sum of equal terms is sure to be exact, or within its bound."""
+    if arithmetic.sums is F16:
+        return 2000 if arithmetic.whole else 400
+    return 1 << 12 if arithmetic.activation else 1 << 14
 
 
 def _near_an_edge(dice: Dice) -> int:
