@@ -294,4 +294,17 @@ def test_cudas_reference_in_blocks(monkeypatch, a_type, b_type):
 def test_the_loose_bound_of_long_f16_sums_does_not_pass_zeros():
     a, b = normal((8, 4096), F16), normal((4096, 8), F16)
     assert tw.check(tw.matmul(a, b), a, b, acc_dtype="f16")
-    assert "relative error is 1." in tw.check(np.zeros((8, 8), F16), a, b, acc_dtype="f16").text
+    assert not tw.check(np.zeros((8, 8), F16), a, b, acc_dtype="f16")
+    assert not tw.check(F16.type(2048), np.ones(4096, F16), np.ones(4096, F16), acc_dtype="f16")
+
+
+@pytest.mark.parametrize("dtype", [F16, I8, E5M2], ids=str)
+def test_f16_sums_raise_no_false_alarm_in_a_coarse_or_a_tiny_result(dtype):
+    a, b = (normal((24, 4096)) / 8).astype(F16), (normal((4096, 40)) / 8).astype(F16)
+    sums = np.zeros((24, 40), F16)
+    for column, row in zip(a.T, b, strict=True):
+        sums += column[:, None] * row
+    result = (np.rint(sums) if dtype == I8 else sums).astype(dtype)
+    assert tw.check(result, a, b, acc_dtype="f16", out_dtype=dtype)
+    i, j = np.unravel_index(np.argmin(np.abs(product(a, b))), sums.shape)
+    assert tw.check(result[i, j], a[i], b[:, j], acc_dtype="f16", out_dtype=dtype)

@@ -12,7 +12,7 @@ from tilewright.api.rules import Meaning
 from tilewright.epilogue import host
 from tilewright.epilogue.formula import Node
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import BOOL, E4M3, E5M2, F64, DType
+from tilewright.ir.types import BOOL, E4M3, E5M2, F16, F64, DType
 from tilewright.isa.nvidia import FP8_SUM_BITS
 from tilewright.target import GpuTarget, Target
 
@@ -26,6 +26,8 @@ _ULPS = {
 _SIGMOIDS = ("sigmoid", "silu", "gelu", "gelu_tanh")
 _TURNING_POINTS = {"abs": 0, "pow": 0, "silu": -1.278464543, "gelu": -0.751791525, "gelu_tanh": -0.752461422}
 _INPUT_ROUNDING = {"full": 0.0, "split": 2.0**-22, "tf32": 2.0**-10}
+_MOST_SCATTER_IN_F16, _MOST_DRIFT_IN_F16 = 32, 0.1
+"""Without these limits, the bound on a long sum in f16 would admit anything."""
 
 
 class Bounded(NamedTuple):
@@ -65,6 +67,8 @@ def product_bounds(sums: Any, magnitudes: Any, meaning: Meaning, inputs: float, 
         return Bounded(sums, sums, sums)
     unit = unit_roundoff(acc) * (2 if acc is F64 else 1)  # In f64 the reference rounds as well.
     scattered, systematic = 2 * math.sqrt(k) * unit, (k + 2) / 2 * unit
+    if acc is F16:
+        scattered, systematic = min(scattered, _MOST_SCATTER_IN_F16 * unit), min(systematic, _MOST_DRIFT_IN_F16)
     scattered, systematic = scattered + inputs * min(1, 8 / math.sqrt(k + 1)), systematic + inputs
     error = scattered * magnitudes + systematic * np.abs(sums) + k * tiniest(acc, flushed)
     finite = np.isfinite(sums)

@@ -17,14 +17,12 @@ from tilewright.checking.answer import stage
 from tilewright.checking.blocks import Block, Blocks, Selection
 from tilewright.checking.bounds import Bounded, Evaluator, product_bounds, term_error, tiniest, unit_roundoff
 from tilewright.epilogue import host
-from tilewright.ir.types import F16, DType
+from tilewright.ir.types import DType
 
 # What a full check may cost, in multiply-adds or results: some seconds' worth.
 _MOST_ON_HOST, _MOST_IN_INTEGERS, _MOST_ON_GPU, _MOST_RESULTS = 2**36, 2**31, 2**42, 2**28
 QUICK = 2**-7
 """The share of that for a check that is one of many, as in a benchmark."""
-_MOST_ERROR_OF_F16_SUMS = 0.1
-_F16_LIMIT = f"The bound for long sums in f16 admits almost anything, so at most {_MOST_ERROR_OF_F16_SUMS} passes."
 _WORTH_GATHERING = 1 << 23
 _PIECE = 1 << 16
 """Elements compared at a time, so that the temporaries stay in the cache."""
@@ -100,11 +98,7 @@ class Judge:
                     parts = [self._read(view.like(view.alias()[block.place])) for view in views]
                     pieces = _cut(block._replace(arrays=block.arrays + parts))
                     findings += [each for found in threads.map(compare, pieces) for each in found]
-        report = _report(findings, sampled=len(selections) > 1)
-        if report.ok and meaning.acc is F16 and report.relative_error > _MOST_ERROR_OF_F16_SUMS:
-            text = f"FAILED: the relative error is {report.relative_error:.2g}. {_F16_LIMIT}"
-            return replace(report, ok=False, text=text)
-        return report
+        return _report(findings, sampled=len(selections) > 1)
 
     def _as_matrices(self, result: Strided) -> Strided:
         """With the axes of a block, which a product of vectors lacks."""
