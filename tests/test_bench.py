@@ -30,7 +30,7 @@ ONE_CASE = "--shape 24x40x32 --dtype f32 --layout nn"
 def quick(monkeypatch):
     """Leaves out what only makes the timings fair, and restores the thread count that `bench` sets for NumPy."""
     monkeypatch.setattr(samples, "_MOST_SETS", 1)
-    monkeypatch.setattr(numpy_arena, "_SPIN_SECONDS", 0)
+    monkeypatch.setattr(numpy_arena, "_MOST_GLANCES", 0)
     with threadpool_limits(None):
         yield
 
