@@ -31,7 +31,7 @@ _EXCHANGE, _EXCHANGE_PER_RESULT = 290, 0.23
 _LATENCY = 1200
 _LINE, _LINE_PAST_EDGE, _MULTICAST = 1.1, 6.5, 49
 """For a block's own copy engine."""
-_LINE_OF_ALL = 1.9
+_LINE_OF_ALL, _PAST_EDGE_OF_ALL = 1.9, 11
 """For the way from the level-2 cache, when every multiprocessor asks for as much."""
 _STRADDLING = 0.76
 """The extra cost of a row that lies across two lines."""
@@ -112,11 +112,12 @@ def _step(tiling: Tiling, job: Job, target: GpuTarget, busy: float) -> float:
     a = _traffic(problem.a, ROWS, tiling.tile_m, tiling.cluster_n)
     b = _traffic(problem.bs[0], COLUMNS, width, tiling.cluster_m)
     a_lines, b_lines = a.lines * len(problem.all_as), b.lines * len(problem.bs)
-    own = _LINE * (a_lines + b_lines) + _LINE_PAST_EDGE * (a.empty * len(problem.all_as) + b.empty * len(problem.bs))
+    empty = a.empty * len(problem.all_as) + b.empty * len(problem.bs)
+    own = _LINE * (a_lines + b_lines) + _LINE_PAST_EDGE * empty
     own += _MULTICAST * (tiling.neighbours > 1)
     # Neighbours that want the same lines are served together, multicast or not. Blocks that share out K want none.
     unshared = a_lines * (problem.n > width) + b_lines * (problem.m > tiling.tile_m) if tiling.cluster_k > 1 else 0
-    of_all = _LINE_OF_ALL * busy * (a_lines + b_lines + unshared)
+    of_all = busy * (_LINE_OF_ALL * (a_lines + b_lines + unshared) + _PAST_EDGE_OF_ALL * empty)
     throttled = multiplying * (1 + _THROTTLE * busy**2)  # The card slows its clock to stay within its power.
     waiting = _LATENCY / (ring_size(tiling, job.signature, target).stages - 1)
     return slowest(throttled, own, of_all, waiting)

@@ -10,7 +10,9 @@ from tilewright.schedules.hopper.room import clusters_at_once
 from tilewright.target import GpuTarget
 from tilewright.writer.values import ceil_div
 
-_NARROW_WIDTHS = (8, 16, 32)
+_NARROW_WIDTHS = (8, 16, 32, 48)
+_FITTED_STEP, _WIDEST_FITTED = 16, 224
+_CACHED_BYTES = 40 << 20
 
 
 def narrow(job: Job) -> list[Tiling]:
@@ -26,6 +28,22 @@ def fullest(tilings: list[Tiling], job: Job, target: GpuTarget) -> list[Tiling]:
     return fitting[-1:] or tilings[:1]
 
 
+def fitted(job: Job) -> Iterator[Tiling]:
+    """For a result of up to some hundreds of columns: as wide as all of them, or as half, in pairs that share A.
+
+    A taller tile of the usual kind would reach past the edge, and several low ones would each fetch the large factor.
+    """
+    columns, products = job.problem.n, job.problem.products
+    if job.problem.m < 4 * columns or job.read_bytes <= _CACHED_BYTES:
+        return  # Unless one factor streams from memory, they gain too little to be worth a kernel for every 16 sizes.
+    whole, half = (ceil_div(columns, parts * _FITTED_STEP) * _FITTED_STEP * products for parts in (1, 2))
+    if _NARROW_WIDTHS[-1] < columns and whole <= _WIDEST_FITTED:
+        yield from (Tiling(64, whole, 1, cluster_k=blocks) for blocks in (1, 2, 4))
+        yield from (Tiling(128, whole, cluster_k=blocks) for blocks in (1, 3))
+    if columns > 64 and half <= _WIDEST_FITTED:
+        yield from (Tiling(64 * consumers, half, consumers, cluster_n=2) for consumers in (1, 2, 3))
+
+
 def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
     if 64 < job.problem.m <= 128 and job.read_bytes > 16 << 20:
         # Two rows of tiles stream a large B. Unpaired they would drift apart and fetch it twice, and the more
@@ -33,7 +51,7 @@ def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
         pairs, columns = target.multiprocessors // 2, job.problem.n * job.problem.products
         yield from [Tiling(64, width, 1, cluster_m=2) for width in (64, 96) if columns <= pairs * width][:1]
     else:
-        yield from (Tiling(64, width, 1) for width in (64, 96, 128))
+        yield from (Tiling(64, width, 1) for width in (64, 96, 128, 192))
     yield Tiling(64, 128, 1, cluster_m=2)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
     if job.problem.products > 1:

@@ -49,6 +49,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         job, turned = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from (cls._of(each, job, swapped) for each in menu.fullest(menu.narrow(turned), turned, target))
         yield from (cls._of(each, job) for each in menu.usual(job, target))
+        yield from (cls._of(each, job, swapped) for each in menu.fitted(turned))
 
     @classmethod
     def rarities(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
