@@ -87,9 +87,9 @@ def candidates(family, a, b, device, **same):
     return [schedule for _, schedule in ranking if schedule.family == family]
 
 
-def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, m=256, **same):
+def problem(dtype, layout="nt", ragged=0, batch=(), operands=(), gated=False, m=256, n=512, **same):
     """A product with no data, for compiling its kernels."""
-    m, n, k = m + ragged, 512 + ragged, 512 + ragged
+    m, n, k = m + ragged, n + ragged, 512 + ragged
 
     def factor(shape, order):
         return np.empty(batch + shape, dtype) if order == "n" else np.empty(batch + shape[::-1], dtype).mT

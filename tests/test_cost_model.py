@@ -50,6 +50,12 @@ def test_a_small_m_is_swapped_and_fills_the_card():
     assert choice.program.launches[0].blocks >= 64
 
 
+@pytest.mark.parametrize("m", [40, 80, 144, 176])
+def test_tiles_do_not_reach_far_past_a_middling_m(m):
+    best = choose(linear(m, 8192, 8192), H200).ranking[0][1]
+    assert (best.tile_n if best.swapped else best.tile_m) < m + 16
+
+
 @pytest.mark.parametrize("strides", [(1, 1), (1, 0)], ids=["sliding window", "broadcast"])
 def test_a_factor_is_not_copied_into_far_more_room_than_it_takes(strides):
     work = linear(10**7, 64, 4096)

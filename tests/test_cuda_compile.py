@@ -75,8 +75,19 @@ PORTABLE = {
 
 def test_every_hopper_tiling():
     assert_clean(problem(BF16), "hopper", thorough=True, among=lambda each: each.family == "hopper")
-    for m, gated in [(8, False), (16, False), (32, False), (32, True)]:
+    for m, gated in [(8, False), (16, False), (32, False), (48, False), (32, True)]:
         assert_clean(problem(BF16, m=m, gated=gated), "hopper", among=lambda each: getattr(each, "swapped", False))
+
+
+@pytest.mark.parametrize(("m", "tile_m"), [(256, 192), (448, 128)])
+def test_the_widest_fitted_tilings(m, tile_m):
+    work = problem(BF16, m=m, n=65536, **SILU)
+    assert_clean(work, "hopper", among=lambda each: getattr(each, "swapped", False) and each.tile_m == tile_m)
+
+
+def test_a_wgmma_must_fit_the_registers_that_a_thread_starts_with():
+    assert not faults(Hopper(192, 200, 3).program(problem(BF16), H100).launches[0].kernel, H100)
+    assert "starts with" in Hopper(192, 208, 3).fault(problem(BF16), H100)
 
 
 @pytest.mark.parametrize("case", HOPPER)

@@ -60,6 +60,11 @@ class Tiling:
         return self.tile_m * all_as, self.tile_n // all_as
 
     @property
+    def launch_registers(self) -> int:
+        """What each thread has until the roles share them out."""
+        return min(255, 65536 // (WARPS * WARP * (1 + self.consumers)) // 8 * 8)
+
+    @property
     def registers(self) -> tuple[int, int]:
         """The budgets of a producer thread and a consumer thread."""
         if self.consumers == 3:

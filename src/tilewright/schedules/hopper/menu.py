@@ -29,19 +29,25 @@ def fullest(tilings: list[Tiling], job: Job, target: GpuTarget) -> list[Tiling]:
 
 
 def fitted(job: Job) -> Iterator[Tiling]:
-    """For a result of up to some hundreds of columns: as wide as all of them, or as half, in pairs that share A.
+    """For a result of up to some hundreds of columns: pairs of blocks that share A, and take half of those each.
 
-    A taller tile of the usual kind would reach past the edge, and several low ones would each fetch the large factor.
+    A tile of the usual kind would reach past the edge, or several low ones would each fetch the large factor.
     """
-    columns, products = job.problem.n, job.problem.products
-    if job.problem.m < 4 * columns or job.read_bytes <= _CACHED_BYTES:
-        return  # Unless one factor streams from memory, they gain too little to be worth a kernel for every 16 sizes.
-    whole, half = (ceil_div(columns, parts * _FITTED_STEP) * _FITTED_STEP * products for parts in (1, 2))
-    if _NARROW_WIDTHS[-1] < columns and whole <= _WIDEST_FITTED:
-        yield from (Tiling(64, whole, 1, cluster_k=blocks) for blocks in (1, 2, 4))
-        yield from (Tiling(128, whole, cluster_k=blocks) for blocks in (1, 3))
-    if columns > 64 and half <= _WIDEST_FITTED:
-        yield from (Tiling(64 * consumers, half, consumers, cluster_n=2) for consumers in (1, 2, 3))
+    columns, width = job.problem.n, _fitted_width(job, 2)
+    # Unless one factor streams from memory, they gain too little to be worth a kernel for every few sizes.
+    if 64 < columns <= job.problem.m // 4 and job.read_bytes > _CACHED_BYTES and width <= _WIDEST_FITTED:
+        yield from (Tiling(64, width, 1, cluster_n=2), Tiling(128, width, cluster_n=2))
+        yield from [Tiling(192, width, 3, cluster_n=2)] * (width <= 128)
+
+
+def fitted_alone(job: Job) -> Iterator[Tiling]:
+    """As wide as the whole result. They sometimes win, but the cost model cannot tell when."""
+    if job.problem.n > _NARROW_WIDTHS[-1] and (width := _fitted_width(job, 1)) <= _WIDEST_FITTED:
+        yield from (Tiling(rows, width, rows // 64, cluster_k=blocks) for rows in (64, 128) for blocks in (1, 2, 3, 4))
+
+
+def _fitted_width(job: Job, parts: int) -> int:
+    return ceil_div(job.problem.n, parts * _FITTED_STEP) * _FITTED_STEP * job.problem.products
 
 
 def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
@@ -51,7 +57,7 @@ def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
         pairs, columns = target.multiprocessors // 2, job.problem.n * job.problem.products
         yield from [Tiling(64, width, 1, cluster_m=2) for width in (64, 96) if columns <= pairs * width][:1]
     else:
-        yield from (Tiling(64, width, 1) for width in (64, 96, 128, 192))
+        yield from (Tiling(64, width, 1) for width in (64, 96, 128))
     yield Tiling(64, 128, 1, cluster_m=2)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
     if job.problem.products > 1:
@@ -79,6 +85,7 @@ def usual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
 def unusual(job: Job, target: GpuTarget) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
     yield from (Tiling(64, 32, 1, residents=2), Tiling(128, 64), Tiling(128, 64, cluster_k=4))
+    yield from (Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=4))
     for tiling in (replace(each, cluster_m=1) for each in usual(job, target) if each.cluster_k == 1):
         yield from (tiling, replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
 

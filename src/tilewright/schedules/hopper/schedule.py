@@ -25,6 +25,8 @@ _LARGEST_INDEX = 2**30
 _MOST_BATCH_AXES = 3
 _LARGEST_CLUSTER = 8
 _LOOKAHEAD = 4
+_BESIDE_A_WGMMA = 26
+"""The registers that ptxas wants besides its sums."""
 _LOW_BAND = 4
 _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
@@ -56,6 +58,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if target.capability == 90 and arithmetic_for(problem):
             job, turned = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
             narrow = [cls._of(each, job, swapped) for each in menu.narrow(turned)]
+            yield from (cls._of(each, job, swapped) for each in menu.fitted_alone(turned))
             yield from (*narrow, *(cls._of(each, job) for each in menu.unusual(job, target)))
             for each in (*narrow, *cls.candidates(problem, target)):
                 yield replace(each, lookahead=0 if each.lookahead else _LOOKAHEAD)
@@ -88,6 +91,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         held = self.sum_registers // 2 * defers(signature, self)
         if self.sum_registers + held + self.tile_n // 2 * arithmetic.promotes > self.registers[1] - 32:
             return "its sums do not fit the registers"
+        if columns // 2 > self.launch_registers - _BESIDE_A_WGMMA:
+            return "one wgmma's sums must fit the registers that a thread starts with"
         if self.pingpong and arithmetic.promotes:
             return "sums that are added in f32 at each step need both consumers at once"
         if job.steps < self.cluster_k:
