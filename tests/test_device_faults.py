@@ -123,9 +123,12 @@ def test_what_an_opencl_driver_cannot_build_or_keep(opencl, tmp_path):
     require_software(opencl)
     script = """
         import tilewright as tw
-        from support import factors, pretending
+        from support import check_product, factors, pretending
         try:
-            tw.matmul(*factors(), device=pretending("opencl", most_threads=256), schedule=tw.schedules.Simt())
+            boastful = pretending("opencl", most_threads=256, device_class="discrete")
+            for sizes in [(300, 520, 64), (1, 520, 2000)]:  # The planner chooses again.
+                check_product(*factors(*sizes), boastful)
+            tw.matmul(*factors(), device=boastful, schedule=tw.schedules.Simt())
         except RuntimeError as error:
             print(type(error).__name__, error)
     """

@@ -9,6 +9,14 @@ class KernelError(RuntimeError):
     """A kernel is malformed, or failed to compile or to run."""
 
 
+class TooManyThreadsError(KernelError):
+    """A kernel needs so many registers that a block can have only `most` threads. Only compiling it shows that."""
+
+    def __init__(self, message: str, most: int = 0) -> None:
+        super().__init__(message)
+        self.most = most
+
+
 class MissingExtraError(UnavailableError, ImportError):
     """Raised by importing a module whose library is missing, which programs test for with `except ImportError`."""
 

@@ -60,6 +60,8 @@ class GpuTarget:
     has_f16: bool = False
     """Whether it has f16 arithmetic. Storing f16 never needs that."""
     has_f64: bool = False
+    lacks_subnormals: bool = False
+    """In f32, where OpenCL leaves them optional."""
     native_floats: tuple[DType, ...] = ()
     capability: int = 0
     """90 for CUDA's compute capability 9.0."""
@@ -103,7 +105,7 @@ class GpuTarget:
     @property
     def flushes_subnormals(self) -> bool:
         """Whether its arithmetic may take subnormal numbers as zero."""
-        return self.api == "webgpu"
+        return self.api == "webgpu" or self.lacks_subnormals
 
     @property
     def stores_whole_vectors(self) -> bool:

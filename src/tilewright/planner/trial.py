@@ -1,4 +1,7 @@
-"""OpenCL promises nothing about matrix cores, so a kernel for them is used only once it has proved itself."""
+"""Loads the chosen kernels, and chooses again where a driver can do less than its device's description says.
+
+OpenCL promises nothing about matrix cores, so a kernel for them is used only once it has proved itself.
+"""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -7,22 +10,33 @@ from typing import Any
 import numpy as np
 
 from tilewright.epilogue.formula import PLAIN, Epilogue
-from tilewright.errors import KernelError, UnavailableError
+from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
 from tilewright.ir.types import DType
 from tilewright.layout import ROWS
 from tilewright.planner.choose import Choice, choose, innermost
 from tilewright.problem import Matrix, Problem
 from tilewright.program import Slot
 from tilewright.runtimes.base import DEFAULT_STREAM, Binder, Device
-from tilewright.schedules.base import KERNELS_KEPT
+from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.gemm import sum_type
 from tilewright.schedules.mma.schedule import Mma
 from tilewright.schedules.repack import nearest_axis
-from tilewright.target import GpuTarget
+from tilewright.target import GpuTarget, Target
 
 
 def choose_and_load(problem: Problem, device: Device, wanted: object) -> tuple[Choice, Binder]:
     target = device.target
+    while True:
+        try:
+            return _choose_and_load(problem, device, target, wanted)
+        except TooManyThreadsError as refusal:
+            assert isinstance(target, GpuTarget)
+            if isinstance(wanted, Schedule) or refusal.most >= target.most_threads:
+                raise
+            target = replace(target, most_threads=refusal.most)
+
+
+def _choose_and_load(problem: Problem, device: Device, target: Target, wanted: object) -> tuple[Choice, Binder]:
     choice = choose(problem, target, wanted)
     schedule = innermost(choice.ranking[0][1])
     if not (isinstance(schedule, Mma) and isinstance(target, GpuTarget) and target.api == "opencl"):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.errors import KernelError, UnavailableError
+from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import F16, UNSIGNED
 from tilewright.printers.opencl import print_opencl
@@ -81,6 +81,7 @@ def _describe(device: Any) -> GpuTarget:
         most_buffers=(device.max_parameter_size - 256) // 40,
         reach_bytes=2**31,
         has_fma=bool(device.single_fp_config & cl.device_fp_config.FMA),
+        lacks_subnormals=not device.single_fp_config & cl.device_fp_config.DENORM,
         has_f64="cl_khr_fp64" in device.extensions,
         native_floats=(F16,),
         matrix_cores=_matrix_cores(device),
@@ -170,7 +171,8 @@ class OpenclDevice(BufferDevice):
             most = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         # Registers can lower the device's limit. NVIDIA's driver says 256 of any kernel, and runs more.
         if kernel.threads > most and not _is_nvidia(device):
-            raise KernelError(f"{kernel.name} has {kernel.threads} threads a block, and {self.name} can run {most}")
+            text = f"{kernel.name} has {kernel.threads} threads a block, and {self.name} can run {most}"
+            raise TooManyThreadsError(text, most)
         return compiled
 
     def command(self, compiled: Any, launch: Launch, arguments: list[int | Range]) -> Callable[[], None]:
