@@ -74,6 +74,7 @@ def test_the_command(target, run, tmp_path):  # noqa: F811
         ("--min-m 1 --layout tn", "a is stored by columns"),
         ("--min-m 1 --batch 2", "cannot vary in a batch"),
         ("--schedule hopper", "is not one for wgsl"),
+        ("--shape 8x4294967300x8", "reaches only"),
         ("--epilogue open(acc)", "is not allowed"),
         ("--dtype i8 --epilogue acc+9999999999", "does not fit in 32 bits"),
         ("-o a.npy", "is not a folder"),

@@ -20,11 +20,16 @@ _BINDING_SLACK = 512
 _DEEPEST_SHARE = 0.75
 """K is cut if it alone takes more than this of the reach."""
 _LONGEST_SIDE = 1 << 30
+_MOST_REACHES = 1024
+"""No device holds more, and merely listing the pieces would take minutes."""
 _GRAINS = (256, 16, 1)
 """Cuts fall on the largest of these that fits, which keeps tiles whole and vectors aligned."""
 
 
 def program_in_pieces(schedule: Schedule[Any], problem: Problem, target: GpuTarget) -> Program:
+    if (size := problem.distinct_bytes) > _MOST_REACHES * target.reach_bytes:
+        reach = f"one launch on {target.name} reaches only {target.reach_bytes:,}"
+        raise ValueError(f"shape: {problem.m}×{problem.n}×{problem.k} takes {size:,} bytes, and {reach}")
     programs = list(_Cutter(schedule, target).programs(problem))
     launches = tuple(launch for program in programs for launch in program.launches)
     for launch in launches:
