@@ -6,7 +6,6 @@ from tilewright.api.plans import Plan, plan
 from tilewright.arrays.array import Array
 from tilewright.checking.answer import reference
 from tilewright.checking.verdict import Report, check
-from tilewright.custom.writer import KernelWriter
 from tilewright.emulator.lanes import run_lanes
 from tilewright.emulator.traffic import watch_memory
 from tilewright.epilogue.functions import (
@@ -30,6 +29,7 @@ from tilewright.errors import KernelError, UnavailableError
 from tilewright.isa.table import instruction
 from tilewright.runtimes.registry import devices
 from tilewright.tuning.tune import tune
+from tilewright.user_kernels.writer import KernelWriter
 
 __version__ = "0.1.0"
 

@@ -1,65 +1,27 @@
-"""Loads the chosen kernels, and chooses again where a driver can do less than its device's description says.
+"""OpenCL promises nothing about matrix cores, so a kernel for them is used only once it has proved itself."""
 
-OpenCL promises nothing about matrix cores, so a kernel for them is used only once it has proved itself.
-"""
-
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tilewright.epilogue.formula import PLAIN, Epilogue
-from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
+from tilewright.errors import KernelError
 from tilewright.ir.types import DType
-from tilewright.layout import ROWS
-from tilewright.planner.choose import Choice, choose, innermost
 from tilewright.problem import Matrix, Problem
 from tilewright.program import Slot
-from tilewright.runtimes.base import DEFAULT_STREAM, Binder, Device
-from tilewright.schedules.base import KERNELS_KEPT, Schedule
-from tilewright.schedules.gemm import sum_type
+from tilewright.runtimes.base import DEFAULT_STREAM, Device
+from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.mma.schedule import Mma
-from tilewright.schedules.repack import nearest_axis
-from tilewright.target import GpuTarget, Target
+from tilewright.target import GpuTarget
 
 
-def choose_and_load(problem: Problem, device: Device, wanted: object) -> tuple[Choice, Binder]:
-    target = device.target
-    while True:
-        try:
-            return _choose_and_load(problem, device, target, wanted)
-        except TooManyThreadsError as refusal:
-            assert isinstance(target, GpuTarget)
-            if isinstance(wanted, Schedule) or refusal.most >= target.most_threads:
-                raise
-            target = replace(target, most_threads=refusal.most)
-
-
-def _choose_and_load(problem: Problem, device: Device, target: Target, wanted: object) -> tuple[Choice, Binder]:
-    choice = choose(problem, target, wanted)
-    schedule = innermost(choice.ranking[0][1])
-    if not (isinstance(schedule, Mma) and isinstance(target, GpuTarget) and target.api == "opencl"):
-        return choice, device.load(choice.program)
-
-    transposes = tuple(nearest_axis(each) == ROWS for each in (choice.problem.a, choice.problem.bs[0]))
-    if (fault := _trial(device, target, schedule, problem.a.dtype, sum_type(problem.acc), transposes)) is None:
-        try:
-            return choice, device.load(choice.program)
-        except KernelError as error:
-            fault = _unbuilt(error)
-    if wanted is not None:
-        raise UnavailableError(f"schedule: {device.name} cannot use its matrix cores, because {fault}")
-    choice = choose(problem, replace(target, matrix_cores=""))
-    return choice._replace(refusals=choice.refusals | {Mma.family: fault}), device.load(choice.program)
-
-
-def _unbuilt(error: KernelError) -> str:
+def build_fault(error: KernelError) -> str:
     return f"its kernel does not build or run here ({' '.join(str(error).split())[:200]})"
 
 
 @lru_cache(KERNELS_KEPT)
-def _trial(
+def trial_fault(
     device: Device, target: GpuTarget, schedule: Mma, dtype: DType, acc: DType, transposes: tuple[bool, ...]
 ) -> str | None:
     """Multiplies small integers through every warp and stage, and past each edge. Says what went wrong, if anything."""
@@ -84,7 +46,7 @@ def _trial(
         device.load(program)(tuple(each.address for each in memory), DEFAULT_STREAM)()
         device.download(hosts[2].reshape(-1).view(np.uint8), memory[2].address, DEFAULT_STREAM)
     except KernelError as error:
-        return _unbuilt(error)
+        return build_fault(error)
     return None if np.array_equal((hosts[2] * weights).sum(axis=1), expected) else "its kernel failed a self-check"
 
 

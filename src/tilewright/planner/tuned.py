@@ -13,7 +13,7 @@ from tilewright.epilogue.formula import Formula
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.planner import store
 from tilewright.planner.choose import Choice, rank
-from tilewright.planner.trial import choose_and_load
+from tilewright.planner.loading import choose_and_load
 from tilewright.problem import Matrix, Problem
 from tilewright.runtimes.base import Binder, Device
 from tilewright.schedules.base import Schedule

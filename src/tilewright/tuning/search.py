@@ -13,7 +13,7 @@ from tilewright.api.staging import Staging
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.ir.nodes import Kernel
 from tilewright.planner.choose import choose
-from tilewright.planner.trial import choose_and_load
+from tilewright.planner.loading import choose_and_load
 from tilewright.tuning.ledger import Candidate, Ledger
 from tilewright.tuning.rig import Loaded, Rig
 

@@ -19,7 +19,7 @@ from tilewright.ir.verify import verify
 from tilewright.target import Target
 from tilewright.writer.values import Index, Number, Value, apply, constant
 
-_PLUMBING = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("custom")), contextlib.__file__)
+_PLUMBING = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("user_kernels")), contextlib.__file__)
 _Parameter = TypeVar("_Parameter", ir.Var, ir.Buffer, ir.TensorMap)
 _Named = TypeVar("_Named", Value, int)
 

@@ -9,7 +9,6 @@ import numpy as np
 from tilewright.api.staging import choose_device
 from tilewright.arrays.lookup import KINDS
 from tilewright.arrays.strided import Strided
-from tilewright.custom.arguments import check_memory, flat_view, scalar_bits, whole_number
 from tilewright.errors import MissingTypeError, UnavailableError
 from tilewright.ir import nodes as ir
 from tilewright.ir.serialise import serialise
@@ -20,6 +19,7 @@ from tilewright.printers.languages import PRINTERS
 from tilewright.program import Launch, LaunchArgument, Program, Slot
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.target import CpuTarget, GpuTarget
+from tilewright.user_kernels.arguments import check_memory, flat_view, scalar_bits, whole_number
 
 _SPELLINGS = {"cuda": {"ptx"}, "hip": {"amdgcn"}, "opencl": {"ptx", "amdgcn"}}
 _MOST_BLOCKS = 2**31 - 1

@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright.custom.arguments import whole_number
-from tilewright.custom.kernel import Kernel
-from tilewright.custom.slots import slot_dtype, unpack
-from tilewright.custom.text import Names, one_line
-from tilewright.custom.values import Operand, Scopes, Value, check_vector, common_dtype
 from tilewright.errors import KernelError
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import BOOL, F64, I32, DType, Type, as_dtype
 from tilewright.isa.matrix import MatrixInstruction, fragment_name
 from tilewright.layout import position
 from tilewright.target import CpuTarget
+from tilewright.user_kernels.arguments import whole_number
+from tilewright.user_kernels.kernel import Kernel
+from tilewright.user_kernels.slots import slot_dtype, unpack
+from tilewright.user_kernels.text import Names, one_line
+from tilewright.user_kernels.values import Operand, Scopes, Value, check_vector, common_dtype
 from tilewright.writer import values as inner
 from tilewright.writer.convert import convert, pack_words
 from tilewright.writer.kernel import KernelWriter as InnerWriter

@@ -10,12 +10,12 @@ import numpy as np
 
 from tilewright.arrays.lookup import KINDS, NUMPY, view_of
 from tilewright.arrays.strided import Strided
-from tilewright.custom.values import number_of
 from tilewright.ir import nodes as ir
 from tilewright.ir.types import UNSIGNED, DType
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.target import GpuTarget
+from tilewright.user_kernels.values import number_of
 
 
 def whole_number(given: object, argument: str, least: int, greatest: int) -> int:
