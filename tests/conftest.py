@@ -79,6 +79,17 @@ def webgpu():
     return _present("webgpu")
 
 
+@pytest.fixture
+def torch():
+    """A PyTorch that has CUDA."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    yield torch
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def hopper(request):
     """A Hopper card, emulated and real."""

@@ -33,16 +33,6 @@ DELAY_CYCLES = 200_000_000
 
 
 @pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    yield torch
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-
-
-@pytest.fixture
 def tensors(torch):
     return lambda *arrays: [torch.tensor(x.astype(F32)).to("cuda", getattr(torch, x.dtype.name)) for x in arrays]
 

@@ -29,15 +29,6 @@ extern "C" __global__ void foreign(short* target, const short* source, long long
 """
 
 
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    yield torch
-    torch.cuda.synchronize()
-
-
 def on_gpu(*arrays, device="cuda"):
     return [tw.to_device(each, device) for each in arrays]
 
