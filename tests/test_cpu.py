@@ -188,6 +188,51 @@ def test_ctrl_c_ends_a_long_product_and_the_next_is_right(threads):
 
 
 @posix_only
+def test_a_signal_handler_forks_and_waits_for_another_threads_product():
+    """The job's first block raises SIGINT, and its blocks sleep for long enough that the handler runs among them."""
+    kernel = """
+        declare i32 @raise(i32)
+        declare i32 @usleep(i32)
+        define void @doze(ptr %arguments, ptr %scratch, i32 %block, i32 %blocks) {
+          %is.first = icmp eq i32 %block, 0
+          %signal = select i1 %is.first, i32 2, i32 0
+          call i32 @raise(i32 %signal)
+          call i32 @usleep(i32 50000)
+          ret void
+        }
+    """
+    script = f"""
+        import os, signal, struct, threading
+        import tilewright as tw
+        from support import check_product, factors
+        from tilewright.runtimes.cpu import jit, pool
+
+        def multiply():
+            check_product(*factors(200, 300, 100), "cpu")
+            os.write(1, b"right ")
+
+        def handler(*_):
+            child = os.fork()
+            signal.alarm(60)
+            if child:
+                (other := threading.Thread(target=multiply)).start()
+                other.join()
+                assert os.waitpid(child, 0)[1] == 0
+
+        multiply()
+        library, pool._STANDSTILL_SECONDS = jit.Library({kernel!r}), 0.05
+        signal.signal(signal.SIGINT, handler)
+        try:
+            pool.pool().run(struct.pack("2Q", library.address("doze"), 46), 0, 2)
+        except tw.UnavailableError as error:
+            assert "forked" in str(error)
+            os.write(1, b"unfinished ")
+        multiply()
+    """
+    assert sorted(output_of(start_python(script, TILEWRIGHT_THREADS=2)).split()) == ["right"] * 4 + ["unfinished"]
+
+
+@posix_only
 def test_nothing_is_read_past_the_end_of_an_array():
     script = """
         import ctypes, mmap

@@ -1,5 +1,6 @@
 """A GPU out of memory, lost or forked. Each gives a clear error, and the process goes on."""
 
+import gc
 import os
 import sys
 import weakref
@@ -53,6 +54,7 @@ def test_a_result_larger_than_the_device(gpu):
 
 def test_freed_buffers_are_given_back_with_no_further_call(webgpu):
     device = get_device(webgpu)
+    gc.collect()  # Or an earlier test's arrays might be freed last, and take places in the pool.
     allocations = [device.allocate(1024, 0) for _ in range(100)]
     buffers = [weakref.ref(device.resolve(each.address)[0]) for each in allocations]
     del allocations

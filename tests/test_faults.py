@@ -290,6 +290,7 @@ def test_ctrl_c_or_a_fork_at_any_moment_of_a_compilation():
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
                 for _ in range(20):
                     assert load() == 7
+                signal.setitimer(signal.ITIMER_REAL, 0)  # A late timer must not ring outside the `try`.
             except KeyboardInterrupt:
                 pass
         assert loads_on_another_thread()

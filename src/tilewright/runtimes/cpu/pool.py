@@ -14,14 +14,17 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from tilewright.errors import UnavailableError
 from tilewright.runtimes.cpu.host import host_architecture
 from tilewright.runtimes.cpu.jit import Library
 
 _RECORD_WORDS = 16
-_LOCK, _SCRATCH, _POOL, _FIRST_BLOCK = 1, 2, 3, 4
+_STATE, _LOCK, _SCRATCH, _POOL, _FIRST_BLOCK = range(5)
+_IDLE, _WORKING = 0, 3
 _MOST_WORKERS = 1024
 _SPINS = 100_000
 """A few milliseconds: enough to bridge a straggler and the Python between two products. Waking costs far more."""
+_STANDSTILL_SECONDS = 1.0
 _THREAD_FAILED = c_ulong(-1).value
 
 
@@ -81,11 +84,16 @@ class _Pool:
         self._spare: list[_Scratch] = []
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
+            os.register_at_fork(after_in_child=self._survive_fork)
+
+    def _survive_fork(self) -> None:
+        """The child has none of the threads, and a product that a signal handler interrupted must not wait for them."""
+        for record in self._records[: len(self._scratches)]:
+            record[_STATE] = _IDLE
+        self._start_afresh()
 
     def _start_afresh(self) -> None:
-        """Also after a fork, which leaves the child none of the threads."""
-        self._turn, self._is_busy = threading.RLock(), False
+        self._turn, self._turns, self._is_busy = threading.RLock(), 0, False
         self._scratches: list[_Scratch] = []
         self._ready_size = 0
         # Never freed: workers read it while the interpreter shuts down.
@@ -107,19 +115,38 @@ class _Pool:
         self._spare.append(own)
 
     def _run_together(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
-        """Says whether it could."""
-        with self._turn:
-            if self._is_busy:  # This is a signal handler, and the workers are on the product that it interrupted.
+        """Says whether it could. A signal handler may run at any point of this, and may do anything."""
+        turn = self._turn
+        try:
+            # If it is busy, this is a signal handler, and the workers are on the product that it interrupted.
+            if not (turn.acquire(False) or self._await_turn()) or self._is_busy:
                 return False
             try:
                 self._is_busy = True
+                self._turns += 1
                 if helpers > len(self._scratches) or scratch_bytes > self._ready_size:
                     helpers = self._prepare(helpers, scratch_bytes)
                 if helpers:
                     self._together(job, own.address, self._header, helpers)
             finally:
                 self._is_busy = False
+        finally:
+            try:  # noqa: SIM105 (Ctrl-C could strike inside `suppress`, before the release)
+                turn.release()
+            except RuntimeError:  # It was never had.
+                pass
+        if turn is not self._turn:
+            raise UnavailableError("device: a signal handler forked this process in mid-product, so it is unfinished")
         return helpers > 0
+
+    def _await_turn(self) -> bool:
+        """Gives up if the pool stands still: its holder is then in a signal handler, which may wait for this thread."""
+        while True:
+            turns = self._turns
+            if self._turn.acquire(timeout=_STANDSTILL_SECONDS):
+                return True
+            if turns == self._turns and all(record[_STATE] != _WORKING for record in self._records):
+                return False
 
     def _prepare(self, helpers: int, scratch_bytes: int) -> int:
         """Gives every worker enough scratch, and starts more. Returns how many of `helpers` there are."""
