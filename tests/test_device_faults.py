@@ -1,6 +1,8 @@
 """A GPU out of memory, lost or forked. Each gives a clear error, and the process goes on."""
 
+import contextlib
 import gc
+import itertools
 import os
 import sys
 import weakref
@@ -10,6 +12,7 @@ import pytest
 from support import F32, assert_equal, factors, new_native, output_of, product, start_python
 
 import tilewright as tw
+from tilewright.runtimes.addresses import AddressSpace
 from tilewright.runtimes.registry import get_device
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
@@ -59,6 +62,27 @@ def test_freed_buffers_are_given_back_with_no_further_call(webgpu):
     buffers = [weakref.ref(device.resolve(each.address)[0]) for each in allocations]
     del allocations
     assert sum(buffer() is not None for buffer in buffers) == 64
+
+
+def test_ctrl_c_at_any_moment_of_taking_or_freeing_a_buffer(monkeypatch):
+    def press(frame, event, _):
+        if event in ("call", "c_return") and next(countdown) == 0:  # Where Python looks for signals.
+            raise KeyboardInterrupt
+
+    gc.collect()  # Earlier tests' finalizers are not to be interrupted.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
+    for moment in range(100):
+        space, countdown = AddressSpace(lambda: False), itertools.count(moment, -1)
+        kept = [space.allocate(size, bytes, True) for size in (1, 2)][1:]
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(press)
+            space.allocate(1, bytes, True)
+            space.adopt(bytes(5), "the caller's")
+            sys.setprofile(None)
+        assert not space._lock.locked()
+        kept += [space.allocate(size, bytes, True) for size in (3, 4)] + [space.adopt(bytes(5), "the caller's")]
+        assert [len(space.resolve(each.address)[0]) for each in kept] == [2, 3, 4, 5]
+    assert next(countdown) >= 0, "some moments were left untried"
 
 
 def test_a_lost_device(webgpu):

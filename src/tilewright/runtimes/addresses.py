@@ -1,5 +1,6 @@
 """Gives each buffer a range of made-up addresses, so that views, alignment and overlap work as with pointers."""
 
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -37,6 +38,7 @@ class AddressSpace:
         self._numbers: dict[Hashable, int] = {}
         """Of the buffers that the caller has too, by their identities."""
         self._free_numbers: list[int] = []
+        self._new_numbers = itertools.count(1)
         self._released: deque[tuple[int, _Entry]] = deque()
         self._pool: list[_Entry] = []
 
@@ -78,7 +80,7 @@ class AddressSpace:
         return create(size)
 
     def _register(self, entry: _Entry) -> Allocation:
-        number = self._free_numbers.pop() if self._free_numbers else len(self._entries) + 1
+        number = self._free_numbers.pop() if self._free_numbers else next(self._new_numbers)
         owner = _Owner()
         self._entries[number], entry.owner = entry, weakref.ref(owner)
         weakref.finalize(owner, self._release, number, entry).atexit = False
@@ -91,20 +93,18 @@ class AddressSpace:
             entry.buffer, entry.reusable = None, False
         self._released.append((number, entry))
         # The garbage collector may call this in the middle of any method, and then the note has to wait.
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            with self._lock:
                 self._collect()
-            finally:
-                self._lock.release()
 
     def _collect(self) -> None:
         while self._released:
             number, entry = self._released.popleft()
-            del self._entries[number]
-            self._free_numbers.append(number)
             if entry.reusable:
                 self._pool.append(entry)
             else:
                 self._numbers = {identity: each for identity, each in self._numbers.items() if each != number}
+            del self._entries[number]  # Last, so that Ctrl-C can at worst lose the number.
+            self._free_numbers.append(number)
         while sum(entry.size for entry in self._pool) > _POOL_BYTES or len(self._pool) > _POOL_BUFFERS:
             del self._pool[0]
