@@ -108,3 +108,33 @@ def test_a_large_float_alpha_does_not_wrap_an_integer_product(device):
 def test_a_negative_c_is_added_to_an_unsigned_product(device, dtype):
     require(device, np.uint64)
     assert_equal(tw.matmul(dtype([[5]]), dtype([[2]]), c=np.int8([[-3]]), device=device), [[7]], dtype)
+
+
+@pytest.mark.parametrize("alpha", [np.inf, np.nan, 10**40])
+def test_an_empty_k_gives_beta_c_whatever_alpha_is(alpha):
+    (a, b), c = factors(k=0), integers((13, 37))
+    for function in (tw.matmul, tw.reference):
+        assert_equal(function(a, b, alpha=alpha, beta=2, c=c), 2 * c)
+
+
+@pytest.mark.parametrize(("c", "beta"), [(np.int32(2**30), 2**40), (np.uint64(3), -2)])
+def test_beside_float_sums_an_integer_c_is_scaled_as_a_float(device, c, beta):
+    require(device, c.dtype)
+    a, b = factors()
+    expected = product(a, b) + float(c) * beta
+    for function, given in [(tw.matmul, np.full(37, c)), (tw.matmul, c), (tw.reference, np.full(37, c))]:
+        assert np.allclose(function(a, b, c=given, beta=beta, device=device), expected, rtol=1e-7, atol=0)
+
+
+@pytest.mark.parametrize("function", [tw.matmul, tw.reference])
+@pytest.mark.parametrize("name", ["alpha", "beta", "c"])
+def test_a_negative_number_beside_unsigned_sums_is_refused_by_its_name(function, name):
+    ones = np.ones((2, 2), np.uint32)
+    with pytest.raises(ValueError, match=f"^{name}: the integer -2 does not fit"):
+        function(ones, ones, **{"alpha": 3, "c": ones, name: -2})
+
+
+def test_byte_swapped_results_may_not_share_memory_either():
+    out = np.zeros((13, 37), F32).view(np.dtype(F32).newbyteorder())
+    with pytest.raises(ValueError, match="share memory"):
+        tw.matmul(*factors(), epilogue=lambda acc: (acc, -acc), out=(out, out))

@@ -11,7 +11,7 @@ from tilewright.api.allowance import LAUNCHERS
 from tilewright.api.lowering import full_strides, lower
 from tilewright.api.memory import result_allocators, workspace_allocator
 from tilewright.api.request import Options
-from tilewright.api.rules import Meaning
+from tilewright.api.rules import Meaning, require_scalars_fit
 from tilewright.arrays.kinds import Allocator, Kind
 from tilewright.arrays.strided import Strided
 from tilewright.epilogue.trace import Scalar
@@ -43,7 +43,7 @@ class Variant(NamedTuple):
 def _bits(value: Scalar, dtype: DType) -> int:
     if dtype.is_integer:
         if not dtype.limits[0] <= value <= dtype.limits[1]:
-            raise ValueError(f"epilogue: the integer {value} does not fit in {dtype.bits} bits, as {dtype}")
+            raise OverflowError
         return int(value) % 2**64
     try:
         return int.from_bytes(struct.pack({F32: "<f", F64: "<d"}[dtype], float(value)), "little")
@@ -102,7 +102,11 @@ class Call:
         return lower(self.meaning, self.arrays, self.options.products, self._alignments(addresses))
 
     def scalar_words(self, scalars: Sequence[Scalar]) -> tuple[int, ...]:
-        return tuple([_bits(scalars[number], dtype) for number, dtype in self._scalars])
+        try:
+            return tuple([_bits(scalars[number], dtype) for number, dtype in self._scalars])
+        except OverflowError:
+            require_scalars_fit(self.meaning.epilogue, scalars)  # It names the one at fault.
+            raise
 
     def variant(self, addresses: Sequence[int]) -> Variant:
         alignments = self._alignments(addresses)

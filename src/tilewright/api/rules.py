@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.api.request import Request
 from tilewright.arrays.strided import Strided
 from tilewright.epilogue.formula import Epilogue
+from tilewright.epilogue.trace import Scalar
 from tilewright.errors import MissingTypeError
 from tilewright.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, DType, as_dtype
 from tilewright.runtimes.base import Device
@@ -50,7 +51,7 @@ def interpret(request: Request, inputs: Sequence[Strided], outs: Sequence[Stride
     acc = _accumulator([each.dtype for each in inputs[:count]], promoted, options.acc_dtype)
     arrays = [each.dtype for each in inputs[count:]]
     dtypes = _result_types(request, promoted, acc, arrays, outs)
-    epilogue = Epilogue.typed(formula, acc, arrays, dtypes)
+    epilogue = Epilogue.typed(formula.with_blas_rules(acc, arrays, k), acc, arrays, dtypes)
     precision = options.precision if {acc, *(each.dtype for each in inputs[:count])} == {F32} else "full"
     return Meaning(batch, m, n, k if options.reads_factors else 0, shape, acc, dtypes, epilogue, precision)
 
@@ -73,6 +74,14 @@ def fit_to_device(meaning: Meaning, request: Request, inputs: Sequence[Strided],
             raise MissingTypeError(f"{name} is u32, but epilogues on {device.name} compute in i32; use i32 or f32")
     real, integer = epilogue.real if target.has_f64 else F32, epilogue.integer if target.has_i64 else I32
     return meaning._replace(epilogue=epilogue.retyped(real, integer))
+
+
+def require_scalars_fit(epilogue: Epilogue, scalars: Sequence[Scalar]) -> None:
+    for number, dtype in epilogue.scalars.items():
+        if dtype.is_integer and not dtype.limits[0] <= scalars[number] <= dtype.limits[1]:
+            name, value = epilogue.formula.scalar_name(number), scalars[number]
+            advice = "; subtract in an epilogue instead" if dtype is U64 and value < 0 else ""
+            raise ValueError(f"{name}: the integer {value} does not fit in {dtype.bits} bits, as {dtype}{advice}")
 
 
 def _require_affordable(meaning: Meaning, request: Request, device: Device) -> None:

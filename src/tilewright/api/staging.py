@@ -49,8 +49,10 @@ class Staging:
         self.out_arrays = () if out is None else tuple(out) if isinstance(out, tuple) else (out,)
         self.outs = [KINDS[type(array)].view_to_write(array) for array in self.out_arrays]
         self.meaning = interpret(request, self.inputs, None if out is None else self.outs)
-        for first, second in itertools.combinations(self.outs, 2):
-            if first.place is second.place and np.shares_memory(first.alias(), second.alias()):
+        for pair in itertools.combinations(zip(self.out_arrays, self.outs, strict=True), 2):
+            # The view of a NumPy array may be of a copy.
+            first, second = (array if isinstance(array, np.ndarray) else view.alias() for array, view in pair)
+            if pair[0][1].place is pair[1][1].place and np.shares_memory(first, second):
                 raise ValueError("out: two of its arrays share memory")
         self.arrays, self.views = request.inputs + self.out_arrays, self.inputs + self.outs
         self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))

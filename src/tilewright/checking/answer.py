@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.request import make_request
+from tilewright.api.rules import require_scalars_fit
 from tilewright.api.staging import Staging
 from tilewright.arrays.lookup import KINDS
 from tilewright.checking.blocks import Blocks
@@ -16,7 +17,9 @@ from tilewright.runtimes.machine import require_host_memory
 
 def stage(a: Any, b: Any, same: dict[str, Any]) -> Staging:
     """Checks the arguments as `tw.matmul` would. `out` is allowed, and left alone."""
-    return Staging(make_request(a, b, **{name: value for name, value in same.items() if name != "out"}), None)
+    staging = Staging(make_request(a, b, **{name: value for name, value in same.items() if name != "out"}), None)
+    require_scalars_fit(staging.meaning.epilogue, staging.request.scalars)
+    return staging
 
 
 def reference(a: Any, b: Any, **same: Any) -> Any:

@@ -45,6 +45,27 @@ class Formula(NamedTuple):
     returns_tuple: bool = False
     has_epilogue: bool = False
     """False if there is only `alpha`, `beta` and `c`, which never change the result's type."""
+    times_alpha: int | None = None
+    times_beta: int | None = None
+    """The nodes that multiply by those, if any do. Each one's second argument is the scalar."""
+
+    def with_blas_rules(self, acc: DType, arrays: Sequence[DType], k: int) -> "Formula":
+        """Where `alpha` and `beta` differ from an epilogue's numbers, which tracing could not know."""
+        nodes = list(self.nodes)
+        if self.times_beta is not None and acc.is_float:  # Else an integer `c` times a whole `beta` could overflow.
+            beta = nodes[self.times_beta].args[1]
+            nodes[beta] = nodes[beta]._replace(detail=(nodes[beta].detail[0], "float"))
+        is_empty_sum = k == 0 and self.leaves("product")
+        if self.times_alpha is not None and is_empty_sum and self.kinds(acc, arrays)[self.times_alpha] == "float":
+            nodes[self.times_alpha] = Node("float", nodes[self.times_alpha].args[:1])  # Zero, even times infinity.
+        return self._replace(nodes=tuple(nodes))
+
+    def scalar_name(self, number: int) -> str:
+        """The argument that gave it, for errors."""
+        for name, product in (("alpha", self.times_alpha), ("beta", self.times_beta)):
+            if product is not None and self.nodes[self.nodes[product].args[1]].detail[0] == number:
+                return name
+        return "epilogue" if self.has_epilogue else "c"
 
     def live(self) -> list[int]:
         """The nodes that the results depend on, in order."""

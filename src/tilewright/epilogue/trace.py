@@ -68,6 +68,9 @@ class Trace(NamedTuple):
 
 
 class Tracer:
+    times_alpha: int | None = None
+    times_beta: int | None = None
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.arrays: list[Any] = []
@@ -106,7 +109,7 @@ class Tracer:
         if several and not returned:
             raise ValueError("epilogue: it returned an empty tuple")
         results = tuple([self.lift(each).node for each in (returned if several else (returned,))])
-        formula = Formula(tuple(self.nodes), results, several, has_epilogue)
+        formula = Formula(tuple(self.nodes), results, several, has_epilogue, self.times_alpha, self.times_beta)
         return Trace(formula, tuple(self.arrays), tuple(self.names), tuple(self.scalars))
 
 
@@ -258,11 +261,15 @@ def trace(
         value = tracer.lift(0)
     elif alpha not in (0, 1):  # With alpha=0 the caller empties K, and the product is zero.
         value = value * alpha
+        tracer.times_alpha = value.node
     if c is not None:
         scalar = as_scalar(c)
         addend = tracer.array(c, "c") if scalar is None else tracer.lift(scalar)
+        if beta not in (0, 1):
+            addend = addend * beta
+            tracer.times_beta = addend.node
         if beta != 0:
-            value = value + (addend if beta == 1 else addend * beta)
+            value = value + addend
     if epilogue is None:
         if len(operands):
             raise ValueError(f"operands: {len(operands)} given, but there is no epilogue to take them")
