@@ -1,6 +1,8 @@
 """The commands `devices`, `matmul` and `check`, and the parser of their epilogues."""
 
+import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -90,6 +92,23 @@ def test_bf16_files_hold_raw_bytes(run):
     assert run("matmul raw.npy b.npy -o d.npy --dtype bf16").status == 0
     assert_equal(np.load("d.npy").view(BF16), product(A, B).astype(BF16))
     assert run("check raw.npy b.npy d.npy --dtype bf16").status == 0
+
+
+@pytest.mark.parametrize("options", ["--out-dtype bf16", "--dtype e4m3 --out-dtype e5m2", "--epilogue cast(acc,bf16)"])
+def test_check_reads_raw_results_as_matmul_wrote_them(run, options):
+    assert run(f"matmul a.npy b.npy -o d.npy {options}").status == 0
+    assert run(f"check a.npy b.npy d.npy {options}").status == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs pipes with names")
+def test_files_may_be_pipes(run):
+    (source, feed), (drain, sink) = os.pipe(), os.pipe()
+    with os.fdopen(feed, "wb") as file:
+        file.write(Path("a.npy").read_bytes())
+    with os.fdopen(source), os.fdopen(sink, "wb"):
+        assert run(f"matmul /dev/fd/{source} b.npy -o /dev/fd/{sink}").status == 0
+    with os.fdopen(drain, "rb") as file:
+        assert_equal(np.load(io.BytesIO(file.read())), product(A, B), F32)
 
 
 def test_an_epilogue_with_operands_and_two_results(run):

@@ -8,10 +8,11 @@ import typer
 import tilewright as tw
 from tilewright.bench.arena import Arena
 from tilewright.bench.race import check_only
+from tilewright.checking.answer import stage
 from tilewright.cli import options
 from tilewright.cli.check_random import check_random
 from tilewright.cli.display import describe_case, describe_report, print_json, print_table, with_progress
-from tilewright.cli.files import read_array, read_product
+from tilewright.cli.files import read_product, read_results
 from tilewright.ir.types import as_dtype
 
 _SHAPES = ("1x515x300", "67x131x301", "520x392x264")
@@ -56,8 +57,8 @@ def check(
             )
         dtype = as_dtype(dtypes[0], "--dtype") if dtypes else None
         a, b, same = read_product(files[0], files[1], dtype, epilogue, operands or ())
-        same |= {"precision": precision.lower(), "out_dtype": out_dtype}
-        report = tw.check(tuple(read_array(path, dtype) for path in files[2:]), a, b, device=device, **same)
+        same |= {"precision": precision.lower(), "out_dtype": out_dtype, "device": device}
+        report = tw.check(read_results(files[2:], stage(a, b, same).meaning.dtypes, dtype), a, b, **same)
         (print_json if as_json else print)(describe_report(report) if as_json else report)
         raise typer.Exit(not report.ok)
 

@@ -1,10 +1,12 @@
 """Reading and writing .npy files, and the product that some files describe."""
 
 import contextlib
+import io
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,11 +19,12 @@ from tilewright.ir.types import DType, as_dtype
 from tilewright.runtimes.folder import DRAFT
 
 
-def read_array(path: Path, raw_type: DType | None) -> NDArray[Any]:
+def read_array(path: Path, raw_type: DType | None, option: str = "--dtype") -> NDArray[Any]:
     """The format has no name for bf16 or fp8, and stores them as raw bytes, which are taken as `raw_type`."""
-    with path.open("rb") as file:
-        if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
+    with path.open("rb") as opened:
+        if opened.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
             raise ValueError(f"{path} is not a .npy file; numpy.save writes one")
+        file = opened if opened.seekable() else io.BytesIO(np.lib.format.MAGIC_PREFIX + opened.read())
         file.seek(0)
         try:
             array = np.lib.format.read_array(file, allow_pickle=False)
@@ -29,19 +32,31 @@ def read_array(path: Path, raw_type: DType | None) -> NDArray[Any]:
             raise ValueError(f"{path} cannot be read: {error}") from None
     if array.dtype.kind == "V" and array.dtype.names is None:
         if raw_type is None or raw_type.size != array.itemsize:
-            raise ValueError(f"{path} holds raw {array.itemsize}-byte elements; name their type, as in --dtype bf16")
+            raise ValueError(f"{path} holds raw {array.itemsize}-byte elements; name their type, as in {option} bf16")
         return array.view(raw_type.numpy)
     as_dtype(array.dtype, str(path))
     return array
+
+
+def read_results(paths: Sequence[Path], expected: Sequence[DType], dtype: DType | None) -> tuple[NDArray[Any], ...]:
+    """Raw bytes are of the result's `expected` type if that would be stored so, and otherwise of `dtype`."""
+    raw_types = {place: each for place, each in enumerate(expected) if _is_nameless(each.numpy)}
+    return tuple(read_array(path, raw_types.get(place, dtype), "--out-dtype") for place, path in enumerate(paths))
+
+
+def _is_nameless(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith(("bfloat", "float8"))
 
 
 def write_arrays(arrays: Mapping[Path, NDArray[Any]]) -> None:
     """No file is replaced until all are written, since one may be an input that a second try would need."""
     with contextlib.ExitStack() as drafts:
         for path, array in arrays.items():
-            is_nameless = array.dtype.name.startswith(("bfloat", "float8"))
             file = drafts.enter_context(replacing(path))
-            np.save(file, array.view(f"V{array.itemsize}") if is_nameless else array, allow_pickle=False)
+            stream: Any = file if file.seekable() else SimpleNamespace(write=file.write)  # NumPy seeks in a real file.
+            np.save(
+                stream, array.view(f"V{array.itemsize}") if _is_nameless(array.dtype) else array, allow_pickle=False
+            )
             file.flush()
 
 
