@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tilewright.layout import COLUMNS, ROWS
 from tilewright.planner.choose import Choice, choose
 from tilewright.problem import Matrix, Problem
@@ -63,7 +65,7 @@ class Product:
         problem = self.problem
         if min_m is None:
             return problem.m
-        if type(min_m) is not int:
+        if isinstance(min_m, bool) or not isinstance(min_m, int | np.integer):
             raise TypeError(f"min_m must be an integer, but is {min_m!r}")
         least = max(1, problem.m - _MOST_SIZES + 1)
         if not least <= min_m <= problem.m:
@@ -73,7 +75,7 @@ class Product:
         for matrix in (problem.a, *problem.operands, *problem.outputs):
             if min_m < problem.m and not _rows_are_apart(matrix):
                 raise ValueError(f"min_m: M cannot vary, because {matrix.name} is stored by columns of M elements")
-        return min_m
+        return int(min_m)
 
 
 def _rows_are_apart(matrix: Matrix) -> bool:
