@@ -1,7 +1,9 @@
 """Each kind of array goes in, and the result is of `a`'s kind."""
 
+import copy
 import gc
 import importlib
+import pickle
 import sys
 import weakref
 
@@ -205,3 +207,9 @@ def test_a_layer_whose_library_is_missing_says_what_to_install(library, monkeypa
     monkeypatch.delitem(sys.modules, f"tilewright.{extra}", raising=False)
     with pytest.raises(tw.UnavailableError, match=rf"\[{extra}\]"):
         importlib.import_module(f"tilewright.{extra}")
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
+def test_an_array_is_never_duplicated_by_its_address(device, duplicate):
+    with pytest.raises(TypeError, match="cannot be pickled or copied"):
+        duplicate(tw.to_device(integers((3, 4)), device))

@@ -1,5 +1,6 @@
 """tw.KernelWriter: users' own kernels, on every device."""
 
+import pickle
 import re
 import runpy
 import sys
@@ -378,3 +379,11 @@ def test_an_unsigned_loop_past_the_signed_range(anywhere):
     w.store(w.output("out", "i32"), 0, rounds)
     w.finish().run(1, device=anywhere, out=(result := np.zeros(1, np.int32)))
     assert result[0] == 3
+
+
+def test_a_kernel_can_be_sent_to_another_process():
+    w = tw.KernelWriter("count", threads=4)
+    w.store(w.output("y", "f32"), w.thread_id, w.cast(w.thread_id, "f32"))
+    y = np.zeros(4, np.float32)
+    pickle.loads(pickle.dumps(w.finish())).run(1, device=EMULATOR, y=y)
+    assert y.tolist() == [0, 1, 2, 3]

@@ -1,5 +1,8 @@
 """tw.plan decides once, and its calls follow the same rules as tw.matmul's."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from support import F16, F32, assert_equal, factors, integers, product, put
@@ -111,3 +114,12 @@ def test_explain_gives_a_reason_and_the_roofline(device):
     assert "because it has the least estimated time" in text
     assert "so memory is the limit" in text
     assert "so arithmetic is the limit" in tw.plan(*factors(512, 512, 512), device=device).explain()
+
+
+def test_a_plan_can_be_copied_but_not_pickled(device):
+    a, b = factors()
+    plan = tw.plan(a, b, device=device)
+    for twin in (copy.copy(plan), copy.deepcopy([plan])[0]):
+        assert_equal(twin(a, b), product(a, b))
+    with pytest.raises(TypeError, match="in each process"):
+        pickle.dumps(plan)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -116,6 +116,16 @@ class Plan:
         wanted = self._same.get("schedule")
         product = Product(self._choice, self._device.target, wanted, self._scalar_words, self._operand_names)
         return export(product, Path(folder), name, min_m, force)
+
+    def __copy__(self) -> Self:
+        """Like a function, it is its own copy. Its compiled code must have one owner."""
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tw.Plan cannot be pickled, as it holds loaded code; call tw.plan in each process")
 
     def __repr__(self) -> str:
         return f"<Plan {self.name} on {self._device.name}>"

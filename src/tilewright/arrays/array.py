@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -115,6 +115,10 @@ class Array:
         copy: bool | None = None,
     ) -> Any:
         return to_dlpack(self._memory, stream, max_version, dl_device, copy)
+
+    def __reduce__(self) -> NoReturn:
+        # The default would keep its address, which is not that of the copied memory.
+        raise TypeError("a tw.Array cannot be pickled or copied; take its .numpy(), and pass that to tw.to_device")
 
     def __repr__(self) -> str:
         return f"tilewright.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -11,13 +11,11 @@ from tilewright.api.rules import Meaning
 from tilewright.dask.placement import device_here
 from tilewright.epilogue.formula import PLAIN, Formula, Node
 from tilewright.epilogue.trace import Scalar
-from tilewright.ir.types import F16, F32, as_dtype
+from tilewright.ir.types import F16, F32
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Types go by their names, since a copy of a `DType` would not be the one that the kernels know."""
-
     formula: Formula
     scalars: tuple[Scalar, ...]
     names: tuple[str, ...]
@@ -29,11 +27,10 @@ class Recipe:
 
     @staticmethod
     def of(request: Request, meaning: Meaning, device: str | None) -> "Recipe":
-        formula = _with_casts(request.formula, lambda dtype: dtype.name)
         dtypes = tuple(dtype.name for dtype in meaning.dtypes)
         options = request.options
         return Recipe(
-            formula,
+            request.formula,
             request.scalars,
             request.names,
             dtypes,
@@ -54,7 +51,7 @@ class Recipe:
 
     def whole(self, a: Any, b: Any, *operands: Any) -> Any:
         """A block of the result, where K is in one piece."""
-        options = Options(self.dtypes, self.acc, self.precision, None, self.schedule, self._formula())
+        options = Options(self.dtypes, self.acc, self.precision, None, self.schedule, self.formula)
         return self._run(options, (a, b, *operands), self.names, self.scalars)
 
     def accumulate(self, a: Any, b: Any, *earlier: Any) -> Any:
@@ -64,7 +61,7 @@ class Recipe:
 
     def finish(self, sums: Any, *operands: Any) -> Any:
         """Applies the epilogue: as that of a product over an empty K, with the sums as one more operand."""
-        formula = self._formula()
+        formula = self.formula
         nodes = tuple(Node("array", (), len(operands)) if node.op == "product" else node for node in formula.nodes)
         if sums.shape:
             a, b = sums[..., :0], sums.reshape(-1)[:0].reshape(0, sums.shape[-1])
@@ -72,9 +69,6 @@ class Recipe:
             a = b = sums.reshape(1)[:0]
         options = Options(self.dtypes, self.sum_dtype, formula=formula._replace(nodes=nodes))
         return self._run(options, (a, b, *operands, sums), (*self.names, "the sums"), self.scalars)
-
-    def _formula(self) -> Formula:
-        return _with_casts(self.formula, lambda name: as_dtype(name, "epilogue: cast"))
 
     def _run(
         self, options: Options, blocks: tuple[Any, ...], names: tuple[str, ...], scalars: tuple[Scalar, ...]
@@ -95,8 +89,3 @@ def _add_to(sums: Any, addends: tuple[Any, ...]) -> Any:
         for addend in addends:
             sums += addend
     return sums
-
-
-def _with_casts(formula: Formula, convert: Any) -> Formula:
-    nodes = (node._replace(detail=convert(node.detail)) if node.op == "cast" else node for node in formula.nodes)
-    return formula._replace(nodes=tuple(nodes))

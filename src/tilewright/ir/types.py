@@ -49,6 +49,10 @@ class DType:
         least = -(1 << (self.bits - 1)) if self.kind == "int" else 0
         return least, least + (1 << self.bits) - 1
 
+    def __reduce__(self) -> str:
+        """Its name in this module, so that a copy or a pickle is the same object."""
+        return self.name.upper()
+
     def __repr__(self) -> str:
         return self.name
 
