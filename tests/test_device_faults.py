@@ -144,6 +144,32 @@ def test_a_fork(portable):
     assert output_of(start_python(script)).count("'spawn'") == 3
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+def test_a_fork_while_another_thread_opens_devices(opencl):
+    script = """
+        import os, signal, sys, threading
+        import tilewright as tw
+
+        def notice(event, arguments):
+            if event == "import" and arguments[0] in ("llvmlite", "pyopencl"):
+                importing.set()
+
+        signal.alarm(60)
+        sys.addaudithook(notice)
+        sys.unraisablehook = print
+        for name in ("cpu", "opencl"):
+            importing = threading.Event()
+            (other := threading.Thread(target=tw.to_device, args=(1, name))).start()
+            importing.wait()
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(int(tw.matmul([2], [3])))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+            other.join()
+    """
+    assert output_of(start_python(script)).split() == ["6", "6"]
+
+
 @linux_only
 def test_what_an_opencl_driver_cannot_build_or_keep(opencl, tmp_path):
     require_software(opencl)

@@ -1,10 +1,7 @@
 """What every device offers."""
 
-import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,14 +24,6 @@ _FILL_BYTES = 1 << 22
 
 def install_hint(extra: str) -> str:
     return f'install the {extra} extra, with `pip install ".[{extra}]"` in a clone of Tilewright'
-
-
-def fork_safe_lock() -> AbstractContextManager[bool]:
-    """A fork waits for it, or the child would wait for ever for a thread that it does not have. It is never freed."""
-    lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-    return lock
 
 
 def classify(name: str, is_cpu: bool, shares_host_memory: bool) -> DeviceClass:

@@ -8,11 +8,11 @@ from typing import Any
 
 from tilewright.errors import UnavailableError
 from tilewright.isa.table import architecture
-from tilewright.runtimes.base import Device, fork_safe_lock
+from tilewright.runtimes.base import Device
+from tilewright.runtimes.locks import OPENING_DEVICES
 
 _MODULES = {"cpu": "cpu.device", "cuda": "cuda.device", "opencl": "opencl", "webgpu": "webgpu"}
 _opened: dict[str, Device] = {}
-_lock = fork_safe_lock()
 
 
 def _runtime(name: str) -> Any:
@@ -35,7 +35,7 @@ def get_device(name: object, argument: str = "device") -> Device:
     if text not in _opened:
         runtime, index = parse_name(text, argument)
         full_name = f"{runtime}:{index}"
-        with _lock:
+        with OPENING_DEVICES:
             if full_name not in _opened:
                 _opened[full_name] = _runtime(runtime).open_device(index)
             _opened[text] = _opened[full_name]
@@ -55,7 +55,7 @@ def parse_name(text: str, argument: str) -> tuple[str, int | str]:
 
 def _callers_own(native: object, runtime: str) -> Device:
     """The device for a PyOpenCL queue or a wgpu device. It gets a name of its own, and lives as long as the process."""
-    with _lock:
+    with OPENING_DEVICES:
         for device in _opened.values():
             if device.name.startswith(runtime) and device.native == native:
                 return device

@@ -12,12 +12,11 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.errors import KernelError, UnavailableError
-from tilewright.runtimes.base import fork_safe_lock
 from tilewright.runtimes.cache import compiled
 from tilewright.runtimes.cpu.host import host_features
+from tilewright.runtimes.locks import USING_LLVM
 
 _HEADROOM_BYTES = 48 << 20
-_lock = fork_safe_lock()
 
 
 @contextlib.contextmanager
@@ -39,7 +38,7 @@ def _uninterrupted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def using_llvm() -> Iterator[None]:
-    with _uninterrupted(), _lock:
+    with _uninterrupted(), USING_LLVM:
         try:
             np.empty(_HEADROOM_BYTES, np.uint8)  # LLVM ends the process when an allocation of its own fails.
         except MemoryError:
@@ -102,7 +101,7 @@ class Library:
 
     def address(self, function: str) -> int:
         if function not in self._addresses:
-            with _uninterrupted(), _lock:
+            with _uninterrupted(), USING_LLVM:
                 self._addresses[function] = int(self._engine.get_function_address(function))
         return self._addresses[function]
 
