@@ -144,6 +144,11 @@ def test_f16_accumulators(gpu, aligned):
     check_product(a, b, gpu, ("rows", "columns", "rows"), schedule=SMALL_SIMT, acc_dtype="f16")
 
 
+@pytest.mark.parametrize("whole", [np.int64, float])
+def test_a_schedule_takes_any_whole_number(webgpu, whole):
+    check_product(*factors(), webgpu, schedule=Direct(m0=whole(2), threads_n=whole(4)))
+
+
 def test_the_name_gives_family_types_transposes_and_tiles(gpu):
     a, b = integers((19, 13), F16).T, integers((19, 37), BF16)
     assert tw.plan(a, b, device=gpu, schedule=SMALL_SIMT).name == "simt_f16_bf16_f32_tn_12x40x8_3x4"
@@ -153,7 +158,7 @@ def test_the_name_gives_family_types_transposes_and_tiles(gpu):
     ("schedule", "reason"),
     [
         (Simt(tile_m=0), "tile_m must be a positive integer, but is 0"),
-        (Simt(tile_k=8.0), "tile_k must be a positive integer, but is 8.0"),
+        (Simt(tile_k=8.5), "tile_k must be a positive integer, but is 8.5"),
         (Simt(band=-1), "band must be a positive"),
         (Simt(buffering="triple"), 'buffering must be "single"'),
         (Simt(edges="overlap"), '"masked" or "clamped"'),

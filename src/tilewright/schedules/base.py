@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from numbers import Real
 from typing import ClassVar, Generic, Self, TypeVar
 
 from tilewright.problem import Problem
@@ -19,6 +20,12 @@ class Schedule(ABC, Generic[_Target]):
     """One way to run a product. Subclasses are frozen dataclasses whose fields are the tunable choices."""
 
     family: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        """Equal schedules share their place in every cache, so 32.0 and NumPy's 32 must behave as 32 does."""
+        for name, value in vars(self).items():
+            if type(value) not in (int, bool) and isinstance(value, Real) and value % 1 == 0:
+                object.__setattr__(self, name, int(float(value)))
 
     @classmethod
     @abstractmethod
