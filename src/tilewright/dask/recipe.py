@@ -13,6 +13,8 @@ from tilewright.epilogue.formula import PLAIN, Formula, Node
 from tilewright.epilogue.trace import Scalar
 from tilewright.ir.types import F16, F32
 
+_PLUS_SUMS = Formula((*PLAIN.nodes, Node("array", (), 0), Node("add", (0, 1))), (2,))
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -57,6 +59,9 @@ class Recipe:
     def accumulate(self, a: Any, b: Any, *earlier: Any) -> Any:
         """`a @ b`, plus the sums so far."""
         options = Options(self.sum_dtype, self.acc, self.precision, None, self.schedule)
+        if earlier and earlier[0].dtype.kind == "f":  # In the kernel, which saves a pass over the sums.
+            names = (*self.names[:2], "the sums")
+            return self._run(options._replace(formula=_PLUS_SUMS), (a, b, *earlier), names, ())
         return _add_to(self._run(options, (a, b), self.names[:2], ()), earlier)
 
     def finish(self, sums: Any, *operands: Any) -> Any:
