@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,12 @@ def test_links_resolve(page):
 
 def test_the_readme_links_to_every_page():
     assert {f"docs/{page.name}" for page in DOCS} <= set(links(ROOT / "README.md"))
+
+
+def test_the_headline_chart_shows_the_readmes_figures():
+    script = runpy.run_path(str(ROOT / "benchmarks" / "headline_chart.py"))
+    drawn = re.findall(r">([\d.]+)× (\w+)</text>", read(script["CHART"]))
+    assert drawn and drawn == [(ratio, peer) for _, _, ratio, peer in script["headlines"]()]
 
 
 def test_every_public_name_is_documented():
