@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from commands import assert_refused
 from threadpoolctl import threadpool_limits
 
 import tilewright as tw
-from tilewright.bench import harness, numpy_harness
+from tilewright.bench import benchmark, cpu_harness, harness, suites
 from tilewright.bench.benchmark import Benchmark, harnesses_for
 from tilewright.bench.cases import Case, Shape
 from tilewright.cli.options import Options
@@ -30,7 +31,7 @@ ONE_CASE = "--shape 24x40x32 --dtype f32 --layout nn"
 def quick(monkeypatch):
     """Leaves out what only makes the timings fair, and restores the thread count that `bench` sets for NumPy."""
     monkeypatch.setattr(samples, "_MAX_SETS", 1)
-    monkeypatch.setattr(numpy_harness, "_MAX_POLLS", 0)
+    monkeypatch.setattr(cpu_harness, "_MAX_POLLS", 0)
     with threadpool_limits(None):
         yield
 
@@ -66,7 +67,7 @@ def test_json_gives_consistent_rates_and_ratios(run, device):
 
 
 def test_every_combination_is_run_and_summarised(run):
-    outcome = run(f"{QUICK} --device cpu --shape 24x40x32 --shape 1x40x32 --dtype f32 --dtype bf16 --json")
+    outcome = run(f"{QUICK} --device cpu --shape 24x40x32 --shape 1x40x32 --dtype f32 --dtype bf16 --peer numpy --json")
     found = results(outcome)
     cases = [(each["dtype"], each["m"], each["layout"]) for each in found]
     assert cases == list(itertools.product(["f32", "bf16"], [24, 1], ["nn", "nt"]))
@@ -74,6 +75,48 @@ def test_every_combination_is_run_and_summarised(run):
     ratios = [each["peers"][0]["ratio"] for each in found[:4]]
     summary = {"geometric_mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
     assert json.loads(outcome.output)["summary"]["NumPy"] == pytest.approx(summary)
+    f32, bf16 = json.loads(outcome.output)["groups"]
+    assert (f32["dtype"], bf16["dtype"]) == ("f32", "bf16") and f32["summary"] == {"NumPy": pytest.approx(summary)}
+
+
+def test_the_cpus_summary_takes_the_fastest_peer_of_each_case(run):
+    pytest.importorskip("torch")
+    outcome = run(f"{QUICK} --device cpu --shape 24x40x32 --dtype f32 --json")
+    assert list(map(peers, results(outcome))) == [["NumPy", "PyTorch"]] * 2
+    ratios = [min(peer["ratio"] for peer in each["peers"]) for each in results(outcome)]
+    summary = {"geometric_mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
+    assert json.loads(outcome.output)["summary"]["the fastest peer"] == pytest.approx(summary)
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [(F32, 3), (BF16, 1), (I8, 1)])
+def test_pytorch_does_the_same_work_on_the_cpu(dtype, batch):
+    pytest.importorskip("torch")
+    ours, theirs = harnesses_for(get_device("cpu"))
+    case = Case(Shape(5, 7, 9), (dtype,), "nt", batch=batch)
+    result = theirs.peers(case, False)["PyTorch"](case.inputs(theirs.random()))
+    assert tw.check(result, **case.arguments(case.inputs(ours.random())))
+
+
+def test_a_hopeless_peer_is_named_and_not_timed(run, monkeypatch):
+    for name, value in {"_TRIAL_FLOPS": 1000, "_HOPELESS_SECONDS": 0, "_HOPELESS_RATIO": 0}.items():
+        monkeypatch.setattr(benchmark, name, value)
+    line = f"{QUICK} {ONE_CASE} --device cpu --peer numpy"
+    (result,) = results(run(f"{line} --json"))
+    assert (result["peers"], result["too_slow"]) == ([], ["NumPy"]) and "too slow" in run(line).output
+
+
+def test_a_gram_matrix_has_one_array_on_both_sides():
+    options = Options(suites=["tall"], only=["gram"], layouts=["nn"])
+    case = replace(options.cases(options.rows(), ["f32"])[0], shape=Shape(4, 4, 9))
+    a, (b,), _ = case.inputs(samples.numpy_random())
+    assert a.base is b and a.shape == (4, 9) and b.flags.c_contiguous and case.input_bytes == b.nbytes
+
+
+def test_drawn_shapes_follow_their_seed(monkeypatch):
+    monkeypatch.setattr(suites, "_SURELY_SLOW", 0)
+    first, again, other = ([row.shape for row in Options(suites=["drawn"]).rows(seed=seed)] for seed in (1, 1, 2))
+    assert len(first) == 60 and first == again != other
+    assert 1 <= np.min(first) < 4 and 2048 < np.max(first) <= 4096
 
 
 def test_a_file_of_shapes(run, device):
@@ -163,7 +206,7 @@ def test_an_epilogue(run, device):
 
 
 def numpys_result(epilogue):
-    case, (cpu,) = Case(Shape(5, 4, 3), (F32,), epilogue=epilogue), harnesses_for(get_device("cpu"))
+    case, (cpu,) = Case(Shape(5, 4, 3), (F32,), epilogue=epilogue), harnesses_for(get_device("cpu"), ["numpy"])
     inputs = case.inputs(cpu.random())
     return cpu.peers(case, False)["NumPy"](inputs), inputs.a @ inputs.bs[0]
 
@@ -257,7 +300,9 @@ def test_a_loose_check_is_pointed_out(run):
         ("--shape 4x4", "MxNxK"),
         ("--shape 4x4x4 --dtype bf16xi9", "got 'i9'"),
         ("--overheads --dtype bf16xi8", "one --dtype"),
-        ("--suite model", "expected models or awkward"),
+        ("--suite model", "expected one of models, awkward, linear"),
+        ("--suite tall --dtype bf16xi8", "by itself"),
+        ("--shape 4x4x4 --peer jax", "expected numpy or torch"),
         ("--suite models --only bert", "'bert'"),
         ("--shapes missing.csv", "missing.csv"),
         ("--shape 4x4x4 --precision half", "'half'"),

@@ -6,7 +6,7 @@ import pytest
 from commands import assert_refused
 from threadpoolctl import threadpool_limits
 
-from tilewright.bench import numpy_harness
+from tilewright.bench import cpu_harness
 from tilewright.bench.benchmark import _input_sets, harnesses_for
 from tilewright.bench.formats import FORMATS, WeightFormat, random_weights
 from tilewright.cli.options import Options
@@ -20,7 +20,7 @@ QUICK = "bench --rounds 1 --turn 0 --shape 2x40x256"
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(samples, "_MAX_SETS", 1)
-    monkeypatch.setattr(numpy_harness, "_MAX_POLLS", 0)
+    monkeypatch.setattr(cpu_harness, "_MAX_POLLS", 0)
     with threadpool_limits(None):
         yield
 

@@ -1,7 +1,8 @@
 """Checks a case, and then times it and its peers in alternating turns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -9,14 +10,19 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench.cases import Case, Inputs
-from tilewright.bench.harness import Harness, Implementation, torch_with_cuda
-from tilewright.bench.numpy_harness import NumpyHarness
+from tilewright.bench.cpu_harness import CpuHarness, NumpyHarness
+from tilewright.bench.harness import Harness, Implementation, import_peer, torch_with_cuda
 from tilewright.bench.portable_harness import PortableHarness
 from tilewright.bench.timing import Timeline, in_turns, median_ratio
 from tilewright.checking.verdict import quick_check
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.buffers import BufferDevice
 from tilewright.tuning.samples import sets_to_rotate
+
+CPU_PEERS = ("numpy", "torch")
+_TRIAL_FLOPS = 1 << 25
+_HOPELESS_SECONDS, _HOPELESS_RATIO = 0.25, 10
+"""A peer is not timed if a trial says that one call would take it this long, and this many times ours."""
 
 
 class PeerTime(NamedTuple):
@@ -35,12 +41,19 @@ class Result(NamedTuple):
     seconds: float | None = None
     """None if it was not timed, as after a failed check."""
     peers: tuple[PeerTime, ...] = ()
+    too_slow: tuple[str, ...] = ()
+    """The peers that were not timed for that reason."""
 
 
-def harnesses_for(device: Device) -> list[Harness]:
+def harnesses_for(device: Device, cpu_peers: Collection[str] = CPU_PEERS) -> list[Harness]:
     """Its own first. If CUDA reaches the same GPU, CUDA's peers are timed too."""
     if device.is_host:
-        return [NumpyHarness(device)]
+        harnesses: list[Harness] = [NumpyHarness(device) if "numpy" in cpu_peers else CpuHarness(device)]
+        if "torch" in cpu_peers and import_peer("torch"):
+            from tilewright.bench.torch_harness import TorchCpuHarness
+
+            harnesses.append(TorchCpuHarness(device))
+        return harnesses
     if isinstance(device, BufferDevice):
         twins = [x for x in tw.devices() if x.name.startswith("cuda") and device.target.name in x.description]
         return [PortableHarness(device), *(harnesses_for(twins[0]) if twins else [])]
@@ -77,35 +90,59 @@ class Benchmark:
         if not result.report.ok:
             return result
         timers, errors = {"Tilewright": self.timer("Tilewright", ours, case, own, own_sets)}, {}
-        peer_case = case.dense
+        peer_case, too_slow = case.dense, []
         is_mixed = case.format or peer_case.dtypes != case.dtypes
         for harness in self.harnesses:
             peers = harness.peers(peer_case, self.compiled)
             sets = _input_sets(peer_case, harness) if peers and (is_mixed or harness is not own) else own_sets
             for library, peer in peers.items():
                 name = f"{library} ({case.dtype})" if is_mixed else library
+                if own.device.is_host and _is_hopeless(library, peer_case, harness, own.timer(ours, own_sets, 1)):
+                    too_slow.append(name)
+                    continue
                 timers[name] = self.timer(name, peer, case, harness, sets)
                 if case.precision != "full":
                     errors[name] = quick_check(peer(sets[0]), **peer_case.arguments(sets[0])).relative_error
         times = in_turns(timers, self.rounds)
         own_times = times.pop("Tilewright")
         others = (PeerTime(name, median(x), median_ratio(x, own_times), errors.get(name)) for name, x in times.items())
-        return result._replace(seconds=median(own_times), peers=tuple(others))
+        return result._replace(seconds=median(own_times), peers=tuple(others), too_slow=tuple(too_slow))
 
     def timer(self, name: str, run: Implementation, case: Case, harness: Harness, sets: list[Inputs]) -> Any:
         """A function that takes one turn, and gives the seconds of one call."""
         run(sets[0])
-        estimate = harness.timer(run, sets, 2)()
-        calls = min(harness.max_calls, round(self.turn_seconds / max(estimate, 1e-9)) or 1)
-        timer = harness.timer(run, sets, calls)
+
+        @cache
+        def calibrated() -> tuple[Callable[[], float], int]:
+            estimate = harness.timer(run, sets, 2)()
+            calls = min(harness.max_calls, round(self.turn_seconds / max(estimate, 1e-9)) or 1)
+            return harness.timer(run, sets, calls), calls
 
         def take_turn() -> float:
             harness.settle(run, sets[-1])
+            timer, calls = calibrated()  # Only once it has the device to itself.
             seconds = timer()
             self.timeline.add(name, str(case), seconds, calls)
             return seconds
 
         return take_turn
+
+
+def _is_hopeless(library: str, case: Case, harness: Harness, time_ours: Callable[[], float]) -> bool:
+    """Where a CPU lacks a type's instructions, a library may fall back on loops that take minutes."""
+    if case.flops <= 2 * _TRIAL_FLOPS:
+        return False
+    trial = case.shrunk_to(_TRIAL_FLOPS)
+    peer, inputs = harness.peers(trial, False)[library], trial.inputs(harness.random())
+
+    def seems_slow() -> bool:
+        seconds = min(harness.timer(peer, [inputs], 1)() for _ in range(3)) * case.flops / trial.flops
+        return seconds > _HOPELESS_SECONDS and seconds > _HOPELESS_RATIO * time_ours()
+
+    if not seems_slow():
+        return False
+    harness.settle(peer, inputs)  # Another library's threads may have been in its way.
+    return seems_slow()
 
 
 def _input_sets(case: Case, harness: Harness) -> list[Inputs]:

@@ -36,30 +36,9 @@ class Row(NamedTuple):
     layouts: tuple[str, ...] = ("nt",)
     layout_is_fixed: bool = False
     """If it is not, `--layout` replaces `layouts`."""
-
-
-_TOKENS = (1, 16, 128, 1024, 8192)
-_WEIGHTS = {
-    "llama3_qkv": (6144, 4096),
-    "llama3_attention_out": (4096, 4096),
-    "llama3_gate_up": (28672, 4096),
-    "llama3_down": (4096, 14336),
-    "gpt2_qkv": (2304, 768),
-    "gpt2_up": (3072, 768),
-    "gpt2_down": (768, 3072),
-    "gpt2_head": (50257, 768),
-}
-SUITES = {
-    "models": [Row(name, Shape(m, n, k), layout_is_fixed=True) for name, (n, k) in _WEIGHTS.items() for m in _TOKENS],
-    "awkward": [
-        Row("odd", Shape(4095, 4097, 4093)),
-        Row("vocabulary", Shape(4096, 50257, 768)),
-        Row("thousand", Shape(1000, 1000, 1000)),
-        Row("deep", Shape(256, 256, 65536)),
-        Row("shallow", Shape(8192, 8192, 64)),
-        Row("batched", Shape(128, 128, 64), batch=512),
-    ],
-}
+    is_gram: bool = False
+    """Whether B is the transpose of A, in the same memory, as in `x.T @ x`."""
+    suite: str = ""
 
 
 class OperandSpec(NamedTuple):
@@ -72,6 +51,12 @@ class Inputs(NamedTuple):
     a: Any
     bs: tuple[Any, ...]
     operands: tuple[Any, ...]
+
+
+def _transposed(array: Any) -> Any:
+    if isinstance(array, Array):
+        return Array(array._memory.like(array._memory.alias().swapaxes(-1, -2)))
+    return array.swapaxes(-1, -2)
 
 
 @dataclass(frozen=True)
@@ -91,6 +76,8 @@ class Case:
     out_dtype: DType | None = None
     format: WeightFormat | None = None
     """B's, if it is quantised."""
+    is_gram: bool = False
+    suite: str = ""
 
     def __str__(self) -> str:
         sizes = f"{self.batch}*{self.shape}" if self.batch > 1 else str(self.shape)
@@ -122,6 +109,13 @@ class Case:
         precision = "full" if self.precision in QUANTISING_PRECISIONS else self.precision
         return replace(self, dtypes=(self.dtype,), schedule=None, precision=precision, format=None)
 
+    def shrunk_to(self, flops: int) -> "Case":
+        """Its largest sizes are halved until it has no more."""
+        sizes = [self.batch, *self.shape]
+        while 2 * self.products * prod(sizes) > flops:
+            sizes[sizes.index(max(sizes))] //= 2
+        return replace(self, batch=sizes[0], shape=Shape(*sizes[1:]), is_gram=False)
+
     @property
     def stored_b_shape(self) -> tuple[int, ...]:
         _, n, k = self.shape
@@ -137,7 +131,8 @@ class Case:
     def input_bytes(self) -> int:
         m, n, k = self.shape
         matrices = sum(spec.shape == "matrix" for spec in self.operands)
-        return self.weight_bytes + self.batch * m * (k * self.dtypes[0].size + matrices * n * self.dtype.size)
+        a_row_bytes = 0 if self.is_gram else k * self.dtypes[0].size
+        return self.weight_bytes + self.batch * m * (a_row_bytes + matrices * n * self.dtype.size)
 
     def inputs(self, random: Random, device: Device | None = None) -> Inputs:
         """Quantised weights have the same values each time. With a `device`, they are a new copy there."""
@@ -147,10 +142,7 @@ class Case:
         def matrix(shape: tuple[int, int], dtype: DType, layout: str, deviation: float) -> Any:
             if layout == "n":
                 return random(batch + shape, dtype, deviation)
-            stored = random(batch + shape[::-1], dtype, deviation)
-            if isinstance(stored, Array):
-                return Array(stored._memory.like(stored._memory.alias().swapaxes(-1, -2)))
-            return stored.swapaxes(-1, -2)
+            return _transposed(random(batch + shape[::-1], dtype, deviation))
 
         def quantised(format: WeightFormat, deviation: float, seed: int) -> Packed:
             stored = random_weights(format, self.stored_b_shape, self.dtype, deviation, seed)
@@ -169,7 +161,8 @@ class Case:
             bs = tuple(quantised(self.format, deviation, seed) for seed in range(1, 1 + self.products))
         else:
             bs = tuple(matrix((k, n), self.dtypes[-1], self.layout[1], deviation) for _ in range(self.products))
-        return Inputs(matrix((m, k), self.dtypes[0], self.layout[0], 1.0), bs, tuple(map(operand, self.operands)))
+        a = _transposed(bs[0]) if self.is_gram else matrix((m, k), self.dtypes[0], self.layout[0], 1.0)
+        return Inputs(a, bs, tuple(map(operand, self.operands)))
 
     def arguments(self, inputs: Inputs) -> dict[str, Any]:
         """For `tw.plan` and `tw.check`."""

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, against cuBLAS through PyTorch. Both sides are replayed from CUDA graphs."""
+"""PyTorch as a peer: cuBLAS on an NVIDIA GPU, and its own libraries on the CPU."""
 
 import math
 import operator
@@ -11,6 +11,7 @@ import torch
 
 from tilewright.api.arrays.torch_kind import torch_dtype
 from tilewright.bench.cases import Case, Inputs, OperandSpec
+from tilewright.bench.cpu_harness import CpuHarness
 from tilewright.bench.harness import Harness, Implementation, peer_functions
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, I8, DType
 from tilewright.gemm.epilogue.expression import PRODUCT, Term
@@ -61,7 +62,37 @@ def _replaced(term: Term, old: list[Term], new: Term) -> Term:
     return new if term in old else replace(term, args=tuple(_replaced(arg, old, new) for arg in term.args))
 
 
+def _eager(case: Case, multiply: Callable[[Any, Any], Any]) -> Implementation:
+    if (folded := _with_bias_folded(case)) is None:
+        return partial(case.evaluate, multiply, _FUNCTIONS)
+    unbiased, bias_number = folded
+    return lambda inputs: unbiased.evaluate(partial(torch.addmm, inputs.operands[bias_number]), _FUNCTIONS, inputs)
+
+
+class TorchCpuHarness(CpuHarness):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        torch.set_num_threads(self.threads)
+
+    def random(self) -> Random:
+        make = super().random()
+
+        def tensor(shape: tuple[int, ...], dtype: DType, deviation: float) -> Any:
+            return torch.from_numpy(make(shape, dtype, deviation).view(f"i{dtype.size}")).view(torch_dtype(dtype))
+
+        return tensor
+
+    def peers(self, case: Case, compiled: bool) -> dict[str, Implementation]:
+        """Only where it gives the same type: other products of narrow types would overflow or round."""
+        dtype = case.dtype
+        if dtype.size >= 4 or (dtype in (F16, BF16) and case.out_dtype in (None, dtype)):
+            return {"PyTorch": _eager(case, torch.matmul)} if dtype.is_float else {}
+        return {"PyTorch": _eager(case, torch._int_mm)} if dtype is I8 and case.batch == 1 else {}
+
+
 class TorchHarness(Harness):
+    """Both sides are replayed from CUDA graphs."""
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         torch.cuda.set_device(device.index)
@@ -82,13 +113,7 @@ class TorchHarness(Harness):
         multiply, folded = self._product(case), _with_bias_folded(case)
         if multiply is None:
             return {}
-
-        def eager(inputs: Inputs) -> Any:
-            if folded is None:
-                return case.evaluate(multiply, _FUNCTIONS, inputs)
-            unbiased, bias_number = folded
-            return unbiased.evaluate(partial(torch.addmm, inputs.operands[bias_number]), _FUNCTIONS, inputs)
-
+        eager = _eager(case, multiply)
         peers: dict[str, Implementation] = {"eager PyTorch" if case.epilogue or case.gate else "cuBLAS": eager}
         if folded and folded[0].epilogue and folded[0].epilogue.root in _USES_GELU:
             fused = partial(torch._addmm_activation, use_gelu=_USES_GELU[folded[0].epilogue.root])

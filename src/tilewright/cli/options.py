@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.bench.cases import LAYOUTS, SUITES, Case, OperandSpec, Row, Shape
+from tilewright.bench.cases import LAYOUTS, Case, OperandSpec, Row, Shape
 from tilewright.bench.formats import FORMATS, WeightFormat
 from tilewright.bench.shape_files import read_shapes
+from tilewright.bench.suites import SUITES, suite
 from tilewright.compiler.ir.types import BF16, BOOL, DTYPES, F16, F32, DType, as_dtype
 from tilewright.compiler.target import GpuTarget
 from tilewright.errors import UnavailableError
@@ -31,6 +32,7 @@ TraceFile = Annotated[Path | None, Option("--trace", metavar="FILE", help="Write
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Texts = list[str] | None
 
+_SUITE_HELP = f"Built-in shapes: {', '.join(SUITES)}. Repeatable."
 _SHAPES_HELP = "Columns m, n, k; optionally name, batch, trans_a and trans_b."
 _OPERAND_HELP = (
     "An epilogue's operand: a number; with files, a .npy file; otherwise row, column, matrix or scalar, with an "
@@ -46,7 +48,7 @@ _OPERAND_SYNONYMS = {"n": "row", "1xn": "row", "bias": "row", "mx1": "column", "
 class Options:
     device: DeviceName = None
     shapes: Annotated[Texts, Option("--shape", metavar="MxNxK", help="Repeatable.")] = None
-    suites: Annotated[Texts, Option("--suite", metavar="|".join(SUITES), help="Built-in shapes. Repeatable.")] = None
+    suites: Annotated[Texts, Option("--suite", metavar="NAME", help=_SUITE_HELP)] = None
     shape_files: Annotated[list[Path] | None, Option("--shapes", metavar="FILE.csv", help=_SHAPES_HELP)] = None
     only: Annotated[Texts, Option("--only", metavar="TEXT", help="Only rows with this in their name.")] = None
     dtypes: Annotated[Texts, Option("--dtype", help="Such as f32 or i8; or A's and B's: bf16xi8. Repeatable.")] = None
@@ -62,13 +64,13 @@ class Options:
     gated: Annotated[str | None, Option(metavar="ACTIVATION", help='A gated product: silu, or "gelu(acc)".')] = None
     schedule: Annotated[str | None, Option(help="Use only this family of kernels.")] = None
 
-    def rows(self, usual_shapes: Sequence[str] = ()) -> list[Row]:
+    def rows(self, usual_shapes: Sequence[str] = (), seed: int = 0) -> list[Row]:
         shapes = self.shapes or (() if self.suites or self.shape_files else usual_shapes)
         rows = [Row("", _parse_shape(shape), layouts=("nn", "nt")) for shape in shapes]
         for name in self.suites or ():
             if name.lower() not in SUITES:
-                raise ValueError(f"--suite: expected {' or '.join(SUITES)}, but got {name!r}")
-            rows += SUITES[name.lower()]
+                raise ValueError(f"--suite: expected one of {', '.join(SUITES)}, but got {name!r}")
+            rows += suite(name.lower(), seed)
         rows += [row for path in self.shape_files or () for row in read_shapes(path)]
         for text in self.only or ():
             if not any(text.casefold() in row.name.casefold() for row in rows):
@@ -94,7 +96,7 @@ class Options:
         formats: Sequence[WeightFormat | None] = self.parse_formats() or [None]
         layouts = self.layouts or (self.formats and ["nt"])  # Weights are stored as in nn.Linear.
         cases = [
-            Case(row.shape, dtypes, layout.lower(), name=row.name, batch=row.batch, format=format, **same)
+            _case(row, dtypes, layout.lower(), format, same)
             for format in formats
             for dtypes in map(_parse_input_dtypes, self.dtypes or usual_dtypes)
             for row in rows
@@ -142,6 +144,13 @@ def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
         return expanded
 
     return decorate
+
+
+def _case(row: Row, dtypes: tuple[DType, ...], layout: str, format: WeightFormat | None, same: dict[str, Any]) -> Case:
+    if row.is_gram and (format or len(dtypes) > 1):
+        raise ValueError(f"--suite: {row.name} multiplies an array by itself, so it takes one type and no --format")
+    of_row: dict[str, Any] = {name: getattr(row, name) for name in ("name", "batch", "is_gram", "suite")}
+    return Case(row.shape, dtypes, layout, format=format, **of_row, **same)
 
 
 def _parse_shape(text: str) -> Shape:

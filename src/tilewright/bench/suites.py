@@ -1,0 +1,76 @@
+"""The built-in shapes."""
+
+import itertools
+import random
+import timeit
+from collections.abc import Iterable
+
+import numpy as np
+
+from tilewright.bench.cases import Row, Shape
+
+_MODEL_WEIGHTS = {
+    "llama3_qkv": (6144, 4096),
+    "llama3_attention_out": (4096, 4096),
+    "llama3_gate_up": (28672, 4096),
+    "llama3_down": (4096, 14336),
+    "gpt2_qkv": (2304, 768),
+    "gpt2_up": (3072, 768),
+    "gpt2_down": (768, 3072),
+    "gpt2_head": (50257, 768),
+}
+_LINEAR_WEIGHTS = {"small": (1536, 384), "medium": (3072, 768), "large": (4096, 4096)}
+_STACK = 100_000
+_DRAWN_SHAPES, _DRAWN_MAX_SIZE, _DRAWN_MIN_SECONDS = 60, 4096, 50e-6
+_SURELY_SLOW = 1 << 29
+"""Multiply-adds that no CPU finishes in `_DRAWN_MIN_SECONDS`."""
+
+
+def _layers(weights: dict[str, tuple[int, int]], tokens: tuple[int, ...]) -> list[Row]:
+    return [Row(name, Shape(m, n, k), layout_is_fixed=True) for name, (n, k) in weights.items() for m in tokens]
+
+
+_LISTED = {
+    "models": _layers(_MODEL_WEIGHTS, (1, 16, 128, 1024, 8192)),
+    "awkward": [
+        Row("odd", Shape(4095, 4097, 4093)),
+        Row("vocabulary", Shape(4096, 50257, 768)),
+        Row("thousand", Shape(1000, 1000, 1000)),
+        Row("deep", Shape(256, 256, 65536)),
+        Row("shallow", Shape(8192, 8192, 64)),
+        Row("batched", Shape(128, 128, 64), batch=512),
+    ],
+    "linear": _layers(_LINEAR_WEIGHTS, (1, 16, 128, 512, 2048)),
+    "stacks": [
+        *(Row("stack", Shape(side, side, side), _STACK, ("nn",)) for side in (2, 3, 4, 8)),
+        Row("dots", Shape(1, 1, 3), _STACK, ("nn",)),
+    ],
+    "tall": [
+        Row("dot", Shape(1, 1, 1_000_000)),
+        Row("points", Shape(1_000_000, 3, 3), layouts=("nn",)),
+        Row("features", Shape(200_000, 16, 16), layouts=("nn",)),
+        Row("gram", Shape(1024, 1024, 4000), layouts=("tn",), layout_is_fixed=True, is_gram=True),
+        Row("gram", Shape(128, 128, 100_000), layouts=("tn",), layout_is_fixed=True, is_gram=True),
+    ],
+}
+SUITES = (*_LISTED, "drawn")
+
+
+def suite(name: str, seed: int) -> list[Row]:
+    return [row._replace(suite=name) for row in (_drawn(seed) if name == "drawn" else _LISTED[name])]
+
+
+def _drawn(seed: int) -> Iterable[Row]:
+    """Each size is log-uniform. Shapes so small that they would time only the call's overhead are passed over."""
+    rng = random.Random(seed)
+    shapes = (Shape(*(round(_DRAWN_MAX_SIZE ** rng.random()) for _ in "mnk")) for _ in itertools.count())
+    kept = itertools.islice(filter(_takes_numpy_long, shapes), _DRAWN_SHAPES)
+    return (Row("drawn", shape, layouts=("nn",)) for shape in kept)
+
+
+def _takes_numpy_long(shape: Shape) -> bool:
+    m, n, k = shape
+    if m * n * k >= _SURELY_SLOW:
+        return True
+    a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32)
+    return min(timeit.repeat(lambda: a @ b, number=1, repeat=3)) > _DRAWN_MIN_SECONDS
