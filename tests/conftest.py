@@ -20,6 +20,7 @@ from threadpoolctl import threadpool_limits
 
 import tilewright as tw
 from tilewright.cli import main
+from tilewright.runtimes.machine import usable_cores
 from tilewright.runtimes.registry import get_device
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "opencl", "webgpu"]
@@ -36,6 +37,7 @@ def pytest_configure(config):
     # After each call, the oracles' idle threads would spin on the cores that other tests need.
     threadpool_limits(1, "blas")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TILEWRIGHT_THREADS", str(usable_cores()))  # Or ours would follow those limits.
     if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit the folder.
         compileall.compile_dir(tw.__path__[0], quiet=2)  # Or each process that a test starts might compile it.
         folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-", ignore_cleanup_errors=True)

@@ -31,6 +31,7 @@ from tilewright.gemm.epilogue.operations import (
     tanh,
     where,
 )
+from tilewright.runtimes.cpu.threads import get_num_threads, set_num_threads
 from tilewright.runtimes.registry import devices
 from tilewright.tuning.tune import tune
 
@@ -51,6 +52,7 @@ __all__ = [
     "exp",
     "gated_matmul",
     "gelu",
+    "get_num_threads",
     "instruction",
     "leaky_relu",
     "load_weights",
@@ -65,6 +67,7 @@ __all__ = [
     "round",
     "run_lanes",
     "schedules",
+    "set_num_threads",
     "sigmoid",
     "silu",
     "sqrt",

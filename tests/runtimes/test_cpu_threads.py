@@ -1,22 +1,45 @@
 """The CPU's thread pool: its size, several callers at once, Ctrl-C and signal handlers."""
 
+import ctypes.util
+import importlib.util
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from kernels import with_threads
-from support import assert_equal, operand_pair, output_of, posix_only, product, start_python
+from support import assert_equal, linux_only, operand_pair, output_of, posix_only, product, start_python
 
 import tilewright as tw
-from tilewright.runtimes.cpu.device import CpuDevice
+from tilewright.runtimes.cpu import threads as thread_limits
+from tilewright.runtimes.machine import usable_cores
+
+NO_LIMITS = {"TILEWRIGHT_THREADS": "", "OMP_NUM_THREADS": "", "OPENBLAS_NUM_THREADS": ""}
+several_cores = pytest.mark.skipif(usable_cores() < 2, reason="no limit can be lower than one core")
 
 
-def test_tilewright_threads_sets_the_count_or_is_refused(monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_THREADS", "5")
-    assert "5 threads" in CpuDevice().description
+def libgomp():
+    """PyTorch's copy, which is far quicker to load than PyTorch, or else the system's."""
+    package = importlib.util.find_spec("torch")
+    copies = Path(package.origin).parent.glob("lib/libgomp*") if package else iter(())
+    return str(next(copies, None) or ctypes.util.find_library("gomp") or pytest.skip("there is no libgomp"))
+
+
+@pytest.fixture(params=[1, 3, pytest.param("OpenMP", marks=linux_only)])
+def team(request):
+    """The environment for one thread, for three of our own, and for three of OpenMP's."""
+    if request.param == "OpenMP":
+        return {"TILEWRIGHT_THREADS": 3, "OMP_NUM_THREADS": 3, "LD_PRELOAD": libgomp()}
+    return {"TILEWRIGHT_THREADS": request.param}
+
+
+def test_a_count_that_is_no_count_is_refused(monkeypatch):
     for text in ("0", "-1", "many"):
         monkeypatch.setenv("TILEWRIGHT_THREADS", text)
         with pytest.raises(ValueError, match=f"TILEWRIGHT_THREADS .*'{text}'"):
-            CpuDevice()
+            thread_limits._Limits().allowed()
+    for count, error in [(0, ValueError), (1025, ValueError), (2.0, TypeError), ("2", TypeError), (True, TypeError)]:
+        with pytest.raises(error, match=f"threads must be .*{count}"):
+            tw.set_num_threads(count)
 
 
 def test_eight_python_threads_each_get_their_own_answer():
@@ -32,8 +55,7 @@ def test_eight_python_threads_each_get_their_own_answer():
 
 
 @posix_only
-@pytest.mark.parametrize("threads", [1, 3])
-def test_ctrl_c_ends_a_long_product_and_the_next_is_right(threads):
+def test_ctrl_c_ends_a_long_product_and_the_next_is_right(team):
     script = """
         import os, signal, threading, time
         import numpy as np, tilewright as tw
@@ -55,12 +77,11 @@ def test_ctrl_c_ends_a_long_product_and_the_next_is_right(threads):
         except KeyboardInterrupt:
             print(out[0, 0], out[-1, -1], small())
     """
-    assert output_of(start_python(script, TILEWRIGHT_THREADS=threads)).split() == ["True", "4000.0", "0.0", "True"]
+    assert output_of(start_python(script, **team)).split() == ["True", "4000.0", "0.0", "True"]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("m", [2, 512])
-def test_ctrl_c_ends_a_single_tile_that_would_take_hours(m, threads):
+def test_ctrl_c_ends_a_single_tile_that_would_take_hours(m, team):
     script = f"""
         import signal
         import numpy as np
@@ -74,13 +95,15 @@ def test_ctrl_c_ends_a_single_tile_that_would_take_hours(m, threads):
         except KeyboardInterrupt:
             print(tw.matmul(x[:5000].T, x[:5000]).min())
     """
-    assert output_of(start_python(script, TILEWRIGHT_THREADS=threads)) == "5000.0"
+    assert output_of(start_python(script, **team)) == "5000.0"
 
 
 @pytest.mark.slow
 @posix_only
-def test_a_signal_handler_forks_and_waits_for_another_threads_product():
+def test_a_signal_handler_forks_and_waits_for_another_threads_product(team):
     """The job's first block raises SIGINT, and its blocks sleep for long enough that the handler runs among them."""
+    if team["TILEWRIGHT_THREADS"] == 1:
+        pytest.skip("one thread can finish its product in both processes")
     kernel = """
         declare i32 @raise(i32)
         declare i32 @usleep(i32)
@@ -114,10 +137,10 @@ def test_a_signal_handler_forks_and_waits_for_another_threads_product():
         library, pool._STANDSTILL_SECONDS = jit.Library({kernel!r}), 0.05
         signal.signal(signal.SIGINT, handler)
         try:
-            pool.pool().run(struct.pack("2Q", library.address("doze"), 46), 0, 2)
+            pool.pool().run(struct.pack("2Q", library.address("doze"), 46), 0, 2, 3)
         except tw.UnavailableError as error:
             assert "forked" in str(error)
             os.write(1, b"unfinished ")
         multiply()
     """
-    assert sorted(output_of(start_python(script, TILEWRIGHT_THREADS=2)).split()) == ["right"] * 4 + ["unfinished"]
+    assert sorted(output_of(start_python(script, **team)).split()) == ["right"] * 4 + ["unfinished"]

@@ -11,6 +11,7 @@ from tilewright.api.launch_plan import LAUNCHERS, LaunchPlan, OverlapError, Temp
 from tilewright.api.lowering import alignments_of
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.runtimes.base import BEFORE_EVICTION, BoundedDict
+from tilewright.runtimes.cpu.threads import LIMITS
 
 _Entry = TypeVar("_Entry", LaunchPlan, Template)
 
@@ -78,6 +79,8 @@ class PlanCache:
                 self._entries.put(shortcut, plan)
         try:
             if plan.default_device and plan.default_device != default_device():
+                raise UnfitError
+            if plan.threads and self._takes_any_m and plan.threads != LIMITS.allowed():  # A `tw.Plan` keeps its cut.
                 raise UnfitError
             if outs:
                 plan.launch(addresses, scalars)

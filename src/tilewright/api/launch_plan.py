@@ -13,10 +13,11 @@ from tilewright.api.memory import result_allocators, workspace_allocator
 from tilewright.api.rules import Resolved, require_scalars_fit
 from tilewright.compiler.ir.types import F32, F64, DType
 from tilewright.compiler.sizes import any_size, evaluate
+from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
-from tilewright.planner.planner import Planner
+from tilewright.planner.planner import Planned, Planner
 from tilewright.runtimes.base import BoundedDict, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
 
@@ -73,6 +74,7 @@ class LaunchPlan:
         self._workspace = workspace_allocator(kind, size, place) if size else None
         self.allocators = [] if template.has_outs else result_allocators(kind, shape, resolved.dtypes, place)
         self.returns_tuple, self.default_device = resolved.epilogue.formula.returns_tuple, template.default_device
+        self.threads = _threads_that_matter(template.planner, self.planned)
 
     def launch(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:
         """`addresses` are those of the inputs and then of the results."""
@@ -101,6 +103,14 @@ class LaunchPlan:
             target, planned_for = template.place.target_on(stream), template.planner.target
             if is_less_aligned or (target is not planned_for and target != planned_for):
                 raise UnfitError
+
+
+def _threads_that_matter(planner: Planner, planned: Planned | None) -> int:
+    """The thread count that the plan was cut for; or 0 if it need never ask, because one of many was enough."""
+    if not (planned and planner.device.follows_thread_limits and isinstance(planner.target, CpuTarget)):
+        return 0
+    is_serial = all(evaluate(launch.workers, planned.m) == 1 for launch in planned.general.launches)
+    return 0 if is_serial and planner.target.threads > 1 else planner.target.threads
 
 
 def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int, int, bool]]:

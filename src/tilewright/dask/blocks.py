@@ -19,6 +19,7 @@ from tilewright.gemm.problem import accumulator_type
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.runtimes.cpu.host import host_target
+from tilewright.runtimes.cpu.threads import LIMITS
 
 _PLUS_PARTIAL_SUMS = Formula((*PLAIN.nodes, Node("array", (), 0), Node("add", (0, 1))), (2,))
 
@@ -95,7 +96,7 @@ def _shares_the_cores() -> bool:
 
     The threads of Dask's local scheduler are not: they take turns with the one pool, and each then has every core.
     """
-    if os.environ.get("TILEWRIGHT_THREADS", "").strip():
+    if LIMITS.requested or os.environ.get("TILEWRIGHT_THREADS", "").strip():
         return False
     if multiprocessing.parent_process() is not None:
         return True

@@ -80,6 +80,8 @@ class Device(ABC):
     index = 0
     is_host = False
     has_streams = False
+    follows_thread_limits = False
+    """Whether its target's thread count changes with the process's limits."""
     native: Any = None
     """The PyOpenCL queue or the wgpu device that it works through."""
     shares_buffers = True

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -12,8 +12,11 @@ _SURELY_FITS_BYTES = 64 << 20
 """Asking the system takes longer than many a product."""
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(others: Iterable[int] = ()) -> int:
+    """Those of the main thread and these others, within any quota."""
+    cores = (
+        len({*os.sched_getaffinity(os.getpid()), *others}) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for folder in _control_groups("cpu"):
         match _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
             case [quota, period] if quota and period:

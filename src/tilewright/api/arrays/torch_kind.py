@@ -15,7 +15,8 @@ from tilewright.compiler.ir.types import DType
 from tilewright.compiler.layout import dense_strides, span
 from tilewright.errors import UnavailableError
 from tilewright.gemm.formats import element_type
-from tilewright.runtimes.base import Device
+from tilewright.runtimes.base import DEFAULT_STREAM, Device
+from tilewright.runtimes.cpu.threads import CALLER
 from tilewright.runtimes.registry import get_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -143,6 +144,12 @@ def _has_private_pool(capture: int, place: Device) -> bool:
     return any(any(each["segment_pool_id"]) for each in segments)
 
 
+def _host_stream() -> int:
+    """The host has no streams. But every launch asks, so here the pool learns which threads have OpenMP teams."""
+    CALLER.uses_pytorch = True
+    return DEFAULT_STREAM
+
+
 class TorchKind(Kind):
     @property
     def recognises(self) -> bool:  # type: ignore[override]
@@ -244,7 +251,7 @@ class TorchKind(Kind):
 
     def stream_reader(self, place: Device | None) -> Callable[[], int]:
         if place is None:
-            return super().stream_reader(place)
+            return _host_stream
         return partial(torch._C._cuda_getCurrentRawStream, place.index)
 
     # Autograd then refuses to use an old value that it had saved.

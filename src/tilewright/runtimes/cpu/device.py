@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from tilewright.runtimes.base import Allocation, ArgumentWords, Binder, Device, 
 from tilewright.runtimes.cpu.host import host_target, integer_dots
 from tilewright.runtimes.cpu.jit import Library
 from tilewright.runtimes.cpu.pool import pool
+from tilewright.runtimes.cpu.threads import LIMITS
 from tilewright.runtimes.machine import require_host_memory
 
 _VECTOR_NAMES = {(64, 32): "AVX-512", (32, 16): "AVX", (16, 32): "NEON"}
@@ -37,19 +40,36 @@ class CpuDevice(Device):
     is_host = True
 
     def __init__(self, target: CpuTarget | None = None) -> None:
-        """Any target's kernels run on any host: vectors are split or joined, and missing instructions spelt out."""
-        self.target = target = target or host_target()
+        """Any target's kernels run on any host: vectors are split or joined, and missing instructions spelt out.
+
+        A given target's thread count is fixed. The host's own follows the process's limits.
+        """
+        self.follows_thread_limits = target is None
+        self._first_target = target = target or host_target()
+        self._allowed = LIMITS.allowed if self.follows_thread_limits else lambda: target.threads
+        self._targets = {target.threads: target}
         has_dot = target.integer_dot in integer_dots(target.vector_bytes)
         self._variants = (POOLED_LLVM,) if has_dot else (POOLED_LLVM, PLAIN_LLVM)
+
+    @property
+    def target(self) -> CpuTarget:  # type: ignore[override]
+        if (threads := self._allowed()) not in self._targets:
+            self._targets[threads] = replace(self._first_target, threads=threads)
+        return self._targets[threads]
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        target = self.target
         vectors = _VECTOR_NAMES.get((target.vector_bytes, target.vector_registers), "128-bit vectors")
         threads = "1 thread" if target.threads == 1 else f"{target.threads} threads"
-        self.description = f"{target.name}, {vectors}, {threads}"
+        return f"{target.name}, {vectors}, {threads}"
 
     def source(self, kernel: Kernel) -> str:
         return print_llvm(kernel, self._variants)
 
     def load(self, program: Program) -> Binder:
-        return in_sequence([_CpuLaunch(launch, program, self._variants).bind for launch in program.launches])
+        launches = [_CpuLaunch(launch, program, self._variants, self._allowed) for launch in program.launches]
+        return in_sequence([launch.bind for launch in launches])
 
     def allocate(self, size: int, stream: int) -> Allocation:
         require_host_memory(size, "an array")
@@ -69,8 +89,8 @@ def _library(kernel: Kernel, variants: tuple[str, ...]) -> Library:
 
 
 class _CpuLaunch:
-    def __init__(self, launch: Launch, program: Program, variants: tuple[str, ...]) -> None:
-        kernel = launch.kernel
+    def __init__(self, launch: Launch, program: Program, variants: tuple[str, ...], allowed: Callable[[], int]) -> None:
+        kernel, self._allowed = launch.kernel, allowed
         self._run = pool().run  # First, as kernels link against it.
         self._library = _library(kernel, variants)  # The launcher keeps its code loaded.
         self._launch, self._function = launch, self._library.address(kernel.name)
@@ -82,4 +102,5 @@ class _CpuLaunch:
         return partial(self._start, job, self._launch.kernel.shared_bytes, evaluate(self._launch.workers, size))
 
     def _start(self, job: bytes, scratch_bytes: int, threads: int) -> None:
-        self._run(job, scratch_bytes, threads)
+        allowed = self._allowed() if threads > 1 else 1  # The limit may have fallen since this was planned.
+        self._run(job, scratch_bytes, threads if threads < allowed else allowed, allowed)

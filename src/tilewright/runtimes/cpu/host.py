@@ -1,13 +1,12 @@
 """Describes the processor that this process runs on."""
 
-import os
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tilewright.compiler.ir.types import F16
 from tilewright.compiler.target import CpuTarget, IntegerDot
-from tilewright.runtimes.machine import usable_cores
+from tilewright.runtimes.cpu.threads import get_num_threads
 
 _USUAL_L2_BYTES = 512 << 10
 _INTEGER_DOTS: list[tuple[IntegerDot, tuple[int, ...], str]] = [
@@ -38,7 +37,7 @@ def host_features() -> dict[str, bool]:
 
 def host_target() -> CpuTarget:
     features, name = host_features(), llvm.get_host_cpu_name()
-    l2_bytes, threads = _l2_bytes(), _threads()
+    l2_bytes, threads = _l2_bytes(), get_num_threads()
     if host_architecture() == "aarch64":
         return CpuTarget(name, 16, 32, l2_bytes, threads, integer_dot=integer_dots(16)[0])
     width, registers = (32 if features.get("avx") else 16), 16
@@ -53,14 +52,6 @@ def integer_dots(vector_bytes: int) -> list[IntegerDot]:
     features = host_features()
     found = [dot for dot, widths, feature in _INTEGER_DOTS if vector_bytes in widths and features.get(feature)]
     return [*dict.fromkeys(found), ""]
-
-
-def _threads() -> int:
-    if text := os.environ.get("TILEWRIGHT_THREADS", "").strip():
-        if not text.isdecimal() or not 1 <= int(text) <= 1024:
-            raise ValueError(f"TILEWRIGHT_THREADS must be a whole number from 1 to 1024, but is {text!r}")
-        return int(text)
-    return usable_cores()
 
 
 def _l2_bytes() -> int:

@@ -4,11 +4,15 @@
 ; first block of its own, so it starts without contention, on data that its cache may still hold.
 ; The rest are claimed from one counter, and a worker that wakes too late loses even its first. Idle
 ; workers spin briefly, then sleep on a CPython lock, which every platform has and which needs no GIL.
+; Or the workers are the members of an OpenMP parallel region, and how they idle is their runtime's affair.
 
 ; the kernel, the number of blocks, and then the kernel's arguments
 %Job = type { ptr, i64 }
-; the job, the workers, how many are invited, a lock that is always held, and on a line of its own the next block
-%Pool = type { ptr, ptr, i64, ptr, [12 x i64], i64 }
+; GOMP_parallel_start, GOMP_parallel_end and omp_get_thread_num, or nulls
+%OpenMp = type { ptr, ptr, ptr }
+; the job, the workers, how many are invited, a lock that is always held, OpenMP, the caller's floating-point mode,
+; and on a line of its own the next block
+%Pool = type { ptr, ptr, i64, ptr, %OpenMp, i64, [8 x i64], i64 }
 ; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool, its first block
 %Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }
 ; the calling thread's Python state, and the tick in which it last looked for signals
@@ -35,6 +39,17 @@ offer:
   call i32 @tilewright_yield()
   br label %done
 done:
+  ret void
+}
+
+; The floating-point mode: how results are rounded, and whether subnormals are flushed.
+define private i64 @float_mode() alwaysinline {
+  $read_mode
+  ret i64 %mode
+}
+
+define private void @set_float_mode(i64 %mode) alwaysinline {
+  $write_mode
   ret void
 }
 
@@ -138,7 +153,7 @@ entry:
   %job = extractvalue { ptr, ptr, i64 } %fields, 0
   %workers = extractvalue { ptr, ptr, i64 } %fields, 1
   %helpers = extractvalue { ptr, ptr, i64 } %fields, 2
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
   call void @work(ptr %job, i64 %first, ptr %counter, ptr %scratch, ptr %caller)
   br label %review
 review:
@@ -162,6 +177,51 @@ done:
   ret void
 }
 
+; A worker's share, unless its invitation has been withdrawn.
+define private void @answer(ptr %state) {
+entry:
+  %accepting = cmpxchg ptr %state, i64 2, i64 3 seq_cst seq_cst
+  %accepted = extractvalue { i64, i1 } %accepting, 1
+  br i1 %accepted, label %help, label %done
+help:
+  %scratch.field = getelementptr %Worker, ptr %state, i32 0, i32 2
+  %pool.field = getelementptr %Worker, ptr %state, i32 0, i32 3
+  %first.field = getelementptr %Worker, ptr %state, i32 0, i32 4
+  %scratch = load ptr, ptr %scratch.field
+  %pool = load ptr, ptr %pool.field
+  %first = load i64, ptr %first.field
+  %mode.field = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %callers.mode = load i64, ptr %mode.field
+  %own.mode = call i64 @float_mode()
+  call void @set_float_mode(i64 %callers.mode)
+  call void @take_part(ptr %pool, i64 %first, ptr %scratch, ptr null)
+  call void @set_float_mode(i64 %own.mode)
+  store atomic i64 0, ptr %state release, align 8
+  br label %done
+done:
+  ret void
+}
+
+; The parallel region, for every member but the caller. Those who were not invited return at once.
+define private void @attend(ptr %pool) {
+entry:
+  %fields = load { ptr, ptr, i64, ptr, %OpenMp }, ptr %pool
+  %workers = extractvalue { ptr, ptr, i64, ptr, %OpenMp } %fields, 1
+  %helpers = extractvalue { ptr, ptr, i64, ptr, %OpenMp } %fields, 2
+  %omp_get_thread_num = extractvalue { ptr, ptr, i64, ptr, %OpenMp } %fields, 4, 2
+  %member.32 = call i32 %omp_get_thread_num()
+  %member = zext i32 %member.32 to i64
+  %helper = sub i64 %member, 1
+  %invited = icmp ult i64 %helper, %helpers
+  br i1 %invited, label %accept, label %done
+accept:
+  %state = getelementptr %Worker, ptr %workers, i64 %helper
+  call void @answer(ptr %state)
+  br label %done
+done:
+  ret void
+}
+
 ; Runs every block on the calling thread.
 define void @run_alone(ptr %job, ptr %scratch) {
   %caller = alloca %Caller
@@ -174,17 +234,23 @@ define void @run_alone(ptr %job, ptr %scratch) {
 }
 
 ; Runs every block, with the help of the first `helpers` workers. One caller at a time.
-define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
+; If the pool is OpenMP's, its region has `members` threads.
+define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers, i32 %members) {
 entry:
   %caller = alloca %Caller
   call void @release_interpreter(ptr %caller)
   %helpers.field = getelementptr %Pool, ptr %pool, i32 0, i32 2
-  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %start.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 0
+  %end.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 1
+  %mode.field = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
   %fields = load { ptr, ptr, i64, ptr }, ptr %pool
   %workers = extractvalue { ptr, ptr, i64, ptr } %fields, 1
   %held = extractvalue { ptr, ptr, i64, ptr } %fields, 3
   store ptr %job, ptr %pool
   store i64 %helpers, ptr %helpers.field
+  %mode = call i64 @float_mode()
+  store i64 %mode, ptr %mode.field
   %threads = add i64 %helpers, 1
   store i64 %threads, ptr %counter
   br label %invite
@@ -202,7 +268,14 @@ wake:
 invited:
   %next.guest = add i64 %guest, 1
   %more.guests = icmp ult i64 %next.guest, %helpers
-  br i1 %more.guests, label %invite, label %own.share
+  br i1 %more.guests, label %invite, label %gather
+gather:
+  %GOMP_parallel_start = load ptr, ptr %start.field
+  %has.threads = icmp eq ptr %GOMP_parallel_start, null
+  br i1 %has.threads, label %own.share, label %open.region
+open.region:
+  call void %GOMP_parallel_start(ptr @attend, ptr %pool, i32 %members)
+  br label %own.share
 own.share:
   call void @take_part(ptr %pool, i64 0, ptr %scratch, ptr %caller)
   br label %dismiss
@@ -227,7 +300,14 @@ doze:
 dismissed:
   %next.helper = add i64 %helper, 1
   %more.helpers = icmp ult i64 %next.helper, %helpers
-  br i1 %more.helpers, label %dismiss, label %done
+  br i1 %more.helpers, label %dismiss, label %disperse
+disperse:
+  %GOMP_parallel_end = load ptr, ptr %end.field  ; It is null too if a signal handler has forked, and this is the child.
+  %has.no.region = icmp eq ptr %GOMP_parallel_end, null
+  br i1 %has.no.region, label %done, label %close.region
+close.region:
+  call void %GOMP_parallel_end()
+  br label %done
 done:
   call void @resume_interpreter(ptr %caller)
   ret void
@@ -237,12 +317,7 @@ done:
 define void @serve(ptr %state) {
 entry:
   %lock.field = getelementptr %Worker, ptr %state, i32 0, i32 1
-  %scratch.field = getelementptr %Worker, ptr %state, i32 0, i32 2
-  %pool.field = getelementptr %Worker, ptr %state, i32 0, i32 3
-  %first.field = getelementptr %Worker, ptr %state, i32 0, i32 4
-  %first = load i64, ptr %first.field
   %lock = load ptr, ptr %lock.field
-  %pool = load ptr, ptr %pool.field
   br label %idle
 idle:
   br label %watch
@@ -264,12 +339,6 @@ sleep:
   call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 -1, i32 0)
   br label %idle
 accept:
-  %accepting = cmpxchg ptr %state, i64 2, i64 3 seq_cst seq_cst
-  %accepted = extractvalue { i64, i1 } %accepting, 1
-  br i1 %accepted, label %help, label %idle
-help:
-  %scratch = load ptr, ptr %scratch.field
-  call void @take_part(ptr %pool, i64 %first, ptr %scratch, ptr null)
-  store atomic i64 0, ptr %state release, align 8
+  call void @answer(ptr %state)
   br label %idle
 }

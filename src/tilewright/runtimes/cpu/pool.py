@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import threading
-from ctypes import c_char_p, c_int64, c_ulong, c_void_p
+from ctypes import c_char_p, c_int32, c_int64, c_ulong, c_void_p
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -18,23 +18,39 @@ from tilewright.compiler.sizes import round_up
 from tilewright.errors import UnavailableError
 from tilewright.runtimes.cpu.host import host_architecture
 from tilewright.runtimes.cpu.jit import Library
+from tilewright.runtimes.cpu.openmp import OpenMp, address_of
+from tilewright.runtimes.cpu.threads import LIMITS, MAX_THREADS
 from tilewright.runtimes.locks import NativeLock
 
 _RECORD_WORDS = 16
+_WORKERS, _HELD_LOCK, _OPENMP = 1, 3, slice(4, 7)
 _STATE, _LOCK, _SCRATCH, _POOL, _FIRST_BLOCK = range(5)
 _IDLE, _WORKING = 0, 3
-_MAX_WORKERS = 1024
 _SPINS = 100_000
 """A few milliseconds: enough to bridge a straggler and the Python between two products. Waking costs far more."""
 _STANDSTILL_SECONDS = 1.0
 _THREAD_FAILED = c_ulong(-1).value
-_PAUSE, _ISB = "call void @llvm.x86.sse2.pause()", "call void @llvm.aarch64.isb(i32 15)"
-_SPIN_HINTS = {"x86_64": _PAUSE, "amd64": _PAUSE, "aarch64": _ISB}
+_X86 = {
+    "relax": "call void @llvm.x86.sse2.pause()",
+    "read_mode": """%mxcsr = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %mxcsr)
+  %mode.32 = load i32, ptr %mxcsr
+  %mode = zext i32 %mode.32 to i64""",
+    "write_mode": """%mxcsr = alloca i64
+  store i64 %mode, ptr %mxcsr
+  call void @llvm.x86.sse.ldmxcsr(ptr %mxcsr)""",
+}
+_ARM = {
+    "relax": "call void @llvm.aarch64.isb(i32 15)",
+    "read_mode": "%mode = call i64 @llvm.aarch64.get.fpcr()",
+    "write_mode": "call void @llvm.aarch64.set.fpcr(i64 %mode)",
+}
+_OTHER = {"relax": "", "read_mode": "%mode = add i64 0, 0", "write_mode": ""}
 
 
 def pool_source(architecture: str) -> str:
-    relax = _SPIN_HINTS.get(architecture, "")
-    return Template(Path(__file__).with_suffix(".ll").read_text("utf-8")).substitute(relax=relax, spins=_SPINS)
+    instructions = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM}.get(architecture, _OTHER)
+    return Template(Path(__file__).with_suffix(".ll").read_text("utf-8")).substitute(instructions, spins=_SPINS)
 
 
 @cache
@@ -46,20 +62,16 @@ def _library() -> Library:
         yield_core, clock = ctypes.windll.kernel32.SwitchToThread, ctypes.cdll.ucrtbase._timespec64_get
     else:
         yield_core, clock = ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).timespec_get
-    llvm.add_symbol("tilewright_yield", _address(yield_core))
-    llvm.add_symbol("tilewright_timespec_get", _address(clock))
+    llvm.add_symbol("tilewright_yield", address_of(yield_core))
+    llvm.add_symbol("tilewright_timespec_get", address_of(clock))
     library = Library(source)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run it while the interpreter shuts down.
     llvm.add_symbol("tilewright_is_abandoned", library.address("tilewright_is_abandoned"))
     return library
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, c_void_p).value or 0
-
-
 def _python_api(name: str) -> int:
-    return _address(getattr(ctypes.pythonapi, name))
+    return address_of(getattr(ctypes.pythonapi, name))
 
 
 class _Scratch:
@@ -71,50 +83,132 @@ class _Scratch:
         self.address = round_up(self._memory.ctypes.data, 4096) + 4096
 
 
+class _Team:
+    """A %Pool and its %Workers, each with scratch. It has threads of its own, or else borrows OpenMP's."""
+
+    def __init__(self, openmp: OpenMp | None) -> None:
+        self.openmp = openmp
+        self._scratches: list[_Scratch] = []
+        self._ready_size = 0
+        # Never freed: workers read it while the interpreter shuts down.
+        calloc = ctypes.PYFUNCTYPE(c_void_p, ctypes.c_size_t, ctypes.c_size_t)(_python_api("PyMem_RawCalloc"))
+        self.address = round_up(calloc(MAX_THREADS + 3, 8 * _RECORD_WORDS), 128)
+        workers = self.address + 2 * 8 * _RECORD_WORDS
+        self._records: Any = (c_void_p * _RECORD_WORDS * MAX_THREADS).from_address(workers)
+        self._header: Any = (c_void_p * _RECORD_WORDS).from_address(self.address)
+        self._header[_WORKERS], self._header[_HELD_LOCK] = workers, NativeLock().address
+        if openmp:
+            self._header[_OPENMP] = [*openmp.entry_points]
+
+    def is_working(self) -> bool:
+        return any(record[_STATE] == _WORKING for record in self._records)
+
+    def disband(self) -> None:
+        """A child has none of the threads, and a product that a signal handler interrupted must not wait for them."""
+        self._header[_OPENMP] = [None] * 3
+        for record in self._records[: len(self._scratches)]:
+            record[_STATE] = _IDLE
+
+    def prepare(self, helpers: int, scratch_bytes: int) -> int:
+        """Gives every worker enough scratch, and adds more. Returns how many of `helpers` there are."""
+        if scratch_bytes > self._ready_size:
+            for number in range(len(self._scratches)):
+                self._scratches[number] = self._equip(number, scratch_bytes)
+            self._ready_size = scratch_bytes
+        while helpers > (number := len(self._scratches)):
+            record, scratch = self._records[number], self._equip(number, self._ready_size)
+            record[_POOL], record[_FIRST_BLOCK] = self.address, number + 1
+            if not (self.openmp or self._start_thread(record)):
+                return number
+            self._scratches.append(scratch)
+        return helpers
+
+    def _equip(self, number: int, scratch_bytes: int) -> _Scratch:
+        scratch = _Scratch(scratch_bytes)
+        self._records[number][_SCRATCH] = scratch.address
+        return scratch
+
+    @staticmethod
+    def _start_thread(record: Any) -> bool:
+        start = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(_python_api("PyThread_start_new_thread"))
+        serve = _library().address("serve")
+        if record[_LOCK] is None:  # Otherwise an interrupted call has started this one.
+            with LIMITS.unpinned():
+                record[_LOCK] = NativeLock().address
+                if start(serve, ctypes.addressof(record)) == _THREAD_FAILED:
+                    record[_LOCK] = None
+        return record[_LOCK] is not None
+
+
 class _Pool:
+    """Callers take turns with our own threads. OpenMP gives each caller a team, so those work side by side."""
+
     def __init__(self) -> None:
         library = _library()
         # They release the GIL themselves, so that ctypes passes on what a signal handler raises.
         self._alone = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
-        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
+        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64, c_int32)
         self._together = prototype(library.address("run_together"))
-        self._serve = library.address("serve")
         self._spare: list[_Scratch] = []
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._survive_fork)
 
     def _survive_fork(self) -> None:
-        """The child has none of the threads, and a product that a signal handler interrupted must not wait for them."""
-        for record in self._records[: len(self._scratches)]:
-            record[_STATE] = _IDLE
+        for team in self._teams:
+            team.disband()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._turn, self._turns, self._is_busy = threading.RLock(), 0, False
-        self._scratches: list[_Scratch] = []
-        self._ready_size = 0
-        # Never freed: workers read it while the interpreter shuts down.
-        calloc = ctypes.PYFUNCTYPE(c_void_p, ctypes.c_size_t, ctypes.c_size_t)(_python_api("PyMem_RawCalloc"))
-        self._header = round_up(calloc(_MAX_WORKERS + 3, 8 * _RECORD_WORDS), 128)
-        workers = self._header + 2 * 8 * _RECORD_WORDS
-        self._records: Any = (c_void_p * _RECORD_WORDS * _MAX_WORKERS).from_address(workers)
-        (c_void_p * 4).from_address(self._header)[1:] = [workers, 0, NativeLock().address]
+        self._own_team = _Team(None)
+        self._teams = [self._own_team]
+        self._spare_teams: list[_Team] = []
 
-    def run(self, job: bytes, scratch_bytes: int, threads: int) -> None:
+    def run(self, job: bytes, scratch_bytes: int, threads: int, allowed: int) -> None:
+        """Uses this many `threads`. `allowed` is the most that any of the caller's products may use."""
         try:
             own = self._spare.pop()
         except IndexError:
             own = _Scratch(scratch_bytes)
         if own.size < scratch_bytes:
             own = _Scratch(scratch_bytes)
-        if threads == 1 or not self._run_together(job, own, scratch_bytes, threads - 1):
+        if threads == 1 or not self._run_together(job, own, scratch_bytes, threads - 1, allowed):
             self._alone(job, own.address)
         self._spare.append(own)
 
-    def _run_together(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+    def _run_together(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int, allowed: int) -> bool:
         """Says whether it could. A signal handler may run at any point of this, and may do anything."""
-        turn = self._turn
+        teams = self._teams
+        if openmp := LIMITS.openmp_for(allowed):
+            could = self._run_on_openmp(openmp, job, own, scratch_bytes, helpers)
+        else:
+            could = self._run_on_own_threads(job, own, scratch_bytes, helpers)
+        if could and teams is not self._teams:
+            raise UnavailableError("device: a signal handler forked this process in mid-product, so it is unfinished")
+        return could
+
+    def _run_on_openmp(self, openmp: OpenMp, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+        if openmp.in_parallel():  # The enclosing region has the cores.
+            return False
+        spare = self._spare_teams
+        try:
+            team = spare.pop()
+        except IndexError:
+            team = None
+        if team is None or team.openmp is not openmp:
+            self._teams.append(team := _Team(openmp))
+        try:
+            helpers, members = team.prepare(helpers, scratch_bytes), openmp.max_threads()
+            if openmp.is_inherited:  # A signal handler has just forked.
+                return False
+            self._together(job, own.address, team.address, helpers, members)
+        finally:
+            spare.append(team)
+        return True
+
+    def _run_on_own_threads(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+        turn, team = self._turn, self._own_team
         try:
             # If it is busy, this is a signal handler, and the workers are on the product that it interrupted.
             if not (turn.acquire(False) or self._await_turn()) or self._is_busy:
@@ -122,10 +216,8 @@ class _Pool:
             try:
                 self._is_busy = True
                 self._turns += 1
-                if helpers > len(self._scratches) or scratch_bytes > self._ready_size:
-                    helpers = self._prepare(helpers, scratch_bytes)
-                if helpers:
-                    self._together(job, own.address, self._header, helpers)
+                if helpers := team.prepare(helpers, scratch_bytes):
+                    self._together(job, own.address, team.address, helpers, 0)
             finally:
                 self._is_busy = False
         finally:
@@ -133,8 +225,6 @@ class _Pool:
                 turn.release()
             except RuntimeError:  # It was never had.
                 pass
-        if turn is not self._turn:
-            raise UnavailableError("device: a signal handler forked this process in mid-product, so it is unfinished")
         return helpers > 0
 
     def _await_turn(self) -> bool:
@@ -143,30 +233,8 @@ class _Pool:
             turns = self._turns
             if self._turn.acquire(timeout=_STANDSTILL_SECONDS):
                 return True
-            if turns == self._turns and all(record[_STATE] != _WORKING for record in self._records):
+            if turns == self._turns and not self._own_team.is_working():
                 return False
-
-    def _prepare(self, helpers: int, scratch_bytes: int) -> int:
-        """Gives every worker enough scratch, and starts more. Returns how many of `helpers` there are."""
-        if scratch_bytes > self._ready_size:
-            for number in range(len(self._scratches)):
-                self._scratches[number] = self._equip(number, scratch_bytes)
-            self._ready_size = scratch_bytes
-        start = ctypes.PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(_python_api("PyThread_start_new_thread"))
-        for number in range(len(self._scratches), helpers):
-            record, scratch = self._records[number], self._equip(number, self._ready_size)
-            if record[_LOCK] is None:  # Otherwise an interrupted call has started this one.
-                record[_POOL], record[_FIRST_BLOCK], record[_LOCK] = self._header, number + 1, NativeLock().address
-                if start(self._serve, ctypes.addressof(record)) == _THREAD_FAILED:
-                    record[_LOCK] = None
-                    return number
-            self._scratches.append(scratch)
-        return helpers
-
-    def _equip(self, number: int, scratch_bytes: int) -> _Scratch:
-        scratch = _Scratch(scratch_bytes)
-        self._records[number][_SCRATCH] = scratch.address
-        return scratch
 
 
 pool = cache(_Pool)
