@@ -9,6 +9,8 @@ from tilewright.planner import choose
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules import Simt
 from tilewright.schedules.cpu.packed import Packed
+from tilewright.schedules.cpu.tiny import Tiny
+from tilewright.schedules.cpu.vecdot import Vecdot
 from tilewright.schedules.split_k import SplitK
 
 UNEVEN_SIMT = Simt(tile_m=12, tile_n=40, tile_k=8, thread_m=3, thread_n=4, buffering="double", unroll=2)
@@ -25,8 +27,9 @@ def families(a, b, device):
     names = sorted({schedule.innermost.family for schedule in ranking(a, b, device)})
     if device is tiny_hopper():
         names = [name for name in names if name in ("hopper", "mma")] or [None]
-    if names == ["map"]:  # With an empty K the planner takes none of them, but any can be asked for.
-        names = [None, *(family.family for family in choose.families(get_device(device).target))]
+    if "map" in names:  # With an empty K the planner takes none of them, but the general ones can be asked for.
+        general = (family for family in choose.families(get_device(device).target) if family not in (Tiny, Vecdot))
+        names = [None, *(family.family for family in general)]
     for name in names:
         print(name)  # So that a failure shows which it was.
         yield name

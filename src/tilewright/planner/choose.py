@@ -13,6 +13,8 @@ from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.quantised import Staged, Streaming
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
+from tilewright.schedules.cpu.tiny import Tiny
+from tilewright.schedules.cpu.vecdot import Vecdot
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.map_reduce import GPU_LAUNCH_SECONDS, Map
@@ -35,7 +37,7 @@ _UNPACKED_CANDIDATES = 4
 
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
-        return Packed, CpuSkinny
+        return Packed, Tiny, Vecdot, CpuSkinny
     portable = (Simt, GpuSkinny, Direct)
     return {"cuda": (Hopper, Mma, *portable), "webgpu": portable}.get(target.api, (Mma, *portable))
 
@@ -134,6 +136,7 @@ def _configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> 
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
     if problem.k == 0 and (wanted is None or chosen in ([Hopper], [Mma])):  # There is nothing to multiply.
         chosen = [Map if Map().why_invalid(problem, target) is None else present[-1]]
+        chosen += [Tiny] if Tiny in present else []  # It stores short rows without masks.
     return _members(chosen, problem, target, tuning)
 
 

@@ -31,6 +31,8 @@ _MOST_BLOCKS_A_THREAD = 16
 """With more, a CPU's threads spend their time claiming blocks."""
 _LOADS_IN_FLIGHT = 8
 """A thread starts so many before it adds the first. Few results leave nothing else to hide their latency."""
+_ROW_CYCLES = 40
+"""On a CPU, mostly for the masked end."""
 _ROUND_TRIP_SECONDS = 0.3e-6
 GPU_LAUNCH_SECONDS = 1.2e-6
 
@@ -69,7 +71,7 @@ def _cpu_cycles(problem: Problem, splits: int) -> float:
 
 def map_reduce_seconds(problem: Problem, splits: int, target: Target) -> float:
     if isinstance(target, CpuTarget):
-        cycles = _cpu_cycles(problem, splits) + problem.batches * problem.m * cpu.TASK_CYCLES
+        cycles = _cpu_cycles(problem, splits) + problem.batches * problem.m * _ROW_CYCLES
         return (cpu.launch_cycles(target.threads) + cycles / cpu.useful_threads(cycles, target)) / cpu.CYCLES_PER_SECOND
     # Besides being read, partial sums push A and B out of L2, and some are written back.
     moved_bytes = 1.5 * partial_bytes(problem, splits) if splits else problem.distinct_bytes

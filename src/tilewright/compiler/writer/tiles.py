@@ -159,3 +159,16 @@ def transpose(w: KernelWriter, rows: list[Value]) -> list[Value]:
             rows[top + block] = w.let("mixed", pair[[lane + block for lane in low]])
         block *= 2
     return rows
+
+
+def fold(w: KernelWriter, vectors: list[Value]) -> Value:
+    """The sum of each vector's lanes, side by side. Pairs of vectors share each addition."""
+    count, partials = len(vectors), vectors[0].lanes
+    while partials > 1:
+        partials //= 2
+        pairs = [join(vectors[first : first + 2]) for first in range(0, len(vectors), 2)]
+        vectors = []
+        for pair in pairs:
+            low = [lane for lane in range(pair.lanes) if not lane & partials]
+            vectors.append(w.let("folded", pair[low] + pair[[lane + partials for lane in low]]))
+    return join(vectors)[:count]

@@ -63,6 +63,11 @@ def store_cycles(problem: Problem) -> float:
     return sum(each.dtype.size for each in problem.outputs) * MEMORY_CYCLES_PER_BYTE
 
 
+def stream_cycles(problem: Problem) -> float:
+    """To pass once over every array."""
+    return problem.distinct_bytes * MEMORY_CYCLES_PER_BYTE
+
+
 def overlapped(multiply: float, fetch: float) -> float:
     """The cycles for both at once. Neither hides the other entirely."""
     return max(multiply, fetch) + min(multiply, fetch) / 2

@@ -11,8 +11,8 @@ from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Value, join, maximum, minimum, select
+from tilewright.compiler.writer.tiles import View, fold
+from tilewright.compiler.writer.values import Value, maximum, minimum, select
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
@@ -144,7 +144,7 @@ class _SkinnyWriter:
                             arithmetic.add_product(w, total, x, y)
             # Any that are past the edge land in the padding.
             for row, row_totals in enumerate(totals):
-                folded = _fold(w, row_totals)
+                folded = fold(w, row_totals)
                 accumulators.write(top + row, column, accumulators.read(top + row, column, streams) + folded)
 
     def _add_rows(self, b: Words, accumulators: View, depth: Value) -> None:
@@ -184,16 +184,3 @@ class _SkinnyWriter:
     def _whole_depth(self, b: Words, depth: Value, step: int) -> Value:
         """How much of `depth` can be read in whole steps, unchecked."""
         return self.w.let("whole_depth", b.whole_words(ROWS, depth) // step * step)
-
-
-def _fold(w: KernelWriter, vectors: list[Value]) -> Value:
-    """The sum of each vector's lanes, side by side. Pairs of vectors share each addition."""
-    count, partials = len(vectors), vectors[0].lanes
-    while partials > 1:
-        partials //= 2
-        pairs = [join(vectors[first : first + 2]) for first in range(0, len(vectors), 2)]
-        vectors = []
-        for pair in pairs:
-            low = [lane for lane in range(pair.lanes) if not lane & partials]
-            vectors.append(w.let("folded", pair[low] + pair[[lane + partials for lane in low]]))
-    return join(vectors)[:count]

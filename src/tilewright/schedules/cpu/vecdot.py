@@ -1,0 +1,137 @@
+"""Dot products: one, a stack of them, or one for each row of a matrix. Both operands are read in place.
+
+Lanes run along K. Several dots are taken side by side, and folded into one vector with a lane for each.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from operator import add
+from typing import ClassVar, Self
+
+from tilewright.compiler.ir.nodes import Kernel
+from tilewright.compiler.ir.types import I64
+from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
+from tilewright.compiler.layout import COLUMNS, ROWS, Layout
+from tilewright.compiler.program import ProgramBuilder
+from tilewright.compiler.sizes import ceil_div, most
+from tilewright.compiler.target import CpuTarget
+from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.compiler.writer.tiles import Tile, fold
+from tilewright.compiler.writer.values import Value, constant, minimum
+from tilewright.gemm.operand import Operand, Role
+from tilewright.gemm.problem import Problem, Signature, accumulator_type
+from tilewright.schedules.base import KERNELS_KEPT, Schedule
+from tilewright.schedules.cpu import costs
+from tilewright.schedules.cpu.costs import Tasks
+from tilewright.schedules.cpu.lines import in_groups, launch_lines, own_lines, share_lines
+from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.input import Input
+from tilewright.schedules.output import Output
+
+_DOTS = (1, 4)
+_ACCUMULATORS = 4
+"""For each product. Two loads feed each multiply-add, so these hide its latency."""
+_CHUNK_DEPTH = 16384
+"""So much of K is summed apart. Added straight to a large total, products would lose their low bits."""
+_GROUP_CYCLES, _MATRIX_CYCLES = 30, 15
+
+
+@dataclass(frozen=True)
+class Vecdot(Schedule[CpuTarget]):
+    family: ClassVar[str] = "vecdot"
+
+    dots: int
+    """How many are taken side by side."""
+
+    @classmethod
+    def configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        is_strided = not all(each.is_k_major for each in problem.a + problem.b)
+        return map(cls, _DOTS[:1] if is_strided else _DOTS)
+
+    def split_counts(self, problem: Problem, target: CpuTarget, tuning: bool) -> Iterable[int]:
+        return costs.split_counts(problem, target) if self.dots == 1 else ()
+
+    def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
+        if self.dots not in _DOTS:
+            return f"dots must be one of {_DOTS}"
+        if min(problem.m, problem.n) > 1:
+            return "it needs M or N to be 1"
+        return costs.why_too_many(self._tasks(problem, target))
+
+    def cost(self, problem: Problem, target: CpuTarget) -> float:
+        return self._tasks(problem, target).cycles / costs.CYCLES_PER_SECOND
+
+    def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
+        tasks, (problem, a_pitches) = self._tasks(problem.largest, target), _as_one_row(problem)
+        kernel = _kernel(self.dots, any(a_pitches.values()), problem.unaligned_signature, target)
+        launch_lines(builder, kernel, problem, problem.batches * problem.n, self.dots, tasks, **a_pitches)
+
+    def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
+        memory, lanes = costs.stream_cycles(problem), target.vector_bytes // accumulator_type(problem.acc).size
+        vector = sum(
+            (0.5 if each.is_k_major else lanes) + (each.dtype is not accumulator_type(problem.acc))
+            for each in problem.a + problem.b
+        )
+        problem, _ = _as_one_row(problem)
+        group = _GROUP_CYCLES + problem.epilogue.work + self.dots * (1 + ceil_div(problem.k, lanes) * vector)
+        arithmetic = problem.batches * (_MATRIX_CYCLES + ceil_div(problem.n, self.dots) * group)
+        return share_lines(problem.batches * problem.n, self.dots, costs.overlapped(arithmetic, memory), target)
+
+
+def _as_one_row(problem: Problem) -> tuple[Problem, dict[str, int]]:
+    """With the dots along N, and how far each A moves from one to the next. Those of a stack have an A each."""
+    problem = problem.transposed if most(problem.m) > 1 else problem
+    if most(problem.n) > 1 or not problem.batch:
+        return problem, {}
+
+    def unstacked(operand: Operand) -> Operand:
+        *outer, pitch = operand.batch_strides
+        if operand.role is not Role.A:
+            rows, row_stride = operand.shape[ROWS], operand.strides[ROWS] if operand.role is Role.B else 0
+            operand = operand._replace(shape=(rows, problem.batch[-1]), strides=(row_stride, pitch))
+        return operand._replace(batch_strides=tuple(outer))
+
+    pitches = {f"{a.name}_pitch": a.batch_strides[-1] for a in problem.a}
+    return replace(problem.map(unstacked), batch=problem.batch[:-1]), pitches
+
+
+@lru_cache(KERNELS_KEPT)
+def _kernel(dots: int, a_moves: bool, signature: Signature, target: CpuTarget) -> Kernel:
+    w = KernelWriter(target)
+    gemm = Gemm(w, signature, I64)
+    lanes = target.vector_bytes // gemm.acc.size
+    pitches = [w.scalar(f"{a.name}_pitch", I64) if a_moves else 0 for a in signature.a]
+    with own_lines(gemm, gemm.n) as (batch, first, end):
+        # Each dot is of a row of an x with that row of a y.
+        xs = [gemm.input(a, batch).inside(ROWS) for a in signature.a]
+        xs = [replace(x, strides=(pitch, x.strides[COLUMNS])) for x, pitch in zip(xs, pitches, strict=True)]
+        ys = [b.transposed.inside(ROWS) for b in gemm.bs(batch)]
+        output = Output.open(gemm, batch).inside(ROWS, COLUMNS)
+        for column, count in in_groups(w, first, end, dots):
+            totals = [_dots(gemm, x.at(column, 0), y.at(column, 0), count, lanes) for x in xs for y in ys]
+            output.at(0, column).finish([Tile(Layout((), (), count), (total,)) for total in totals])
+    method = f"Each block takes lines_each dot products, {dots} at a time."
+    return w.finish(gemm.name("vecdot", str(dots)), gemm.summary(method))
+
+
+def _dots(gemm: Gemm, x: Input, y: Input, count: int, lanes: int) -> Value:
+    """Of the first `count` rows of `x` with those of `y`, a lane for each."""
+    w = gemm.w
+    unroll = _ACCUMULATORS // count if x.is_contiguous(COLUMNS) and y.is_contiguous(COLUMNS) else 1
+    total = w.variable("total", constant(0, gemm.acc, count))
+    with w.loop("chunk", 0, gemm.k, _CHUNK_DEPTH) as chunk:
+        with w.when(chunk > 0):
+            w.call(RETURN_IF_INTERRUPTED)
+        end = w.let("chunk_end", minimum(chunk + _CHUNK_DEPTH, gemm.k))
+        whole = w.let("whole_depth", end & -(unroll * lanes))
+        parts = [[w.variable("acc", constant(0, gemm.acc, lanes)) for _ in range(unroll)] for _ in range(count)]
+        for first, last, vectors, unchecked in ((chunk, whole, unroll, (COLUMNS,)), (whole, end, 1, ())):
+            with w.loop("p", first, last, vectors * lanes) as p:
+                left, right = (each.inside(*unchecked).at(0, p) for each in (x, y))
+                for row, accumulators in enumerate(parts):
+                    for place, acc in enumerate(accumulators[:vectors]):
+                        raw_x, raw_y = (w.let("raw", each.read(row, place * lanes, lanes)) for each in (left, right))
+                        w.assign(acc, w.multiply_add(x.decode(raw_x), y.decode(raw_y), acc))
+        w.assign(total, total + fold(w, [w.let("dot", reduce(add, accumulators)) for accumulators in parts]))
+    return total

@@ -1,0 +1,99 @@
+"""The CPU's families for tiny matrices and for dot products."""
+
+import numpy as np
+import pytest
+from kernels import with_threads
+from support import BF16, F16, F32, F64, I8, I32, assert_equal, check_product, integers, launches, normal, product
+
+import tilewright as tw
+from tilewright.schedules.cpu.tiny import Tiny
+from tilewright.schedules.cpu.vecdot import Vecdot
+from tilewright.schedules.split_k import SplitK
+
+MIXED_LAYOUTS = [("rows", "rows", "rows"), ("columns", "stepped", "padded"), ("reversed", "columns", "columns")]
+
+
+def stacks(batch, m, n, k, dtype=F32):
+    return integers((*batch, m, k), dtype), integers((*batch, k, n), dtype, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "sizes", "kernel"),
+    [
+        ((20_001,), (3, 3, 3), "tiny"),
+        ((), (100_003, 3, 3), "tiny"),
+        ((), (3, 100_003, 2), "tiny"),
+        ((), (50_001, 3, 0), "tiny"),
+        ((70_001,), (1, 1, 3), "vecdot"),
+        ((301,), (1, 1, 1003), "vecdot"),
+        ((), (1, 1, 300_007), "vecdot"),
+    ],
+    ids=str,
+)
+def test_long_products_of_small_sizes_are_shared_among_the_threads(batch, sizes, kernel):
+    a, b = stacks(batch, *sizes)
+    plan = tw.plan(a, b, device=with_threads(3))
+    assert launches(plan)[0].startswith(kernel) and "on 3 threads" in plan.explain()
+    assert_equal(plan(a, b), product(a, b))
+
+
+def test_small_products_compile_no_kernel_for_their_sizes():
+    assert not any("tiny" in launches(tw.plan(*stacks((), size, size, size)))[0] for size in (2, 3, 8, 16))
+
+
+@pytest.mark.parametrize("layouts", MIXED_LAYOUTS, ids="-".join)
+@pytest.mark.parametrize(("schedule", "sizes"), [(Tiny(), (7, 3, 5)), (Tiny(True), (5, 11, 2))], ids=str)
+def test_tiny_takes_any_strides(schedule, sizes, layouts):
+    check_product(*stacks((9,), *sizes), "cpu", layouts, schedule=schedule)
+
+
+@pytest.mark.parametrize("layouts", [("padded", "padded columns", "rows"), *MIXED_LAYOUTS[1:]], ids="-".join)
+@pytest.mark.parametrize("schedule", [Vecdot(1), Vecdot(4)], ids=str)
+def test_vecdot_on_both_sides_of_every_edge(schedule, layouts):
+    for k in (2, 7, 8, 9, 31, 32, 33, 16384, 16385):
+        check_product(*stacks((7,), 1, 1, k), "cpu", layouts, schedule=schedule)
+
+
+@pytest.mark.parametrize("dtype", [F64, F16, BF16, I8], ids=str)
+@pytest.mark.parametrize(("schedule", "sizes"), [("tiny", (2, 13, 9)), ("vecdot", (6, 1, 21))], ids=str)
+def test_other_types(schedule, sizes, dtype):
+    check_product(*stacks((3,), *sizes, dtype), "cpu", dtype=I32 if dtype == I8 else None, schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "m", "n"), [(Tiny(), 5, 3), (Tiny(True), 5, 3), (Vecdot(4), 1, 1), (Vecdot(4), 6, 1)], ids=str
+)
+def test_a_gated_product_with_broadcast_batches_and_a_bias(schedule, m, n):
+    a, gate, up = integers((3, 1, m, 4)), integers((3, 7, 4, n), seed=1), integers((3, 7, 4, n), seed=2)
+    c = integers((7, 1, n), seed=3)
+    result = tw.gated_matmul(a, gate, up, tw.relu, c=c, schedule=schedule)
+    assert_equal(result, np.maximum(product(a, gate), 0) * product(a, up) + c)
+
+
+def test_tiny_updates_in_place_and_for_any_m():
+    b = integers((3, 3), seed=1)
+    for m in (2, 3, 29, 30, 31):
+        a, c = integers((m, 3)), integers((m, 3), seed=2)
+        expected = product(a, b) + c
+        assert_equal(tw.matmul(a, b, c=c, out=c, schedule="tiny"), expected)
+
+
+@pytest.mark.parametrize("schedule", [Vecdot(4), SplitK(Vecdot(1), 5)], ids=str)
+def test_a_dots_bits_do_not_depend_on_the_number_of_threads(schedule):
+    a, b = normal((1003, 1, 200)), normal((1003, 200, 1))
+    assert len({tw.matmul(a, b, device=with_threads(count), schedule=schedule).tobytes() for count in (1, 3, 16)}) == 1
+
+
+def test_one_dot_counts_past_2_to_the_24():
+    ones = np.broadcast_to(np.float32(1), 2**28)
+    assert tw.matmul(ones, ones, schedule=Vecdot(1)) == 2**28
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [("tiny", "K, and M or N, to be at most 16"), ("vecdot", "M or N to be 1"), (Vecdot(3), "dots must be one of")],
+    ids=str,
+)
+def test_a_product_of_another_shape_is_refused(schedule, reason):
+    with pytest.raises(ValueError, match=reason):
+        tw.matmul(*stacks((), 17, 18, 4), schedule=schedule)
