@@ -12,6 +12,8 @@ from tilewright.runtimes.machine import require_host_memory
 
 _SMALL_BYTES = 1 << 16
 """For less, a wrapper would be a noticeable part of a call."""
+_HOST_ALIGNMENT = 64
+"""NumPy promises only 16 bytes, and a vector that straddles two cache lines takes two loads."""
 
 
 def result_allocators(
@@ -25,13 +27,15 @@ def result_allocators(
 
 def workspace_allocator(kind: Kind, size: int, place: Device | None) -> Callable[[int], tuple[Any, int]]:
     """It takes the call's stream."""
-    allocate = _guarded(kind.allocator((size,), U8, place), size, place, "the workspace")
+    slack = 0 if place else _HOST_ALIGNMENT - 1
+    allocate = _guarded(kind.allocator((size + slack,), U8, place), size, place, "the workspace")
 
     def on_stream(stream: int) -> tuple[Any, int]:
         if stream and place and (capture := place.capture_on(stream)) and not kind.keeps_memory_for(capture, place):
             address, owner = place.allocate(size, stream)  # This lives as long as the graph.
             return owner, address
-        return allocate()
+        owner, address = allocate()
+        return owner, (address + slack) & ~slack
 
     return on_stream
 

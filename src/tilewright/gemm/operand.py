@@ -11,7 +11,8 @@ from tilewright.compiler.layout import COLUMNS, ROWS, dense_strides, span
 from tilewright.compiler.program import LaunchArgument, Slot
 from tilewright.compiler.sizes import ceil_div, divisor, most, round_up
 from tilewright.gemm.formats import FORMATS, Format
-from tilewright.gemm.quantised.format import PANEL_ROWS, Quantisation
+from tilewright.gemm.panels import PANEL_ROWS, depth_grain, panel_length
+from tilewright.gemm.quantised.format import Quantisation
 
 Axis: TypeAlias = Literal["m", "n", "k"] | int
 """A number is a batch axis."""
@@ -48,6 +49,7 @@ class OperandType(NamedTuple):
     vector: int
     """Runs of this many elements along the contiguous axis are aligned, and wholly inside or outside."""
     quantisation: Quantisation | None = None
+    in_panels: bool = False
 
     @property
     def format(self) -> Format:
@@ -55,7 +57,7 @@ class OperandType(NamedTuple):
 
     @property
     def type_name(self) -> str:
-        return (self.quantisation or self.dtype).name
+        return (self.quantisation or self.dtype).name + ("_panels" if self.in_panels else "")
 
     @property
     def contiguous_axis(self) -> int | None:
@@ -82,6 +84,13 @@ class Operand(NamedTuple):
     """Whether it is a copy whose lines go on in zeros up to their pitch, and whose base states its reach."""
     quantisation: Quantisation | None = None
     """If it has one, its type is f32. Its stride is 1 along the groups, and a panel's words along the other axis."""
+    in_panels: bool = False
+    """Whether it is dense, and packed for a CPU. Its stride is 1 down a panel, and a panel's elements across them."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Either way, its memory is panels and no strided matrix."""
+        return self.in_panels or self.quantisation is not None
 
     @property
     def transposed(self) -> Operand:
@@ -109,27 +118,32 @@ class Operand(NamedTuple):
 
     def offset(self, own_axis: int, start: int) -> int:
         """In elements, of the row or column `start`, which is a multiple of the grain."""
-        if self.quantisation is None:
+        if not self.is_packed:
             return start * self.strides[own_axis]
-        if own_axis == self.contiguous_axis:
-            return start // self.quantisation.block_depth * self.quantisation.block_lines * PANEL_ROWS
-        return start // PANEL_ROWS * self.strides[own_axis]
+        if own_axis != self.contiguous_axis:
+            return start // PANEL_ROWS * self.strides[own_axis]
+        if self.quantisation is None:
+            return start * PANEL_ROWS
+        return start // self.quantisation.block_depth * self.quantisation.block_lines * PANEL_ROWS
 
     def grain(self, axis: Axis) -> int:
         """A part must start on a multiple of this."""
-        if self.quantisation is None or axis not in self.role.axes:
+        if not self.is_packed or axis not in self.role.axes:
             return 1
         if (own := self.role.axes.index(axis)) != self.contiguous_axis:
             return PANEL_ROWS
+        if self.quantisation is None:
+            return depth_grain(self.dtype)
         return max(1, self.shape[own]) if self.quantisation.permutation else self.quantisation.block_depth
 
     def axes(self, batch: tuple[int, ...]) -> dict[Axis, tuple[int, int]]:
-        """The extent and the stride of its memory along each axis. A quantised one has panels, each a run of words."""
+        """The extent and the stride of its memory along each axis. A packed one has panels, each a run of memory."""
         shape: tuple[int, ...] = self.shape
-        if self.quantisation:
+        if self.is_packed:
             k, n = self.shape if self.contiguous_axis == ROWS else self.shape[::-1]
-            words, panels = self.quantisation.panel_lines(k) * PANEL_ROWS, ceil_div(n, PANEL_ROWS)
-            shape = (words, panels) if self.contiguous_axis == ROWS else (panels, words)
+            length = self.quantisation.panel_lines(k) * PANEL_ROWS if self.quantisation else panel_length(self.dtype, k)
+            panels = ceil_div(n, PANEL_ROWS)
+            shape = (length, panels) if self.contiguous_axis == ROWS else (panels, length)
         names = (*range(len(batch)), *self.role.axes)
         return dict(zip(names, zip(batch + shape, self.batch_strides + self.strides, strict=True), strict=True))
 
@@ -156,7 +170,7 @@ class Operand(NamedTuple):
 
     def without_idle_strides(self) -> Operand:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular type."""
-        if self.quantisation:
+        if self.is_packed:
             return self
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
         if columns <= 1:
@@ -190,7 +204,8 @@ class Operand(NamedTuple):
         vector, axis = VECTOR_BYTES // self.dtype.size, self.contiguous_axis
         if axis is None or not self.has_aligned_lines or (divisor(self.shape[axis]) % vector and not self.quantisation):
             vector = 1
-        return OperandType(self.name, self.role, self.dtype, (row_step, column_step), vector, self.quantisation)
+        steps = row_step, column_step
+        return OperandType(self.name, self.role, self.dtype, steps, vector, self.quantisation, self.in_panels)
 
     @property
     def is_k_major(self) -> bool:

@@ -68,6 +68,15 @@ class _Product(Generic[_Array]):
         first, *others = {each.quantisation if each.is_k_major else None for each in self.b}
         return None if others else first
 
+    @cached_property
+    def has_panels(self) -> bool:
+        return any(each.in_panels for each in self.arrays)
+
+    @cached_property
+    def in_panels(self) -> bool:
+        """Whether the Bs are dense panels of one type, which run along K. Only those can be read in a main loop."""
+        return all(each.in_panels and each.is_k_major and each.dtype is self.b[0].dtype for each in self.b)
+
     def formulas(self) -> list[str]:
         """What each output is, for people."""
         products = [f"({a.name} @ {b.name})" for a in self.a for b in self.b]
@@ -174,9 +183,11 @@ class Problem(_Product[Operand]):
 
     @property
     def oriented(self) -> Problem:
-        """Swapped, if that makes B the quantised one; or else the result row-major, which every family stores best."""
+        """Swapped, if that makes B the packed one; or else the result row-major, which every family stores best."""
         if self.is_quantised:
             swaps = not any(each.quantisation for each in self.b)
+        elif self.in_panels or (self.a[0].in_panels and self.a[0].is_k_major):
+            swaps = not self.in_panels
         else:
             swaps = self.outputs[0].contiguous_axis == ROWS
         return self.transposed if swaps and self.products == 1 else self

@@ -77,7 +77,9 @@ def choose(
     for schedule in (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning):
         if schedule in skipped:
             continue
-        if (reason := schedule.why_invalid(problem, target)) is None:
+        if problem.in_panels and not schedule.innermost.reads_panels:
+            refusals.setdefault(schedule.family, "it does not read the panels of tw.pack")
+        elif (reason := schedule.why_invalid(problem, target)) is None:
             costs[schedule] = schedule.cost(problem, target)
         else:
             refusals.setdefault(schedule.family, reason)

@@ -57,7 +57,7 @@ class Programs:
 
     def _build(self, m: int) -> Program:
         problem, target = self.problem.with_rows(m), self.target
-        if isinstance(target, CpuTarget) and not problem.is_quantised:
+        if isinstance(target, CpuTarget) and not (problem.is_quantised or problem.has_panels):
             return self.schedule.program(problem, target)
         builder = ProgramBuilder(problem.slots)
         if isinstance(target, CpuTarget):

@@ -24,6 +24,8 @@ class Schedule(ABC, Generic[_Target]):
     """One way to run a product. Subclasses are frozen dataclasses whose fields are the tunable choices."""
 
     family: ClassVar[str]
+    reads_panels: ClassVar[bool] = False
+    """Whether it takes Bs that are packed for a CPU."""
 
     def __post_init__(self) -> None:
         """Equal schedules share their place in every cache, so 32.0 and NumPy's 32 must behave as 32 does."""

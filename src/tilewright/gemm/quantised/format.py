@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from tilewright.compiler.ir.types import BF16, E4M3, F16, F32, I8, U8, DType
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.writer.values import Index
+from tilewright.gemm.panels import PANEL_ROWS as PANEL_ROWS
 
-PANEL_ROWS = 32
 CHUNK = 32
 """The codes of this many weights in a row fill whole words: one for each bit of a code."""
 HALF = CHUNK // 2

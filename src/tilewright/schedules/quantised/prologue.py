@@ -17,6 +17,7 @@ from tilewright.gemm.operand import Operand, OperandType, Role, stack_strides
 from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.gemm.quantised.format import CHUNK
 from tilewright.schedules.base import KERNELS_KEPT
+from tilewright.schedules.cpu.prepack import without_stray_panels
 from tilewright.schedules.gemm import begin_with_pdl, operand_view
 from tilewright.schedules.quantised.unpack import order_slot, unpacked
 from tilewright.schedules.tile_scheduler import batch_indices
@@ -27,6 +28,8 @@ _ELEMENTS_WORTH_A_THREAD = 1 << 14
 
 def after_prologue(problem: Problem, target: Target, builder: ProgramBuilder | None = None) -> Problem:
     """With no builder, nothing is launched, and it is only for estimates."""
+    if problem.has_panels and isinstance(target, CpuTarget):
+        problem = without_stray_panels(problem, target, builder)
     if not problem.is_quantised:
         return problem
     if not problem.k:
