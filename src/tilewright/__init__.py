@@ -4,6 +4,7 @@ from tilewright import schedules
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.functions import gated_matmul, matmul, to_device
+from tilewright.api.pack import pack
 from tilewright.api.plans import Plan, plan
 from tilewright.api.quantize import quantize
 from tilewright.api.user_kernels.writer import KernelWriter
@@ -60,6 +61,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "pack",
     "plan",
     "quantize",
     "reference",

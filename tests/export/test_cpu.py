@@ -77,8 +77,9 @@ def test_two_exports_in_one_c_program(tmp_path):
         lambda: (*operand_pair(9, 17, 0), {"c": normal((9, 17)), "beta": -np.inf}),
         lambda: (normal((5, 300)), random_packed("int4", (70, 300)).T, {"precision": "int8"}),
         lambda: (random_packed("Q4_K", (2, 40, 256)), normal((256, 3), BF16), {}),
+        lambda: (normal((5, 70), BF16), tw.pack(normal((2, 45, 70), BF16)).T, {}),
     ],
-    ids=["i8", "batched f64", "gated", "empty K", "int4", "a stack of Q4_K on the left"],
+    ids=["i8", "batched f64", "gated", "empty K", "int4", "a stack of Q4_K on the left", "tw.pack"],
 )
 def test_it_gives_the_plans_bits(product, tmp_path):
     a, b, same = product()

@@ -12,7 +12,8 @@ import numpy as np
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.kinds import Kind
 from tilewright.api.arrays.lookup import ARRAY, KINDS, NUMPY, leading, probe_with_packed, view_of
-from tilewright.api.arrays.packed import Packed, PackedView
+from tilewright.api.arrays.packed import Packed
+from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.cache import PLANS, Key, PlanCache
 from tilewright.api.labels import require_same_labels

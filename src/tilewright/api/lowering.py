@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.api.arrays.packed import PackedView
+from tilewright.api.arrays.packed_views import DenseView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.rules import Resolved
 from tilewright.compiler.layout import COLUMNS, ROWS
@@ -33,7 +33,9 @@ def as_operand(resolved: Resolved, role: Role, view: Strided, name: str = "", al
     rows, columns = (getattr(resolved, str(axis)) for axis in role.axes)
     strides = (row_stride, column_stride)
     operand = Operand(name, role, view.dtype, (rows, columns), strides, tuple(batch_strides), Slot(name), alignment)
-    if not isinstance(view, PackedView):
+    if isinstance(view, DenseView) and view.in_panels:
+        return operand._replace(strides=(view.strides[-2], view.strides[-1]), in_panels=True)
+    if not isinstance(view, QuantisedView):
         return operand
     operand = operand._replace(strides=(view.strides[-2], view.strides[-1]), quantisation=view.quantisation)
     return operand.moved(view.quantisation.permutation_words(view.stored_shape[-1]))
@@ -83,7 +85,7 @@ def _merge_batch_axes(problem: Problem) -> Problem:
 
 def _fold_batch_into_rows(problem: Problem) -> Problem:
     """A stack of matrices times one matrix is one tall product, if the stack's rows are evenly spaced."""
-    if not (problem.batch and problem.m) or problem.a[0].quantisation or any(b.batch_strides[-1] for b in problem.b):
+    if not (problem.batch and problem.m) or problem.a[0].is_packed or any(b.batch_strides[-1] for b in problem.b):
         return problem
     m, stacked = problem.m, [each for each in problem.arrays if each.role is not Role.B]
     if m > 1 and any(each.batch_strides[-1] != m * each.strides[ROWS] for each in stacked):

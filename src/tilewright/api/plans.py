@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed import Packed
+from tilewright.api.arrays.packed_views import DenseView, QuantisedView
 from tilewright.api.cache import PlanCache
 from tilewright.api.call import Call
 from tilewright.api.request import Request, make_request
@@ -135,16 +136,22 @@ class Plan:
         """
         from tilewright.export.bundle import export
         from tilewright.export.product import Product
-        from tilewright.export.weights import Weights
+        from tilewright.export.weights import DenseWeights, QuantisedWeights, Weights
 
         planner, planned = self._plan.template.planner, self._plan.planned
         if planned is None:
             raise ValueError(f"the result has shape {self._resolved.shape}, so there is no kernel to export")
         chosen = (planner.problem.with_rows(self._plan.m), planned.choice.schedule, planned.program)
-        weights = {}
+        weights: dict[str, Weights] = {}
         for at, packed in self._packed.items() if self._resolved.k else ():
-            view, array = packed._view(), planner.problem.arrays[at]
-            weights[array.name] = Weights(packed.format, view.quantisation, view.stored_shape, view.words.to_host())
+            view, own = packed._view(), planner.problem.arrays[at].name
+            if isinstance(view, QuantisedView):
+                weights[own] = QuantisedWeights(
+                    packed.format, view.stored_shape, view.words.to_host(), view.quantisation
+                )
+            elif isinstance(view, DenseView):
+                view = (view.transposed if view.is_transposed else view).for_device(self._device)
+                weights[own] = DenseWeights(view.dtype.name, view.shape, view.words.to_host(), view.to_host())
         product = Product(*chosen, planner.target, planner.wanted, self._scalar_words, self._operand_names, weights)
         return export(product, Path(folder), name, min_m, force)
 

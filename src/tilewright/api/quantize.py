@@ -4,7 +4,8 @@ from math import prod
 from typing import Any
 
 from tilewright.api.arrays.lookup import view_of
-from tilewright.api.arrays.packed import Packed, PackedView
+from tilewright.api.arrays.packed import Packed
+from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import in_order_with
 from tilewright.compiler.ir.types import F32, F64, U32
@@ -80,4 +81,4 @@ def _round_to_nearest(weight: Strided, format: str, group: tuple[int, int]) -> P
         tables = layout.header_words(quantisation, fields, rows, ceil_div(k, quantisation.block_depth)), scaling(matrix)
         copies = (Strided.from_numpy(each.ravel(), "").copy_to(device, DEFAULT_STREAM) for each in tables)
         run(encode_program(source, batch, quantisation, device.target), *copies, words)
-    return PackedView.of(words, quantisation, weight.shape)
+    return QuantisedView.of(words, quantisation, weight.shape)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.api.arrays.packed import PackedView
+from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.request import Request
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, DType, as_dtype
@@ -60,16 +60,18 @@ def resolve(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided]
     if outs is not None:
         _check_outs(outs, shape, len(formula.results))
 
-    is_quantised = any(isinstance(each, PackedView) for each in multiplied)
+    is_quantised = any(isinstance(each, QuantisedView) for each in multiplied)
     input_types = _beside_packed(multiplied, request) if is_quantised else [each.dtype for each in multiplied]
     operand_types = [each.dtype for _, each in operands]
     promoted = _promote(input_types, request.names)
     acc = _accumulator(input_types, promoted, options.acc_dtype)
-    dtypes = _result_types(request, promoted, acc, operand_types, outs)
+    dtypes = _result_types(request, _usual_result(multiplied, promoted), acc, operand_types, outs)
     epilogue = Epilogue.typed(formula.with_blas_rules(acc, operand_types, k), acc, operand_types, dtypes)
     if options.precision in QUANTISING_PRECISIONS:
         if not is_quantised:
-            raise ValueError(f"precision: {options.precision!r} is for a product with a tw.Packed; see tw.quantize")
+            raise ValueError(
+                f"precision: {options.precision!r} is for a product with a tw.Packed that is quantised; see tw.quantize"
+            )
         precision = options.precision
     else:
         precision = options.precision if {acc, *input_types} == {F32} and not is_quantised else "full"
@@ -155,13 +157,20 @@ def _check_outs(outs: Sequence[Strided], shape: tuple[int, ...], results: int) -
 
 def _beside_packed(multiplied: Sequence[Strided], request: Request) -> list[DType]:
     """The types that decide the result's. Packed weights take that of the other operand."""
-    arrays = {name: x.dtype for name, x in zip(request.names, multiplied, strict=False) if type(x) is not PackedView}
+    arrays = {name: x.dtype for name, x in zip(request.names, multiplied, strict=False) if type(x) is not QuantisedView}
     for name, dtype in arrays.items():
         if dtype not in (F32, F16, BF16):
             raise TypeError(f"{name} is {dtype}, but a tw.Packed multiplies only f32, f16 and bf16; convert it")
     if (wanted := request.options.acc_dtype) is not None and as_dtype(wanted, "acc_dtype") is not F32:
         raise TypeError(f"acc_dtype: products with a tw.Packed are accumulated in f32, but it is {wanted!r}")
     return list(arrays.values()) or [F32]
+
+
+def _usual_result(multiplied: Sequence[Strided], promoted: DType) -> DType:
+    """Floats that meet a tw.Packed keep their type, whatever its own is."""
+    arrays = {each.dtype for each in multiplied if not isinstance(each, PackedView)}
+    has_packed = any(isinstance(each, PackedView) for each in multiplied)
+    return arrays.pop() if has_packed and len(arrays) == 1 and arrays <= {F64, F32, F16, BF16} else promoted
 
 
 def _promote(dtypes: Sequence[DType], names: Sequence[str]) -> DType:

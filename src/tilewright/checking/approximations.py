@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.api.arrays.packed import PackedView
+from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
 from tilewright.compiler.ir.types import E4M3
@@ -20,8 +20,8 @@ Operands: TypeAlias = list[Strided]
 def approximations(call: Call) -> list[Operands]:
     """The exact operands as plain arrays, and then each permitted approximation of them."""
     given = call.request.with_role(call.inputs, Role.A, Role.B)
-    packed = {place: view for place, view in enumerate(given) if isinstance(view, PackedView)}
-    exact = [_host(view.to_host()) if place in packed else view for place, view in enumerate(given)]
+    packed = {place: view for place, view in enumerate(given) if isinstance(view, QuantisedView)}
+    exact = [_host(view.to_host()) if isinstance(view, PackedView) else view for view in given]
     if not packed or not call.resolved.k:
         return [exact]
     found, target, weights_place = [exact], call.device.target, max(packed)
@@ -41,8 +41,8 @@ def approximations(call: Call) -> list[Operands]:
 def offsets(call: Call, exact: Operands) -> Operands | None:
     """The operands, with the weights' offsets in their place. Kernels may sum those apart, so both parts round."""
     given, found = call.request.with_role(call.inputs, Role.A, Role.B), list(exact)
-    for place in range(1, len(given)) if isinstance(given[-1], PackedView) else (0,):
-        if isinstance(view := given[place], PackedView) and view.quantisation.offsets:
+    for place in range(1, len(given)) if isinstance(given[-1], QuantisedView) else (0,):
+        if isinstance(view := given[place], QuantisedView) and view.quantisation.offsets:
             matrix = view.codes()
             values = replace(
                 matrix, fields=matrix.fields | {"scales": np.zeros_like(matrix.fields["scales"])}
@@ -56,7 +56,7 @@ def _host(values: NDArray[Any]) -> Strided:
 
 
 @np.errstate(all="ignore")
-def _quantised(values: NDArray[Any], weights: PackedView, precision: str) -> NDArray[Any]:
+def _quantised(values: NDArray[Any], weights: QuantisedView, precision: str) -> NDArray[Any]:
     """Each group along the last axis is scaled to fill the type, and rounded to nearest."""
     k, group = values.shape[-1], weights.quantisation.activation_group
     is_permuted = weights.quantisation.permutation and weights.stored_shape[-1] == k

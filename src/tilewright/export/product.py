@@ -36,7 +36,7 @@ class Product:
     origins: tuple[str, ...]
     """What the caller knows each of the epilogue's operands as."""
     weights: Mapping[str, Weights]
-    """The quantised operands that the kernels read, by name."""
+    """The packed operands that the kernels read, by name."""
 
     @property
     def api(self) -> str:
@@ -92,7 +92,7 @@ class Product:
             raise ValueError(f"min_m must be from {least} to M, which is {problem.m}, but is {min_m}")
         if min_m < problem.m and problem.batch:
             raise ValueError("min_m: M cannot vary in a batch, because the distance between its matrices would too")
-        if min_m < problem.m and problem.a[0].quantisation:
+        if min_m < problem.m and problem.a[0].name in self.weights:
             raise ValueError("min_m: M cannot vary, because a is a tw.Packed; multiply by it as x @ w.T")
         for each in problem.arrays:
             row_length = each.strides[COLUMNS] * (each.shape[COLUMNS] - 1)

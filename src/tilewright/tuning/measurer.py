@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.arrays.array import Array
-from tilewright.api.arrays.packed import PackedView
+from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
 from tilewright.checking.answer import reference

@@ -64,7 +64,7 @@ def probe_with_packed(kind: Kind, arrays: Sequence[Any]) -> Probe | None:
     earlier_order = None
     for place, array in enumerate(arrays):
         if type(array) is Packed:
-            at, own, order = place * width, array._layout, array._memory.quantisation.permutation
+            at, own, order = place * width, array._layout, array._order
             if order and order == earlier_order:  # Only then can a gate and an up share A's gathered columns.
                 own = (*own[:-1], (own[-1], "in the same order"))
             earlier_order = order

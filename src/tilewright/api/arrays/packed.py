@@ -1,104 +1,48 @@
-"""tw.Packed: a constant matrix of quantised weights, and how a call sees one."""
+"""tw.Packed: a constant matrix, quantised or only laid out for its device."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.arrays.array import Array, capturing_stream
+from tilewright.api.arrays.packed_views import DenseView, PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.compiler.ir.types import F32, U32
-from tilewright.compiler.layout import dense_strides
+from tilewright.gemm.formats import element_type
 from tilewright.gemm.quantised import checkpoints, gguf, layout, plain
 from tilewright.gemm.quantised.codes import Codes, digest
-from tilewright.gemm.quantised.format import E8M0, PANEL_ROWS, Quantisation
+from tilewright.gemm.quantised.format import E8M0, Quantisation
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.machine import require_host_memory
 from tilewright.runtimes.registry import get_device
 
-_PICKLE_VERSION = 1
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PackedView(Strided):
-    """Its type is that of its values. Its stride is 1 along the groups, and a panel's words along the rows."""
-
-    quantisation: Quantisation
-
-    @staticmethod
-    def of(words: Strided, quantisation: Quantisation, shape: tuple[int, ...]) -> PackedView:
-        """`words` is any dense array that holds the layout of a [..., N, K] matrix."""
-        *batch, n, k = shape
-        strides = [stride * quantisation.matrix_words(n, k) for stride in dense_strides(batch)]
-        strides += [quantisation.panel_lines(k) * PANEL_ROWS, 1]
-        memory = (words.place, words.address, tuple(shape), tuple(strides), F32, words.owner, False, words.stream)
-        return PackedView(*memory, quantisation=quantisation)
-
-    @property
-    def encoding(self) -> Hashable:
-        return self.quantisation
-
-    @property
-    def transposed(self) -> PackedView:
-        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
-
-    @property
-    def is_transposed(self) -> bool:
-        return self.strides[-1] != 1
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        return self.transposed.shape if self.is_transposed else self.shape
-
-    @property
-    def words(self) -> Strided:
-        count = layout.word_count(self.quantisation, self.stored_shape)
-        return Strided(self.place, self.address, (count,), (1,), U32, self.owner, False, self.stream)
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return self.words.span
-
-    def in_words(self, words: Strided) -> PackedView:
-        """The same matrix, in other memory."""
-        return replace(self, place=words.place, address=words.address, owner=words.owner, stream=words.stream)
-
-    def codes(self) -> Codes:
-        return layout.unpack(self.quantisation, self.stored_shape, self.words.to_host())
-
-    def to_host(self) -> NDArray[Any]:
-        """Its values."""
-        require_host_memory(F32.size * int(np.prod(self.shape)), "the dequantised matrix")
-        values = self.codes().dequantize()
-        return values.mT if self.is_transposed else values
-
-    def compacted(self) -> Strided:
-        return replace(self, address=0, owner=None)
-
-    def copy_to(self, device: Device, stream: int) -> PackedView:
-        return self.in_words(Strided.from_numpy(self.words.to_host(), "").copy_to(device, stream))
+_PICKLE_VERSION = 2
+"""Version 1 had only quantised weights."""
 
 
 class Packed:
-    """A constant [..., N, K] matrix of quantised weights, on one device. Groups of weights run along K.
+    """A constant [..., N, K] matrix, laid out for one device. If it is quantised, its groups run along K.
 
-    `tw.quantize`, `tw.load_weights` and the `from_` methods make one. Multiply by it as `tw.matmul(x, w.T)`.
+    `tw.pack`, `tw.quantize`, `tw.load_weights` and the `from_` methods make one. Multiply by it as `tw.matmul(x, w.T)`.
     """
 
     __array_ufunc__ = None  # So that `ndarray @ Packed` comes here.
 
     def __init__(self, memory: PackedView, format: str) -> None:
         if not isinstance(memory, PackedView):
-            raise TypeError("tw.Packed is not called; make one with tw.quantize, tw.load_weights or a from_ method")
+            raise TypeError("tw.Packed is not called; make one with tw.quantize, tw.pack or tw.load_weights")
         self._memory, self._format = replace(memory, stream=DEFAULT_STREAM), format
-        encoding = _Interned.of(memory.quantisation.in_any_order, memory.place)
+        quantisation = memory.quantisation if isinstance(memory, QuantisedView) else None
+        self._order = quantisation and quantisation.permutation
+        encoding = _Interned.of(quantisation.in_any_order if quantisation else memory.encoding, memory.place)
         self._layout: tuple[Hashable, ...] = (memory.shape, memory.strides, encoding)
 
     @staticmethod
@@ -146,11 +90,11 @@ class Packed:
         quantisation, shape = matrix.quantisation, matrix.codes.shape
         words = Strided.empty((layout.word_count(quantisation, shape),), U32, get_device("cpu"), DEFAULT_STREAM)
         layout.pack(matrix, words.to_host())
-        packed = Packed(PackedView.of(words, quantisation, shape), format)
+        packed = Packed(QuantisedView.of(words, quantisation, shape), format)
         return packed if device is None else packed._on(get_device(device))
 
     def _on(self, device: Device) -> Packed:
-        if device is self._memory.device:
+        if device is self._memory.device or (device.is_host and self._memory.place is None):
             return self
         return Packed(self._view().copy_to(device, capturing_stream(device)), self._format)
 
@@ -164,7 +108,7 @@ class Packed:
 
     @property
     def format(self) -> str:
-        """Such as "int4" or "Q4_K"."""
+        """Such as "int4" or "Q4_K". From `tw.pack` it is the type's name, such as "bf16"."""
         return self._format
 
     @property
@@ -182,9 +126,14 @@ class Packed:
         """A view with the last two axes swapped."""
         return Packed(self._memory.transposed, self._format)
 
-    def dequantize(self) -> NDArray[np.float32]:
-        """Its values, on the host."""
-        return self._view().to_host()
+    def dequantize(self) -> NDArray[Any]:
+        """Its values, on the host, in f32. Only a type that f32 cannot hold, such as f64 or i32, stays as it is."""
+        view = self._view()
+        if isinstance(view, QuantisedView):
+            return view.to_host()
+        dtype = max(view.dtype, F32, key=lambda each: each.size)
+        require_host_memory(dtype.size * prod(view.shape), "the unpacked matrix")
+        return view.to_host().astype(dtype.numpy)
 
     def __matmul__(self, other: Any) -> Any:
         return Array._matmul(self, other)
@@ -205,7 +154,11 @@ class Packed:
     def __reduce__(self) -> tuple[Callable[..., Packed], tuple[Any, ...]]:
         view = self._view()
         state = {"format": self._format, "shape": view.stored_shape, "is_transposed": view.is_transposed}
-        state |= {"quantisation": view.quantisation.record(), "words": view.words.to_host()}
+        if isinstance(view, QuantisedView):
+            state |= {"quantisation": view.quantisation.record(), "words": view.words.to_host()}
+        else:  # Plain rows of unsigned integers, which any device and any NumPy can take.
+            values = np.ascontiguousarray((view.transposed if view.is_transposed else view).to_host())
+            state |= {"dtype": view.dtype.name, "bits": values.view(f"u{view.dtype.size}")}
         return restore, (_PICKLE_VERSION, state)
 
     def __repr__(self) -> str:
@@ -253,11 +206,23 @@ def restore(version: int, state: dict[str, Any]) -> Packed:
     """Pickles name this function, so it must stay here. They open on the host."""
     if version > _PICKLE_VERSION:
         raise ValueError(f"this tw.Packed was saved in format {version}, by a later release; upgrade Tilewright")
+    view = _quantised_from(state) if "quantisation" in state else _dense_from(state)
+    packed = Packed(view, state["format"])
+    return packed.T if state["is_transposed"] else packed
+
+
+def _quantised_from(state: dict[str, Any]) -> PackedView:
     quantisation, shape, words = Quantisation.from_record(state["quantisation"]), state["shape"], state["words"]
     require_words(quantisation, shape, words)
     memory = Strided.from_numpy(words, "words").copy_to(get_device("cpu"), DEFAULT_STREAM)
-    packed = Packed(PackedView.of(memory, quantisation, shape), state["format"])
-    return packed.T if state["is_transposed"] else packed
+    return QuantisedView.of(memory, quantisation, shape)
+
+
+def _dense_from(state: dict[str, Any]) -> PackedView:
+    bits, dtype = Strided.from_numpy(state["bits"], "bits"), element_type(state["dtype"], "dtype")
+    if (bits.shape, bits.dtype.size) != (state["shape"], dtype.size):
+        raise ValueError(f"a tw.Packed of {state['shape']} {dtype} is damaged: it has {bits.shape} {bits.dtype}")
+    return DenseView.of(replace(bits, dtype=dtype), in_panels=True)
 
 
 def require_words(quantisation: Quantisation, shape: tuple[int, ...], words: NDArray[np.uint32]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.arrays.lookup import KINDS, NUMPY
-from tilewright.api.arrays.packed import PackedView
+from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import choose_device, in_order_with
 from tilewright.api.user_kernels.values import number_of, whole_number

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.arrays.lookup import view_of
-from tilewright.api.arrays.packed import Packed, PackedView
+from tilewright.api.arrays.packed import Packed
+from tilewright.api.arrays.packed_views import QuantisedView
 from tilewright.api.call import Call
 from tilewright.api.functions import gated_matmul, matmul, to_device
 from tilewright.api.request import make_request
@@ -77,7 +78,9 @@ def _argument(case: Case, array: Placed | Quantised, device: Device) -> _Argumen
     codes, values = make_weights(Rng(case.seed, "weights", case.index), array, case.arithmetic.whole, case.sizes.k)
     on_host = Packed._of(codes, array.kind)
     memory = Guarded(on_host._view().words.to_host().view(np.float32), device, (1,))  # As floats, its poison is NaN.
-    on_device = Packed(PackedView.of(view_of(memory.array, array.name), codes.quantisation, on_host.shape), array.kind)
+    on_device = Packed(
+        QuantisedView.of(view_of(memory.array, array.name), codes.quantisation, on_host.shape), array.kind
+    )
     if array.is_transposed:
         on_device, on_host = on_device.T, on_host.T
     return _Argument(memory, on_device, on_host, values)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import ClassVar, Self
 
+from tilewright.compiler.ir.types import DType
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, derive
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule, why_not_sizes
-from tilewright.schedules.cpu import costs
+from tilewright.schedules.cpu import costs, prepack
 from tilewright.schedules.cpu import packed_kernel as kernel
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.costs import Tasks
@@ -30,16 +31,21 @@ _MICROKERNEL_CYCLES = 60
 @dataclass(frozen=True)
 class Packed(Schedule[CpuTarget]):
     family: ClassVar[str] = "packed"
+    reads_panels: ClassVar[bool] = True
 
     rows: int
     vectors: int
     """The microkernel keeps `rows`×`vectors` registers of accumulators."""
     block_k: int
     """The most words of K that are packed at a time."""
+    in_place: bool = False
+    """Whether it reads B in panels where they lie. If B has none, a first launch packs them for all threads."""
 
     @classmethod
     def configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *_ = _microkernels(problem, target)
+        if problem.in_panels:
+            yield cls(*usual, _USUAL_BLOCK_K, in_place=True)
         yield cls(*usual, _USUAL_BLOCK_K)
         yield from (cls(*usual, block_k) for block_k in (128, 64) if block_k < problem.k)
 
@@ -59,21 +65,35 @@ class Packed(Schedule[CpuTarget]):
             return f"block_k must be a multiple of {kernel.DEPTH_GRAIN}, up to {kernel.DEEPEST_BLOCK}"
         if self.rows * self.vectors > 2 * target.vector_registers or self.vectors > 8:
             return "its accumulators are far more than the registers"
+        if self.in_place and (reason := prepack.why_not_on_panels(problem, _panel_type(problem, target))):
+            return reason
         return costs.why_too_many(_tasks(self, problem, target))
 
     def split_counts(self, problem: Problem, target: CpuTarget, tuning: bool) -> Iterable[int]:
         return costs.split_counts(problem, target) if self == next(self.configs(problem, target)) else ()
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
-        return _tasks(self, problem, target).cycles / costs.CYCLES_PER_SECOND
+        def seconds(problem: Problem) -> float:
+            return _tasks(self, problem, target).cycles / costs.CYCLES_PER_SECOND
+
+        if self.in_place:
+            return prepack.cost_on_panels(problem, _panel_type(problem, target), target, seconds)
+        return seconds(problem)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
+        launch = partial(self._launch, builder, target)
+        if self.in_place:
+            prepack.build_on_panels(builder, problem, _panel_type(problem, target), target, launch)
+        else:
+            launch(problem)
+
+    def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
         tasks = _tasks(self, problem.largest, target)
         rows = costs.evenly(problem.m, tasks.rows, kernel.grain(self.rows))
         count = num_tiles(problem, rows, tasks.columns)
         sizes = {"task_rows": rows, "task_columns": tasks.columns, "tasks": count, "tasks_each": tasks.run}
         sizes["block_depth"] = self.depth(problem, target)
-        written = kernel.packed_kernel(self.rows, self.vectors, problem.unaligned_signature, target)
+        written = kernel.packed_kernel(self.rows, self.vectors, self.in_place, problem.unaligned_signature, target)
         blocks = ceil_div(count, tasks.run)
         builder.launch(written, blocks, problem.arguments() | sizes, workers=derive(min, tasks.threads, blocks))
 
@@ -81,6 +101,11 @@ class Packed(Schedule[CpuTarget]):
         """Of equal blocks, in words."""
         words = max(1, ceil_div(problem.k, Arithmetic.of(problem.signature, target).group))
         return ceil_div(words, ceil_div(words, self.block_k) * kernel.DEPTH_GRAIN) * kernel.DEPTH_GRAIN
+
+
+def _panel_type(problem: Problem, target: CpuTarget) -> DType:
+    """What a first launch packs B as."""
+    return problem.b[0].dtype
 
 
 def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
@@ -99,6 +124,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     width, depth = schedule.vectors * lanes // products, schedule.depth(problem, target)
     vectors_deep, blocks = k / arithmetic.group / lanes, max(1, ceil_div(k, depth * arithmetic.group))
     a_pack, b_pack = (vectors_deep * costs.PACK_CYCLES[each.contiguous_axis] for each in (problem.a[0], problem.b[0]))
+    b_pack *= not schedule.in_place
     block_k = min(k, depth * arithmetic.group)
     finish, store = costs.finish_cycles(problem, lanes), costs.store_cycles(problem)
     multiply = products * k / (_EFFICIENCY * arithmetic.multiply_adds)

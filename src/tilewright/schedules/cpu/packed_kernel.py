@@ -1,12 +1,11 @@
 """The CPU's general kernel: five loops around a vector microkernel.
 
-The outer two loops are the grid: each task owns a rectangle of the result and packs for itself, so
-threads never wait for each other. In a task, a block of B stays in L2 while strips of
-A pass through L1. The microkernel asks for the next strip and the next block as it goes, so
-packing seldom waits for memory.
+The outer two loops are the grid: each task owns a rectangle of the result, so threads never wait for each other. In a
+task, a block of B stays in L2 while strips of A pass through L1. The task packs that block for itself, unless it reads
+B's panels in place. The microkernel asks for the next strip and the next block as it goes, and so seldom waits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import lcm
 
@@ -14,18 +13,21 @@ from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
 from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
 from tilewright.compiler.layout import COLUMNS, ROWS
-from tilewright.compiler.sizes import ceil_div
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
 from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
+from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
+from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.costs import LINE_BYTES
 from tilewright.schedules.cpu.pack import pack
+from tilewright.schedules.cpu.panels import Panels, read_line
 from tilewright.schedules.cpu.prefetcher import Prefetcher
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
 from tilewright.schedules.tile_scheduler import TileScheduler, WorkTile
 
@@ -46,8 +48,8 @@ def grain(rows: int) -> int:
 
 
 @lru_cache(KERNELS_KEPT)
-def packed_kernel(rows: int, vectors: int, signature: Signature, target: CpuTarget) -> Kernel:
-    return _PackedWriter(rows, vectors, signature, target).kernel()
+def packed_kernel(rows: int, vectors: int, in_place: bool, signature: Signature, target: CpuTarget) -> Kernel:
+    return _PackedWriter(rows, vectors, in_place, signature, target).kernel()
 
 
 def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
@@ -56,13 +58,16 @@ def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
 
 
 class _PackedWriter:
-    def __init__(self, rows: int, vectors: int, signature: Signature, target: CpuTarget) -> None:
+    def __init__(self, rows: int, vectors: int, in_place: bool, signature: Signature, target: CpuTarget) -> None:
         self.w = w = KernelWriter(target)
         self.gemm, self.arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target)
         acc, self.lanes = self.arithmetic.acc, self.arithmetic.lanes
         self.rows, self.grain, self.panel_width = rows, grain(rows), vectors * self.lanes
         """A panel holds this many columns, of all the products side by side."""
         self.width = self.panel_width // signature.products
+        self.in_place = in_place
+        self.line_words = word_length(signature.b[0].dtype) // self.arithmetic.group if signature.in_panels else 1
+        """How many of the microkernel's words one of B's decodes to."""
         self.task_rows, self.task_columns = w.scalar("task_rows", I64), w.scalar("task_columns", I64)
         self.block_depth = w.scalar("block_depth", I64)
         self.block_k = w.let("block_k", self.block_depth * self.arithmetic.group)
@@ -95,23 +100,22 @@ class _PackedWriter:
             "Each block makes tasks_each rectangles of task_rows by task_columns, in steps of block_depth words "
             f"along k, with a {self.rows}x{self.panel_width} microkernel."
         )
-        return w.finish(gemm.name("packed", f"{self.rows}x{self.panel_width}"), gemm.summary(method))
+        shape = f"{self.rows}x{self.panel_width}{'_in_place' if self.in_place else ''}"
+        return w.finish(gemm.name("packed", shape), gemm.summary(method))
 
     def _block(self, here: WorkTile, after: WorkTile, last: Value) -> None:
         w, gemm, arithmetic = self.w, self.gemm, self.arithmetic
         rows, columns = w.let("rows", here.rows), w.let("columns", here.columns)
         panels = w.let("panels", ceil_div(columns, self.width))
-        depth = w.let("depth", ceil_div(minimum(gemm.k - here.k_start, self.block_k), arithmetic.group))
+        words = ceil_div(minimum(gemm.k - here.k_start, self.block_k), arithmetic.group)
+        depth = w.let("depth", round_up(words, self.line_words))
         strides = w.let("strides", depth // _STRIDE)
         output = Output.open(gemm, here.batch).at(here.row, here.column)
 
-        w.comment("Pack this block of B as panels, each one microkernel wide.")
-        self._pack_b([b.at_element(here.k_start, here.column) for b in arithmetic.bs(gemm, here.batch)], depth, panels)
-        steps = rows // self.rows * panels * strides
-        next_bs = [
-            Prefetcher(b.at(after.k_start, after.column), (self.block_k, self.task_columns), steps)
-            for b in gemm.bs(after.batch)
-        ]
+        if not self.in_place:
+            w.comment("Pack this block of B as panels, each one microkernel wide.")
+            self._pack_b(here, depth, panels)
+        next_bs = self._prefetchers_of_b(after, (rows + self.grain - 1) // self.rows * panels * strides)
         with w.loop("a_top", 0, rows, self.a_rows) as a_top:
             w.comment("Pack the next rows of A.")
             a_rows = w.let("a_rows", minimum(rows - a_top, self.a_rows))
@@ -126,10 +130,11 @@ class _PackedWriter:
                 # The first tile of `accumulators` takes finished accumulators, and so stays in L1.
                 kept = w.let("kept", (1 + row // self.rows * panels + panel) * self.tile_size)
                 earlier, later = self._tile(kept), self._tile(select(last, 0, kept))
+                b = self._lines(here, column) if self.in_place else self._panel(panel).at(0, 0)
                 for lower in range(self.rows, 0, -self.grain):
                     w.comment(f"The microkernel for {lower} rows.")
                     with w.when(ceil_div(height, self.grain).equals(lower // self.grain)):
-                        accumulators = self._multiply(lower, strip, panel, depth, [next_a, *next_bs], tile, last)
+                        accumulators = self._multiply(lower, strip, b, depth, [next_a, *next_bs], tile, last)
                         with w.when(here.k_start > 0):
                             for place, total in accumulators.items():
                                 w.assign(total, total + earlier.read(*place, self.lanes))
@@ -148,14 +153,41 @@ class _PackedWriter:
         """Row -1 has what its accumulators start from, if that is not zero."""
         return View(self.w, self.packed_b, (self.panel_width, 1), number * self.panel_pitch + self.panel_width)
 
-    def _pack_b(self, bs: Sequence[Words], depth: Value, panels: Value) -> None:
+    def _panels_of_b(self, work: WorkTile) -> list[Panels]:
+        return [Panels.open(self.gemm, b, work.batch, self.arithmetic.compute[1]) for b in self.gemm.signature.b]
+
+    def _lines(self, work: WorkTile, column: Value) -> list[Input]:
+        """Where each of the microkernel's vectors is, in a B that came in panels."""
+        offsets = range(0, self.width, self.lanes)
+        return [b.lines(work.k_start, work.column + column + at) for b in self._panels_of_b(work) for at in offsets]
+
+    def _read_line(self, vectors: list[Input], line: Value) -> Iterator[Sequence[Value]]:
+        """The microkernel's vectors, for each word of K that the line decodes to."""
+        return zip(*(read_line(each, line, self.lanes, self.arithmetic.group) for each in vectors), strict=True)
+
+    def _prefetchers_of_b(self, work: WorkTile, steps: Value) -> list[Prefetcher]:
+        if self.gemm.signature.in_panels:
+            shape = ceil_div(self.task_columns, PANEL_ROWS), self.block_k * PANEL_ROWS
+            return [Prefetcher(b.runs(work.k_start, work.column), shape, steps) for b in self._panels_of_b(work)]
+        shape = self.block_k, self.task_columns
+        return [Prefetcher(b.at(work.k_start, work.column), shape, steps) for b in self.gemm.bs(work.batch)]
+
+    def _pack_b(self, work: WorkTile, depth: Value, panels: Value) -> None:
         w, arithmetic, lanes = self.w, self.arithmetic, self.lanes
-        for product, b in enumerate(bs):
+        if self.gemm.signature.in_panels:
+            with w.loop("panel", 0, panels) as number:
+                vectors, panel = self._lines(work, number * self.width), self._panel(number).at(0, 0)
+                with w.loop("line", 0, depth // self.line_words) as line:
+                    for word, decoded in enumerate(self._read_line(vectors, line)):
+                        for place, vector in enumerate(decoded):
+                            panel.write(line * self.line_words + word, place * lanes, vector)
+        else:
+            for product, b in enumerate(arithmetic.bs(self.gemm, work.batch)):
 
-            def place(row: Value, column: Value, start: int = product * self.width) -> View:
-                return self._panel(column // self.width).at(row, start + column % self.width)
+                def home(row: Value, column: Value, start: int = product * self.width) -> View:
+                    return self._panel(column // self.width).at(row, start + column % self.width)
 
-            pack(b, place, (depth, panels * self.width), lanes, self.width)
+                pack(b.at_element(work.k_start, work.column), home, (depth, panels * self.width), lanes, self.width)
         if arithmetic.flips_a:
             w.comment("A is packed with its top bits flipped. Accumulators start from minus what that adds.")
             with w.loop("panel", 0, panels) as number:
@@ -170,23 +202,44 @@ class _PackedWriter:
                     panel.write(-1, column, -excess)
 
     def _multiply(
-        self, rows: int, strip: Value, panel: Value, depth: Value, ahead: list[Prefetcher], tile: Output, last: Value
+        self,
+        rows: int,
+        strip: Value,
+        b: View | list[Input],
+        depth: Value,
+        ahead: list[Prefetcher],
+        tile: Output,
+        last: Value,
     ) -> dict[tuple[int, int], Value]:
         """The accumulators of a strip by a panel, in registers."""
         w, arithmetic, lanes = self.w, self.arithmetic, self.lanes
-        a, b = self.packed_a.at(strip, 0), self._panel(panel).at(0, 0)
-        columns = range(0, self.panel_width, lanes)
-        starts = {column: b.read(-1, column, lanes) if arithmetic.flips_a else arithmetic.zeros() for column in columns}
+        a, columns = self.packed_a.at(strip, 0), range(0, self.panel_width, lanes)
+        starts, excesses = dict.fromkeys(columns, arithmetic.zeros()), {}
+        if arithmetic.flips_a and isinstance(b, View):
+            starts = {column: b.read(-1, column, lanes) for column in columns}
+        elif arithmetic.flips_a:
+            w.comment("A is packed with its top bits flipped. One more row of accumulators sums what that adds.")
+            excesses = {column: w.variable("excess", arithmetic.zeros()) for column in columns}
         accumulators = {(row, column): w.variable("acc", starts[column]) for row in range(rows) for column in columns}
 
+        def step(a: View, p: Value, right: Sequence[Value]) -> None:
+            for row in range(rows):
+                left = w.let("left", a.read(row, p).splat(lanes))
+                for column, vector in zip(columns, right, strict=True):
+                    arithmetic.add_product(w, accumulators[row, column], left, vector)
+            for column, excess in excesses.items():
+                arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), right[column // lanes])
+
         def steps(first: Index, count: Index, unroll: int) -> None:
-            a_part, b_part = a.at(0, first), b.at(first, 0)
-            with w.loop("p", 0, count, unroll=unroll) as p:
-                right = {column: b_part.read(p, column, lanes) for column in columns}
-                for row in range(rows):
-                    left = w.let("left", a_part.read(row, p).splat(lanes))
-                    for column in columns:
-                        arithmetic.add_product(w, accumulators[row, column], left, right[column])
+            words = 1 if isinstance(b, View) else self.line_words
+            a_part = a.at(0, first)
+            b_part = b.at(first, 0) if isinstance(b, View) else [each.at(first // words, 0) for each in b]
+            with w.loop("p", 0, count // words, unroll=max(1, unroll // words)) as p:
+                if isinstance(b_part, View):
+                    step(a_part, p, [b_part.read(p, column, lanes) for column in columns])
+                else:
+                    for word, right in enumerate(self._read_line(b_part, p)):
+                        step(a_part, p * words + word, right)
 
         done: Index = 0
         if rows == self.rows:  # The lower versions run too seldom to repay compiling this.
@@ -199,6 +252,8 @@ class _PackedWriter:
                     self._prefetch_results(tile.at(first // _STRIDE * self.grain, 0), self.grain)
                 steps(first, _STRIDE, 4 if arithmetic.is_fused else 1)
         steps(done, depth - done, 1)
+        for (_, column), total in accumulators.items() if excesses else ():
+            w.assign(total, total - excesses[column])
         return accumulators
 
     def _prefetch_results(self, output: Output, rows: int) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.compiler.ir.types import DType
+from tilewright.compiler.ir.types import BF16, F32, DType
+from tilewright.compiler.isa.cpu import as_words
 from tilewright.compiler.layout import COLUMNS
+from tilewright.compiler.sizes import ceil_div, round_up
+from tilewright.compiler.writer.tiles import View
 from tilewright.compiler.writer.values import Index, Value, minimum
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.panels import PANEL_ROWS, word_length
@@ -39,3 +42,25 @@ class Panels:
         start = panel * matrix.strides[COLUMNS] + k * PANEL_ROWS + column % PANEL_ROWS * self.word_length
         offset = matrix.w.let(f"{matrix.buffer.name}_lines", matrix.offset + start)
         return replace(matrix, strides=(PANEL_ROWS * self.word_length, 1), offset=offset, extents=(None, None))
+
+    def runs(self, k: Value, column: Value) -> View:
+        """A view whose rows are panels, from the one that has `column`, each from the line that has `k`."""
+        matrix, (depth, n) = self.matrix, self.matrix.extents
+        assert depth is not None and n is not None
+        extents = ceil_div(n, PANEL_ROWS), round_up(depth, self.word_length) * PANEL_ROWS
+        whole = View(matrix.w, matrix.buffer, (matrix.strides[COLUMNS], 1), matrix.offset, extents)
+        return whole.at(column // PANEL_ROWS, k * PANEL_ROWS)
+
+
+def read_line(lines: Input, line: Index, lanes: int, group: int) -> Iterator[Value]:
+    """`lanes` columns of a line, decoded: a vector for each `group` neighbours along K, which then share a lane."""
+    w, length = lines.w, word_length(lines.format.dtype)
+    raw = lines.read(line, 0, lanes * length)
+    for first in range(0, length, group):
+        if raw.dtype is BF16 and lines.compute is F32:  # It is the top half of an f32 already, or one shift away.
+            words = w.result("words", as_words(raw.type), raw)
+            yield w.let("widened", (words & -0x10000 if first else words << 16).bitcast(F32))
+            continue
+        own = [lane * length + first + place for lane in range(lanes) for place in range(group)]
+        elements = lines.decode(w.let("raw", raw[own]))
+        yield elements if group == 1 else w.result("words", as_words(elements.type), elements)

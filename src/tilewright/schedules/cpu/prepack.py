@@ -10,7 +10,7 @@ from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64, DType
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import LaunchArgument, ProgramBuilder, Slot
-from tilewright.compiler.sizes import ceil_div, derive, most, round_up
+from tilewright.compiler.sizes import ceil_div, most, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View, transpose
@@ -92,9 +92,7 @@ def _slabs_to_cost(problem: Problem, dtype: DType, target: CpuTarget) -> list[tu
         by_shape.setdefault((slab.batch, slab.n), []).append(slab)
 
     def seconds(b: Operand, batch: tuple[int, ...]) -> float:
-        cycles = _packing_cycles(b, batch, dtype, target)
-        threads = min(costs.useful_threads(cycles, target), _num_blocks(b, batch, dtype))
-        return (costs.launch_cycles(threads) + cycles / threads) / costs.CYCLES_PER_SECOND
+        return _packing(b, b.distinct_batch(batch), dtype, target)[0] / costs.CYCLES_PER_SECOND
 
     return [
         (_with_packed_bs(slab, dtype, target, None), 1 + len(alike), sum(seconds(b, slab.batch) for b in slab.b))
@@ -106,48 +104,41 @@ def _with_packed_bs(problem: Problem, dtype: DType, target: CpuTarget, builder: 
     """With no builder, nothing is launched, and it is only for estimates."""
 
     def packed(b: Operand) -> Operand:
-        length = prod(b.distinct_batch(problem.batch)) * panels.matrix_length(dtype, problem.n, problem.k)
-        copy = as_panels(b, problem.batch, dtype, (builder or ProgramBuilder(())).temporary(length * dtype.size))
+        batch, length = b.distinct_batch(problem.batch), panels.matrix_length(dtype, problem.n, problem.k)
+        base = (builder or ProgramBuilder(())).temporary(prod(batch) * length * dtype.size)
         if builder:
-            launch_pack(builder, b, copy, problem.batch, target)
-        return copy
+            launch_pack(builder, b, batch, dtype, base, target)
+        strides = 1, panels.panel_length(dtype, problem.k)
+        return Operand(b.name, b.role, dtype, b.shape, strides, stack_strides(batch, length), base, in_panels=True)
 
     return problem.map(lambda each: packed(each) if each.role is Role.B else each)
 
 
-def as_panels(b: Operand, batch: tuple[int, ...], dtype: DType, base: Slot) -> Operand:
-    """What a packed copy of it at `base` is."""
-    k, n = b.shape
-    batch_strides = stack_strides(b.distinct_batch(batch), panels.matrix_length(dtype, n, k))
-    return Operand(
-        b.name, b.role, dtype, b.shape, (1, panels.panel_length(dtype, k)), batch_strides, base, in_panels=True
-    )
-
-
-def launch_pack(builder: ProgramBuilder, b: Operand, copy: Operand, batch: tuple[int, ...], target: CpuTarget) -> None:
-    """Fills `copy`, padding and all. Its type may be any that B decodes to."""
-    (k, n), batch = b.shape, b.distinct_batch(batch)
-    source = b._replace(name="source")
-    arguments: dict[str, LaunchArgument] = {"k": k, "n": n, **batch_arguments(batch), **source.arguments(batch)}
-    arguments["copy"] = copy.base._replace(reach=copy.reach(batch))
-    kernel = _pack_kernel(source.type._replace(vector=1), copy.dtype, len(batch), target)
-    threads = costs.useful_threads(_packing_cycles(b.largest(), batch, copy.dtype, target), target)
-    blocks = _num_blocks(b, batch, copy.dtype)
-    builder.launch(kernel, blocks, arguments, workers=derive(min, threads, blocks), assists=True)
+def launch_pack(
+    builder: ProgramBuilder, b: Operand, batch: tuple[int, ...], dtype: DType, copy: Slot, target: CpuTarget
+) -> None:
+    """Fills `copy` with each matrix's panels, padding and all. `dtype` may be any that B decodes to."""
+    (k, n), source = b.shape, b._replace(name="source")
+    arguments: dict[str, LaunchArgument] = {"k": k, "n": n, "copy": copy, **batch_arguments(batch)}
+    kernel = _pack_kernel(source.type._replace(vector=1), dtype, len(batch), target)
+    blocks, (_, threads) = _num_blocks(b, batch, dtype), _packing(b.largest(), batch, dtype, target)
+    builder.launch(kernel, blocks, arguments | source.arguments(batch), workers=threads, assists=True)
 
 
 def _num_blocks(b: Operand, batch: tuple[int, ...], dtype: DType) -> int:
     (k, n), (lines, columns) = b.shape, _BLOCK_SHAPES[b.is_k_major]
-    return prod(b.distinct_batch(batch)) * ceil_div(k, lines * panels.word_length(dtype)) * ceil_div(n, columns)
+    return prod(batch) * ceil_div(k, lines * panels.word_length(dtype)) * ceil_div(n, columns)
 
 
-def _packing_cycles(b: Operand, batch: tuple[int, ...], dtype: DType, target: CpuTarget) -> float:
-    """On one thread."""
+def _packing(b: Operand, batch: tuple[int, ...], dtype: DType, target: CpuTarget) -> tuple[float, int]:
+    """The launch's cycles, and the threads that are worth waking."""
     k, n = b.shape
-    matrices, packed_bytes = prod(b.distinct_batch(batch)), panels.matrix_length(dtype, n, k) * dtype.size
+    packed_bytes = panels.matrix_length(dtype, n, k) * dtype.size
     moving = costs.fetch_cycles(b, k, n) + packed_bytes * costs.CACHE_CYCLES_PER_BYTE
-    shuffling = packed_bytes / target.vector_bytes * costs.PACK_CYCLES[ROWS if b.is_k_major else b.contiguous_axis]
-    return matrices * costs.overlapped(shuffling, moving)
+    shuffling = packed_bytes / target.vector_bytes * costs.PACK_CYCLES[b.contiguous_axis]
+    cycles = prod(batch) * costs.overlapped(shuffling, moving)
+    threads = min(costs.useful_threads(cycles, target), _num_blocks(b, batch, dtype))
+    return costs.launch_cycles(threads) + cycles / threads, threads
 
 
 @lru_cache(KERNELS_KEPT)

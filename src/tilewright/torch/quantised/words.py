@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.lookup import view_of
-from tilewright.api.arrays.packed import Packed, PackedView
+from tilewright.api.arrays.packed import Packed
+from tilewright.api.arrays.packed_views import QuantisedView
 from tilewright.api.quantize import quantize
 from tilewright.compiler.ir.types import I32
 from tilewright.gemm.operand import VECTOR_BYTES
@@ -66,7 +67,7 @@ class Description(NamedTuple):
         view = view_of(words, "words")
         if not words.is_contiguous() or view.address % VECTOR_BYTES:
             raise ValueError(f"the words of {self} must be contiguous and aligned; pass a clone")
-        return Packed(PackedView.of(view, self.quantisation, self.shape), self.format)
+        return Packed(QuantisedView.of(view, self.quantisation, self.shape), self.format)
 
 
 def quantised_words(weight: Tensor, format: str, group: Any) -> tuple[Tensor, Description]:
@@ -76,6 +77,7 @@ def quantised_words(weight: Tensor, format: str, group: Any) -> tuple[Tensor, De
         description = description._replace(shape=tuple(weight.shape))
         return weight.new_empty(description.words_shape, dtype=torch.int32), description
     memory = quantize(weight, format, group)._memory
+    assert isinstance(memory, QuantisedView)
     description = Description(format, tuple(weight.shape), memory.quantisation)
     words = torch.from_dlpack(Array(replace(memory.words, dtype=I32, writable=True)))
     return words.view(description.words_shape).clone(), description

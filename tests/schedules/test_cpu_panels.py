@@ -1,0 +1,48 @@
+"""The CPU's general kernel on a B that is in panels: from tw.pack, or from a first launch."""
+
+import numpy as np
+import pytest
+from support import BF16, E5M2, F16, F32, F64, I8, U8, assert_equal, integers, launches, product
+
+import tilewright as tw
+from tilewright.compiler.target import CpuTarget
+from tilewright.runtimes.cpu.device import CpuDevice
+from tilewright.runtimes.cpu.host import host_target
+from tilewright.schedules.cpu import prepack
+from tilewright.schedules.cpu.packed import Packed
+from tilewright.schedules.split_k import SplitK
+
+VNNI = CpuTarget("vnni", 64, 32, 1 << 20, 2, integer_dot="vnni")
+IN_PLACE, STAGED = Packed(2, 3, 32, in_place=True), Packed(1, 2, 16)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "schedule", "target"),
+    [
+        (F32, F32, IN_PLACE, host_target()),
+        (F32, BF16, IN_PLACE, host_target()),
+        (F16, F16, STAGED, host_target()),
+        (F64, E5M2, IN_PLACE, host_target()),
+        (F64, F64, SplitK(IN_PLACE, 2), host_target()),
+        (I8, U8, IN_PLACE, host_target()),
+        (I8, I8, IN_PLACE, VNNI),
+        (I8, I8, SplitK(STAGED, 2), VNNI),
+    ],
+    ids=lambda each: getattr(each, "name", str(each)),
+)
+def test_both_sides_of_the_edges_of_words_lines_and_panels(a_type, b_type, schedule, target):
+    device = CpuDevice(target)
+    for m, n, k in [(3, 31, 129), (2, 32, 128), (5, 33, 191), (4, 100, 258)]:
+        x, weight = integers((2, m, k), a_type), integers((2, n, k), b_type, seed=1)
+        assert_equal(tw.matmul(x, tw.pack(weight).T, schedule=schedule, device=device), product(x, weight.mT))
+
+
+@pytest.mark.parametrize("is_k_major", [True, False])
+def test_threads_share_a_b_that_is_packed_in_bounded_slabs(is_k_major, monkeypatch):
+    monkeypatch.setattr(prepack, "_SLAB_BYTES", 256 << 10)
+    x, bias = integers((7, 1100)), integers(70)
+    gate, up = (integers((2, 70, 1100), seed=seed).mT for seed in (1, 2))
+    gate, up = (each if is_k_major else np.ascontiguousarray(each) for each in (gate, up))
+    plan = tw.plan(x, gate, up=up, activation=tw.relu, c=bias, schedule=Packed(2, 2, 64, in_place=True))
+    assert len(launches(plan)) == 2 * 3 * 3  # Three slabs of each matrix, each with two packings and a product.
+    assert_equal(plan(x, gate, up, c=bias), np.maximum(product(x, gate), 0) * product(x, up) + bias)
