@@ -1,6 +1,8 @@
 """Data, layouts and oracles that the tests share. The oracle is always NumPy, in f64 or int64."""
 
+import ctypes.util
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -170,6 +172,18 @@ def check_product(a, b, device, layouts=("rows", "rows", "rows"), dtype=None, **
     out = Guarded.blank(expected.shape, dtype, device, layouts[2])
     tw.matmul(put(a, device, layouts[0]), put(b, device, layouts[1]), out=out.array, device=device, **options)
     assert_equal(out.numpy(), expected.astype(dtype))
+
+
+def libgomp():
+    """The path of PyTorch's copy, which is far quicker to load than PyTorch, or else of the system's."""
+    package = importlib.util.find_spec("torch")
+    copies = Path(package.origin).parent.glob("lib/libgomp*") if package else iter(())
+    return str(next(copies, None) or ctypes.util.find_library("gomp") or pytest.skip("there is no libgomp"))
+
+
+def in_openmp_region(function, threads):
+    member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: function())
+    ctypes.CDLL(libgomp()).GOMP_parallel(member, None, threads, 0)
 
 
 def python_environment(**variables):

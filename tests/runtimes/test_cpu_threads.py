@@ -1,27 +1,14 @@
 """The CPU's thread pool: its size, several callers at once, Ctrl-C and signal handlers."""
 
-import ctypes.util
-import importlib.util
+import platform
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from kernels import with_threads
-from support import assert_equal, linux_only, operand_pair, output_of, posix_only, product, start_python
+from support import assert_equal, libgomp, linux_only, operand_pair, output_of, posix_only, product, start_python
 
 import tilewright as tw
 from tilewright.runtimes.cpu import threads as thread_limits
-from tilewright.runtimes.machine import usable_cores
-
-NO_LIMITS = {"TILEWRIGHT_THREADS": "", "OMP_NUM_THREADS": "", "OPENBLAS_NUM_THREADS": ""}
-several_cores = pytest.mark.skipif(usable_cores() < 2, reason="no limit can be lower than one core")
-
-
-def libgomp():
-    """PyTorch's copy, which is far quicker to load than PyTorch, or else the system's."""
-    package = importlib.util.find_spec("torch")
-    copies = Path(package.origin).parent.glob("lib/libgomp*") if package else iter(())
-    return str(next(copies, None) or ctypes.util.find_library("gomp") or pytest.skip("there is no libgomp"))
 
 
 @pytest.fixture(params=[1, 3, pytest.param("OpenMP", marks=linux_only)])
@@ -144,3 +131,23 @@ def test_a_signal_handler_forks_and_waits_for_another_threads_product(team):
         multiply()
     """
     assert sorted(output_of(start_python(script, **team)).split()) == ["right"] * 4 + ["unfinished"]
+
+
+@linux_only
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it has x86's number for rounding upwards")
+def test_every_thread_rounds_as_the_caller_does(team):
+    script = """
+        import ctypes
+        import numpy as np, tilewright as tw
+        from support import in_openmp_region
+        libm, (a, b) = ctypes.CDLL("libm.so.6"), np.ones((2, 1500, 64), "f4")
+        b[:, 1:] = 2.0**-40
+        plan = tw.plan(a, b.T)
+        for mode in (0, 0x800, 0x800, 0x800):
+            libm.fesetround(mode)
+            above_one = plan(a, b.T) > 1
+            libm.fesetround(0)
+            assert above_one.all() if mode else not above_one.any()
+        in_openmp_region(lambda: print(libm.fegetround(), end=""), 3)
+    """
+    assert output_of(start_python(script, **team)) == "000"
