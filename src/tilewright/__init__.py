@@ -1,19 +1,12 @@
 """Generated matrix-multiply kernels with fused epilogues. The names in `__all__` are the public interface."""
 
+from typing import TYPE_CHECKING
+
 from tilewright import schedules
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.functions import gated_matmul, matmul, to_device
-from tilewright.api.pack import pack
 from tilewright.api.plans import Plan, plan
-from tilewright.api.quantize import quantize
-from tilewright.api.user_kernels.writer import KernelWriter
-from tilewright.api.weights.load import load_weights
-from tilewright.checking.answer import reference
-from tilewright.checking.verdict import Report, check
-from tilewright.compiler.emulator.lanes import run_lanes
-from tilewright.compiler.emulator.traffic import watch_memory
-from tilewright.compiler.isa.table import instruction
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.gemm.epilogue.operations import (
     cast,
@@ -32,9 +25,36 @@ from tilewright.gemm.epilogue.operations import (
     tanh,
     where,
 )
+from tilewright.lazy import lazy_names
 from tilewright.runtimes.cpu.threads import get_num_threads, set_num_threads
 from tilewright.runtimes.registry import devices
-from tilewright.tuning.tune import tune
+
+if TYPE_CHECKING:
+    from tilewright.api.pack import pack
+    from tilewright.api.quantize import quantize
+    from tilewright.api.user_kernels.writer import KernelWriter
+    from tilewright.api.weights.load import load_weights
+    from tilewright.checking.answer import reference
+    from tilewright.checking.verdict import Report, check
+    from tilewright.compiler.emulator.lanes import run_lanes
+    from tilewright.compiler.emulator.traffic import watch_memory
+    from tilewright.compiler.isa.table import instruction
+    from tilewright.tuning.tune import tune
+else:  # A product needs none of these.
+    __getattr__, __dir__ = lazy_names(
+        globals(),
+        pack="api.pack",
+        quantize="api.quantize",
+        KernelWriter="api.user_kernels.writer",
+        load_weights="api.weights.load",
+        reference="checking.answer",
+        Report="checking.verdict",
+        check="checking.verdict",
+        run_lanes="compiler.emulator.lanes",
+        watch_memory="compiler.emulator.traffic",
+        instruction="compiler.isa.table",
+        tune="tuning.tune",
+    )
 
 __version__ = "0.1.0"
 

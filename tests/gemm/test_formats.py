@@ -1,6 +1,5 @@
 """A and B of different formats are decoded on the way in, and reach the matrix cores."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from kernels import problem, program_for
@@ -75,7 +74,7 @@ def int4(monkeypatch):
     def decode(w, raw, compute):
         return convert(w, ((raw.cast(types.I32) & 15 ^ 8) - 8).cast(types.I8), compute)
 
-    dtype = types.DType("i4", "int", np.dtype(ml_dtypes.int4))
+    dtype = types.DType("i4", "int", "int4", 1)
     monkeypatch.setitem(FORMATS, dtype, Format(dtype, types.U8, (types.I8, types.F16, types.BF16), decode))
     return dtype.numpy
 

@@ -10,7 +10,7 @@ from kernels import opencl_target, problem, program_for
 from support import BF16, E4M3, F16, F32, F64, I8
 
 import tilewright as tw
-from tilewright.compiler.printers.languages import PRINTERS
+from tilewright.compiler.printers.languages import print_in
 from tilewright.compiler.target import FLAGSHIPS
 from tilewright.schedules.mma.schedule import Mma
 
@@ -36,7 +36,7 @@ def tool(name, *arguments, text=None):
 
 def build(kernel, target, folder):
     """Gives the disassembly."""
-    source, code, arch = PRINTERS[target.api](kernel), folder / "kernel.co", target.matrix_cores
+    source, code, arch = print_in(target.api, kernel), folder / "kernel.co", target.matrix_cores
     if target.api == "hip":
         options = f"-x hip --offload-arch={arch} --cuda-device-only --no-gpu-bundle-output -nogpuinc"
     else:

@@ -96,7 +96,7 @@ def _first_calls(name: str, dtype: DType) -> dict[str, float]:
 
     def ones(*shape: int) -> Any:
         if torch is not None:
-            return torch.ones(shape, device=name).to(getattr(torch, dtype.numpy.name))
+            return torch.ones(shape, device=name).to(getattr(torch, dtype.numpy_name))
         return np.ones(shape, dtype.numpy) if name == "cpu" else tw.to_device(np.ones(shape, dtype.numpy), name)
 
     a, b, bias, matrix = ones(m, k), ones(n, k).T, ones(n), ones(m, n)

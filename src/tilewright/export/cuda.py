@@ -1,7 +1,7 @@
 """CUDA and HIP: one source file that holds the kernels and a C entry point, and its header."""
 
 from tilewright.compiler.ir.nodes import TensorMap
-from tilewright.compiler.printers.languages import PRINTERS
+from tilewright.compiler.printers.languages import print_in
 from tilewright.compiler.target import GpuTarget
 from tilewright.export.c_wrapper import CWrapper, element_bytes
 from tilewright.export.manifest import Contents, Json, Written
@@ -55,7 +55,7 @@ def _write(contents: Contents, target: GpuTarget, suffix: str, stream: str, /, *
     for number, kernel in enumerate(kernels):
         space = f"{name}_kernel{number}"  # Each kernel brings its own helper functions.
         pdl = f", {str(kernel.uses_pdl).lower()}" if api == "cuda" else ""
-        sources.append(f"namespace {space} {{\n{PRINTERS[api](kernel)}}}  // {space}\n")
+        sources.append(f"namespace {space} {{\n{print_in(api, kernel)}}}  // {space}\n")
         rows.append(f"    {{(const void*){space}::{kernel.name}, {kernel.threads}, {kernel.shared_bytes}{pdl}}},")
     source = fill(
         f"{api}.{suffix}",

@@ -70,7 +70,7 @@ def element_type(spec: Any, argument: str) -> DType:
         return types.as_dtype(spec, argument)
     except TypeError:
         for dtype in FORMATS:
-            if dtype.numpy.name == str(spec).removeprefix("torch."):
+            if dtype.numpy_name == str(spec).removeprefix("torch."):
                 return dtype
         raise
 

@@ -5,31 +5,29 @@ from __future__ import annotations
 from collections.abc import Container
 from itertools import islice
 from math import inf
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.problem import Problem
+from tilewright.lazy import LazyModule
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.packed import Packed
-from tilewright.schedules.cpu.quantised import Staged, Streaming
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.cpu.tiny import Tiny
 from tilewright.schedules.cpu.vecdot import Vecdot
-from tilewright.schedules.hopper.quantised import QuantisedHopper
-from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.map_reduce import GPU_LAUNCH_SECONDS, Map
-from tilewright.schedules.mma.quantised.schedule import QuantisedMma
-from tilewright.schedules.mma.schedule import Mma
-from tilewright.schedules.portable.direct import Direct
-from tilewright.schedules.portable.simt import LOCAL64, Simt
-from tilewright.schedules.portable.skinny import Skinny as GpuSkinny
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack, dense_slabs
 from tilewright.schedules.split_k import SplitK
 
+if TYPE_CHECKING:
+    from tilewright.schedules import gpu
+    from tilewright.schedules.cpu import quantised as cpu_quantised
+else:
+    gpu, cpu_quantised = LazyModule("tilewright.schedules.gpu"), LazyModule("tilewright.schedules.cpu.quantised")
+
 Costs: TypeAlias = dict[Schedule[Any], float]
 
-_PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
 _ALIASES = {"hopper": "wgmma"}
 _UNPACKED_CANDIDATES = 4
 """Of the dense schedules, best first. The others are there in case the best cannot run the last, narrower slab."""
@@ -38,16 +36,18 @@ _UNPACKED_CANDIDATES = 4
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
         return Packed, Tiny, Vecdot, CpuSkinny
-    portable = (Simt, GpuSkinny, Direct)
-    return {"cuda": (Hopper, Mma, *portable), "webgpu": portable}.get(target.api, (Mma, *portable))
+    return gpu.families(target)
 
 
 def quantised_families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     """Those that decode B in their main loop. The others need `Unpack` around them."""
     if isinstance(target, CpuTarget):
-        return Streaming, Staged
-    portable = (Simt, GpuSkinny)
-    return (QuantisedHopper, QuantisedMma, *portable) if target.api == "cuda" else portable
+        return cpu_quantised.Streaming, cpu_quantised.Staged
+    return gpu.quantised_families(target)
+
+
+def _presets(target: Target) -> dict[str, Schedule[Any]]:
+    return {} if isinstance(target, CpuTarget) else gpu.PRESETS
 
 
 class Choice(NamedTuple):
@@ -86,7 +86,7 @@ def choose(
     if not costs:
         reasons = "; ".join(f"{family}: {reason}" for family, reason in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
-    if not (isinstance(wanted, Schedule) or wanted in _PRESETS):
+    if not (isinstance(wanted, Schedule) or wanted in _presets(target)):
         costs |= _with_split_k(costs, problem, target, tuning)
     for schedule in costs:
         refusals.pop(schedule.family, None)
@@ -125,8 +125,7 @@ def _with_split_k(whole: Costs, problem: Problem, target: Target, tuning: bool) 
 
 
 def _configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> list[Schedule[Any]]:
-    present = families(target)
-    presets = {name: preset for name, preset in _PRESETS.items() if isinstance(preset, present)}
+    present, presets = families(target), _presets(target)
     if isinstance(wanted, Schedule) and isinstance(wanted.innermost, (*present, Map)):
         return [wanted]
     if isinstance(wanted, str) and wanted in presets:
@@ -136,7 +135,7 @@ def _configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> 
         names = ", ".join(map(repr, [family.family for family in present] + list(presets)))
         names += f"; and, if B is a tw.Packed, {', '.join(map(repr, _quantised_only(target)))}"
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
-    if problem.k == 0 and (wanted is None or chosen in ([Hopper], [Mma])):  # There is nothing to multiply.
+    if problem.k == 0 and wanted in (None, "hopper", "wgmma", "mma"):  # There is nothing to multiply.
         chosen = [Map if Map().why_invalid(problem, target) is None else present[-1]]
         chosen += [Tiny] if Tiny in present else []  # It stores short rows without masks.
     return _members(chosen, problem, target, tuning)

@@ -18,7 +18,6 @@ from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.schedules.base import Schedule
-from tilewright.schedules.mma.schedule import Mma
 
 _GPU_RANGES, _CPU_RANGES = 8, 2
 """From one power of two to the next. By the cost models, choosing for a range's end loses under 1% on average."""
@@ -104,7 +103,7 @@ class Planner:
         if self.wanted is not None:
             raise UnavailableError(f"schedule: {self.device.name} cannot use its matrix cores, because {reason}")
         planned = replace(self, target=replace(target, matrix_cores="")).load(m)
-        return planned._replace(choice=planned.choice._replace(refusals=planned.choice.refusals | {Mma.family: reason}))
+        return planned._replace(choice=planned.choice._replace(refusals=planned.choice.refusals | {"mma": reason}))
 
     def range_of(self, m: int) -> _Range:
         top = 1 << (m - 1).bit_length()

@@ -1,7 +1,7 @@
 """OpenCL promises nothing about matrix cores, so a kernel for them is used only once it has proved itself."""
 
 from functools import lru_cache
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -17,13 +17,15 @@ from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.planner.choose import Choice
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.mma.schedule import Mma
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import dense_slabs
 
+if TYPE_CHECKING:
+    from tilewright.schedules.mma.schedule import Mma
+
 
 def is_on_trial(target: Target, choice: Choice) -> TypeGuard[GpuTarget]:
-    return isinstance(target, GpuTarget) and target.api == "opencl" and isinstance(choice.schedule.innermost, Mma)
+    return isinstance(target, GpuTarget) and target.api == "opencl" and choice.schedule.innermost.family == "mma"
 
 
 def require_trusted(device: Device, target: GpuTarget, choice: Choice) -> None:
@@ -37,7 +39,7 @@ def require_trusted(device: Device, target: GpuTarget, choice: Choice) -> None:
 
 @lru_cache(KERNELS_KEPT)
 def _trial(
-    device: Device, target: GpuTarget, schedule: Mma, inputs: tuple[tuple[DType, bool], ...], acc: DType
+    device: Device, target: GpuTarget, schedule: "Mma", inputs: tuple[tuple[DType, bool], ...], acc: DType
 ) -> str | None:
     """Multiplies small integers through every warp and stage, and past each edge. Says what went wrong, if anything.
 

@@ -18,7 +18,6 @@ from tilewright.runtimes.base import Device
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny
-from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.split_k import SplitK
 
 REASONS = ("it was the fastest when this shape was tuned", "it was the fastest when a similar shape was tuned")
@@ -88,7 +87,7 @@ def _stored_fields(schedule: Any) -> dict[str, tuple[Any, Any]]:
     fields["family"] = (_STORED_NAMES.get(schedule.family, schedule.family), dataclasses.MISSING)
     if isinstance(schedule, Packed | Skinny):
         fields["slices"] = (1, 1)
-    names = _STORED_NAMES if isinstance(schedule, Hopper | SplitK) else {}
+    names = _STORED_NAMES if schedule.family in ("hopper", SplitK.family) else {}
     for field in dataclasses.fields(schedule):
         fields[names.get(field.name, field.name)] = getattr(schedule, field.name), field.default
     return fields

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.compiler.ir.nodes import Kernel
-from tilewright.compiler.printers.languages import PRINTERS
+from tilewright.compiler.printers.languages import print_in
 from tilewright.compiler.program import Launch, Program, Slot
 from tilewright.compiler.sizes import Expression, evaluate
 from tilewright.compiler.target import GpuTarget, Target
@@ -109,7 +109,7 @@ class Device(ABC):
 
     def source(self, kernel: Kernel) -> str:
         api = self.target.api if isinstance(self.target, GpuTarget) else "llvm"
-        return PRINTERS["wgsl" if api == "webgpu" else api](kernel)
+        return print_in("wgsl" if api == "webgpu" else api, kernel)
 
     @abstractmethod
     def load(self, program: Program) -> Binder: ...

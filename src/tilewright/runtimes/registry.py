@@ -4,12 +4,17 @@ import contextlib
 import importlib
 import itertools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilewright.compiler.isa.table import architecture
 from tilewright.errors import UnavailableError
+from tilewright.lazy import LazyModule
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.locks import OPENING_DEVICES
+
+if TYPE_CHECKING:
+    from tilewright.compiler.isa import table
+else:
+    table = LazyModule("tilewright.compiler.isa.table")
 
 _MODULES = {"cpu": "cpu.device", "cuda": "cuda.device", "opencl": "opencl", "webgpu": "webgpu"}
 _opened: dict[str, Device] = {}
@@ -45,7 +50,7 @@ def get_device(name: object, argument: str = "device") -> Device:
 def parse_name(text: str, argument: str) -> tuple[str, int | str]:
     runtime, _, arch = text.partition(":")
     if runtime == "emulator":
-        return runtime, architecture(arch, f"{argument}: emulator:ARCH")
+        return runtime, table.architecture(arch, f"{argument}: emulator:ARCH")
     if not (parts := re.fullmatch(rf"({'|'.join(_MODULES)})(?::([0-9]{{1,4}}))?", text)):
         raise ValueError(
             f"{argument}: expected one of {', '.join(_MODULES)}, with an optional :INDEX, or emulator:ARCH, "

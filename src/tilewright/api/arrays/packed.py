@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 from math import prod
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,19 @@ from tilewright.api.arrays.packed_views import DenseView, PackedView, QuantisedV
 from tilewright.api.arrays.strided import Strided
 from tilewright.compiler.ir.types import F32, U32
 from tilewright.gemm.formats import element_type
-from tilewright.gemm.quantised import checkpoints, gguf, layout, plain
-from tilewright.gemm.quantised.codes import Codes, digest
 from tilewright.gemm.quantised.format import E8M0, Quantisation
+from tilewright.lazy import LazyModule
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.machine import require_host_memory
 from tilewright.runtimes.registry import get_device
+
+if TYPE_CHECKING:
+    from tilewright.gemm.quantised import checkpoints, codes, gguf, layout, plain
+    from tilewright.gemm.quantised.codes import Codes
+else:
+    checkpoints, codes, gguf, layout, plain = (
+        LazyModule(f"tilewright.gemm.quantised.{name}") for name in ("checkpoints", "codes", "gguf", "layout", "plain")
+    )
 
 _PICKLE_VERSION = 2
 """Version 1 had only quantised weights."""
@@ -180,7 +187,7 @@ def _on_host(**arrays: Any) -> dict[str, Any]:
         if array is None and argument in ("zeros", "g_idx"):
             return None
         library, _, dtype = str(getattr(array, "dtype", "")).rpartition(".")
-        if dtype == E8M0.numpy.name:  # No product takes this type, so no kind of array reads it.
+        if dtype == E8M0.numpy_name:  # No product takes this type, so no kind of array reads it.
             return _view_of(array.view(sys.modules[library or "numpy"].uint8), argument).to_host().view(E8M0.numpy)
         return _view_of(array, argument).to_host()
 
@@ -229,5 +236,5 @@ def require_words(quantisation: Quantisation, shape: tuple[int, ...], words: NDA
     """For words from a file. Kernels would read past the end of too few, or of a wrong order of columns."""
     if words.shape != (count := layout.word_count(quantisation, shape),):
         raise ValueError(f"a tw.Packed of shape {shape} takes {count:,} words, but has {words.size:,}")
-    if quantisation.permutation and digest(words[: shape[-1]].astype(np.int32)) != quantisation.permutation:
+    if quantisation.permutation and codes.digest(words[: shape[-1]].astype(np.int32)) != quantisation.permutation:
         raise ValueError("the order of this tw.Packed's columns is damaged")

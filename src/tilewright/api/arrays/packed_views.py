@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
 
@@ -18,9 +18,8 @@ from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm import panels
 from tilewright.gemm.operand import VECTOR_BYTES, Operand, Role
-from tilewright.gemm.quantised import layout
-from tilewright.gemm.quantised.codes import Codes
 from tilewright.gemm.quantised.format import Quantisation
+from tilewright.lazy import LazyModule
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.machine import require_host_memory
 from tilewright.runtimes.registry import get_device
@@ -64,6 +63,13 @@ class PackedView(Strided, ABC):
 
     def copy_to(self, device: Device, stream: int) -> Self:
         return self.in_words(Strided.from_numpy(self.words.to_host(), "").copy_to(device, stream))
+
+
+if TYPE_CHECKING:
+    from tilewright.gemm.quantised import layout
+    from tilewright.gemm.quantised.codes import Codes
+else:
+    layout = LazyModule("tilewright.gemm.quantised.layout")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

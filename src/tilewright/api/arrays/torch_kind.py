@@ -120,7 +120,7 @@ def require_fit(tensor: Any, argument: str) -> None:
 
 @cache
 def torch_dtype(dtype: DType) -> Any:
-    return getattr(torch, dtype.numpy.name)
+    return getattr(torch, dtype.numpy_name)
 
 
 @_never_compiled

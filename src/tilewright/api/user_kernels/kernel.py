@@ -19,7 +19,7 @@ from tilewright.compiler.ir.serialise import serialise
 from tilewright.compiler.ir.types import F64, I64, U64, UNSIGNED, DType
 from tilewright.compiler.isa.matrix import MatrixInstruction
 from tilewright.compiler.isa.table import instructions
-from tilewright.compiler.printers.languages import PRINTERS
+from tilewright.compiler.printers.languages import LANGUAGES, print_in
 from tilewright.compiler.program import Launch, Program, Slot
 from tilewright.compiler.target import CpuTarget, GpuTarget
 from tilewright.errors import MissingTypeError, UnavailableError
@@ -49,13 +49,13 @@ class Kernel:
 
     def source(self, language: str) -> str:
         """In "cuda", "hip", "opencl", "wgsl" or "llvm". Its first comment says how to launch it."""
-        if not isinstance(language, str) or language not in PRINTERS:
-            raise ValueError(f"language must be one of {', '.join(PRINTERS)}, but is {language!r}")
+        if not isinstance(language, str) or language not in LANGUAGES:
+            raise ValueError(f"language must be one of {', '.join(LANGUAGES)}, but is {language!r}")
         self._check_types(f"language: {language}", has_f64=language != "wgsl", has_i64=language != "wgsl")
         for each in self._instructions:
             if _SPELLINGS.get(language, set()).isdisjoint(each.spellings):
                 raise UnavailableError(f"language: {language} has no {each.name}, which is for {each.arch}")
-        return PRINTERS[language](self._serial if language == "llvm" else self._kernel)
+        return print_in(language, self._serial if language == "llvm" else self._kernel)
 
     def run(self, /, blocks: int, device: Any = None, **arguments: Any) -> None:
         """Runs `blocks` blocks, with an argument for each parameter, by name.

@@ -13,7 +13,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,10 +30,11 @@ QUADS = range(4)
 QUAD_KS = (0, 8, 1, 9)
 """Quad q has these weights of its half, counted from 2q: those of one thread in NVIDIA's matrix instructions."""
 
-E8M0 = DType("e8m0", "float", ml_dtypes.float8_e8m0fnu)
+E8M0 = DType("e8m0", "float", "float8_e8m0fnu", 1)
 FIELD_TYPES = {each.name: each for each in (F32, F16, BF16, E4M3, E8M0, I8, U8)}
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E4M3 = (*((8 * (code >= 8) + code % 8) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)), np.nan)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # fmt: off
 _NF4 = (
@@ -46,7 +46,7 @@ _NF4 = (
 LEVELS: dict[str, NDArray[np.float32]] = {
     "uniform": np.arange(256, dtype=np.float32),
     "e2m1": np.array([*_E2M1, *(-float(each) for each in _E2M1)], np.float32),
-    "e4m3": np.arange(256, dtype=np.uint8).view(E4M3.numpy).astype(np.float32),
+    "e4m3": np.array([*_E4M3, *(-each for each in _E4M3)], np.float32),
     "iq4": np.array(_IQ4, np.float32),
     "nf4": np.array(_NF4, np.float32),
 }
