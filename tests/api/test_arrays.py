@@ -202,3 +202,27 @@ def test_to_device_keeps_values_whatever_the_layout(device, dtype):
 def test_an_array_is_never_duplicated_by_its_address(device, duplicate):
     with pytest.raises(TypeError, match="cannot be pickled or copied"):
         duplicate(tw.to_device(integers((3, 4)), device))
+
+
+class Flattered(np.ndarray):
+    """Its `strides` say nothing of its memory."""
+
+    strides = (0, 0)
+
+
+def test_a_memmap_takes_the_plain_arrays_path(tmp_path, monkeypatch):
+    a, weight = np.arange(12, dtype=np.float32).reshape(3, 4), np.memmap(tmp_path / "w", np.float32, "w+", shape=(4, 5))
+    weight[:] = np.arange(20).reshape(4, 5)
+    tw.matmul(a, np.array(weight))
+    monkeypatch.setattr("tilewright.api.functions.Call", None)
+    result = tw.matmul(a.view(np.memmap), weight)
+    assert type(result) is np.ndarray and np.array_equal(result, a @ weight)
+
+
+def test_a_subclass_that_is_more_than_an_array_is_looked_at_on_every_call():
+    a = np.arange(9, dtype=np.float32).reshape(3, 3)
+    for b in (a, a.T, a, a.T):
+        assert np.array_equal(tw.matmul(a, b.view(Flattered)), a @ b)
+        assert np.array_equal(tw.matmul(a, np.ma.array(b)), a @ b)
+    with pytest.raises(TypeError, match="its mask would be ignored"):
+        tw.matmul(a, np.ma.masked_equal(a, 4))

@@ -1,17 +1,21 @@
 """A choice, told to people."""
 
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from tilewright.compiler.program import Program
 from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.problem import Problem
+from tilewright.lazy import LazyModule
 from tilewright.planner.choose import Choice
 from tilewright.schedules.cpu.costs import peaks
-from tilewright.schedules.hopper import heuristics as hopper
-from tilewright.schedules.mma import schedule as mma
-from tilewright.schedules.portable import costs as portable
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import dense_slabs
+
+if TYPE_CHECKING:
+    from tilewright.schedules import gpu
+else:
+    gpu = LazyModule("tilewright.schedules.gpu")
 
 _CANDIDATES_SHOWN = 8
 
@@ -22,8 +26,7 @@ def roofline(problem: Problem, target: Target) -> tuple[float, float]:
         rate, bandwidth = peaks(problem, target)
     else:
         dense = next(iter(dense_slabs(problem, target))) if problem.is_quantised and problem.k else problem
-        rate = max(units.peak_rate(dense, target) for units in (hopper, mma, portable))
-        bandwidth = portable.bandwidth(target)
+        rate, bandwidth = gpu.peaks(dense, target)
     multiply_adds = problem.batches * problem.products * problem.m * problem.n * problem.k
     return multiply_adds / rate, problem.distinct_bytes / bandwidth
 

@@ -3,11 +3,15 @@
 from typing import Any
 
 from tilewright.compiler.target import GpuTarget
+from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.hopper import heuristics as hopper
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.mma import schedule as mma
 from tilewright.schedules.mma.quantised.schedule import QuantisedMma
 from tilewright.schedules.mma.schedule import Mma
+from tilewright.schedules.portable import costs
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.portable.simt import LOCAL64, Simt
 from tilewright.schedules.portable.skinny import Skinny
@@ -23,3 +27,8 @@ def families(target: GpuTarget) -> tuple[type[Schedule[Any]], ...]:
 def quantised_families(target: GpuTarget) -> tuple[type[Schedule[Any]], ...]:
     portable = (Simt, Skinny)
     return (QuantisedHopper, QuantisedMma, *portable) if target.api == "cuda" else portable
+
+
+def peaks(problem: Problem, target: GpuTarget) -> tuple[float, float]:
+    """Nominal multiply-adds a second for a dense problem, and bytes a second."""
+    return max(units.peak_rate(problem, target) for units in (hopper, mma, costs)), costs.bandwidth(target)

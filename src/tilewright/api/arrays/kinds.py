@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -75,6 +75,17 @@ def _numpy_address(array: Any) -> int:
     return _word_at(id(array) + _HEADER_BYTES).value if _IS_CPYTHON else array.ctypes.data
 
 
+@lru_cache(256)
+def _is_only_an_array(array_type: type) -> bool:
+    """As `numpy.memmap` is: a subclass with no mask, whose layout reads as that of its memory."""
+    if not issubclass(array_type, np.ndarray) or (
+        "numpy.ma" in sys.modules and issubclass(array_type, np.ma.MaskedArray)
+    ):
+        return False
+    layout = ("shape", "strides", "dtype", "flags", "__getattribute__")
+    return all(getattr(array_type, name) is getattr(np.ndarray, name) for name in layout)
+
+
 class NumpyKind(Kind):
     """NumPy's arrays, and whatever else `numpy.asarray` takes."""
 
@@ -103,7 +114,7 @@ class NumpyKind(Kind):
     def probe(self, arrays: Sequence[Any]) -> Probe | None:
         layouts: tuple[Any, ...] = ()
         for array in arrays:
-            if type(array) is not np.ndarray:
+            if type(array) is not np.ndarray and not _is_only_an_array(type(array)):  # type: ignore[arg-type]
                 return None
             layouts += (array.shape, array.strides, array.dtype, array.flags.writeable)
         return layouts, tuple(map(_numpy_address, arrays))
