@@ -97,6 +97,18 @@ def test_pytorch_does_the_same_work_on_the_cpu(dtype, batch):
     assert tw.check(result, **case.arguments(case.inputs(ours.random())))
 
 
+def test_only_our_side_gets_packed_weights(run, monkeypatch):
+    kinds, timer = {}, Benchmark.timer
+
+    def noting_timer(benchmark, name, multiply, case, harness, sets):
+        kinds[name] = type(sets[0].bs[0])
+        return timer(benchmark, name, multiply, case, harness, sets)
+
+    monkeypatch.setattr(Benchmark, "timer", noting_timer)
+    status, output, _ = run(f"{QUICK} {ONE_CASE} --device cpu --peer numpy --pack")
+    assert status == 0 and "f32 nn packed" in output and kinds == {"Tilewright": tw.Packed, "NumPy": np.ndarray}
+
+
 def test_a_hopeless_peer_is_named_and_not_timed(run, monkeypatch):
     for name, value in {"_TRIAL_FLOPS": 1000, "_HOPELESS_SECONDS": 0, "_HOPELESS_RATIO": 0}.items():
         monkeypatch.setattr(benchmark, name, value)
@@ -302,6 +314,7 @@ def test_a_loose_check_is_pointed_out(run):
         ("--overheads --dtype bf16xi8", "one --dtype"),
         ("--suite model", "expected one of models, awkward, linear"),
         ("--suite tall --dtype bf16xi8", "by itself"),
+        ("--shape 4x4x4 --pack --format int4", "neither --format"),
         ("--shape 4x4x4 --peer jax", "expected numpy or torch"),
         ("--suite models --only bert", "'bert'"),
         ("--shapes missing.csv", "missing.csv"),

@@ -94,7 +94,8 @@ class Benchmark:
         is_mixed = case.format or peer_case.dtypes != case.dtypes
         for harness in self.harnesses:
             peers = harness.peers(peer_case, self.compiled)
-            sets = _input_sets(peer_case, harness) if peers and (is_mixed or harness is not own) else own_sets
+            takes_ours = harness is own and not (is_mixed or case.is_packed)
+            sets = own_sets if takes_ours or not peers else _input_sets(peer_case, harness)
             for library, peer in peers.items():
                 name = f"{library} ({case.dtype})" if is_mixed else library
                 if own.device.is_host and _is_hopeless(library, peer_case, harness, own.timer(ours, own_sets, 1)):

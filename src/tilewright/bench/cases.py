@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.packed import Packed
+from tilewright.api.pack import pack
 from tilewright.bench.formats import WeightFormat, copy_of, random_weights
 from tilewright.compiler.ir.types import F32, DType
 from tilewright.gemm.epilogue.expression import Expression
@@ -76,6 +77,8 @@ class Case:
     out_dtype: DType | None = None
     format: WeightFormat | None = None
     """B's, if it is quantised."""
+    is_packed: bool = False
+    """Whether B is dense, and has been through `tw.pack`."""
     is_gram: bool = False
     suite: str = ""
 
@@ -84,7 +87,7 @@ class Case:
         inputs = f"{self.dtype_name}x{self.format}" if self.format else self.dtype_name
         types = f"{inputs}>{self.out_dtype}" if self.out_dtype else inputs
         precision = "" if self.precision == "full" else self.precision
-        return " ".join(filter(None, (self.name, sizes, types, precision, self.layout)))
+        return " ".join(filter(None, (self.name, sizes, types, precision, self.layout, "packed" * self.is_packed)))
 
     @property
     def dtype(self) -> DType:
@@ -107,7 +110,7 @@ class Case:
     def dense(self) -> "Case":
         """As a peer runs it: none multiplies mixed types, or reads a `tw.Packed`."""
         precision = "full" if self.precision in QUANTISING_PRECISIONS else self.precision
-        return replace(self, dtypes=(self.dtype,), schedule=None, precision=precision, format=None)
+        return replace(self, dtypes=(self.dtype,), schedule=None, precision=precision, format=None, is_packed=False)
 
     def shrunk_to(self, flops: int) -> "Case":
         """Its largest sizes are halved until it has no more."""
@@ -162,6 +165,8 @@ class Case:
         else:
             bs = tuple(matrix((k, n), self.dtypes[-1], self.layout[1], deviation) for _ in range(self.products))
         a = _transposed(bs[0]) if self.is_gram else matrix((m, k), self.dtypes[0], self.layout[0], 1.0)
+        if self.is_packed:
+            bs = tuple(pack(_transposed(b), device).T for b in bs)
         return Inputs(a, bs, tuple(map(operand, self.operands)))
 
     def arguments(self, inputs: Inputs) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import defaultdict
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -34,6 +35,7 @@ def bench(
     turn: Annotated[float, Option(min=0, max=60, help="The seconds in each turn.")] = 0.04,
     peers: Annotated[Texts, Option("--peer", metavar="|".join(CPU_PEERS), help="On the CPU: only this peer.")] = None,
     seed: Annotated[int, Option(min=0, help="Of the suite of drawn shapes.")] = 0,
+    packed: Annotated[bool, Option("--pack", help="Give Tilewright B as tw.pack lays it out.")] = False,
     compiled: Annotated[bool, Option("--compile", help="Also time torch.compile's max-autotune.")] = False,
     overheads: Annotated[bool, Option("--overheads", help="Measure first calls, host cost and memory.")] = False,
     trace: TraceFile = None,
@@ -47,7 +49,9 @@ def bench(
     for peer in peers or ():
         _require_peer(peer, device)
     rows = options.rows(_usual_shapes(device, bool(options.formats)), seed)
-    cases = options.cases(rows, options.usual_dtypes(device))
+    cases = [replace(case, is_packed=packed) for case in options.cases(rows, options.usual_dtypes(device))]
+    if packed and (overheads or options.formats):
+        raise ValueError("--pack times dense weights, and goes with neither --format nor --overheads")
     if overheads and len({dtype for case in cases for dtype in case.dtypes}) > 1:
         raise ValueError("--overheads measures one --dtype at a time")
     if options.precision.lower() in QUANTISING_PRECISIONS and not options.formats:
@@ -73,7 +77,7 @@ def bench(
     if as_json:
         content = {"copy_bandwidth": bandwidth, "results": list(map(_describe, results)), "summary": _summary(results)}
         groups = [{"suite": x, "dtype": y, "summary": _summary(each)} for (x, y), each in _groups(results).items()]
-        print_json(display.describe_device(device) | content | {"groups": groups})
+        print_json(display.describe_device(device) | content | {"packed": packed, "groups": groups})
     else:
         _print(results)
     if bandwidth and not as_json:
