@@ -1,6 +1,6 @@
 """The activations that `linear` can fuse. An operator takes no functions, so each goes by a name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,10 +59,13 @@ _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 
 def name_of(activation: Any) -> str | None:
     """The key in `ACTIVATIONS` of a name, a function or a module. None stands for no activation."""
-    kind = type(activation)
-    if kind is nn.Identity:
-        return None
-    name = None
+    if (name := known_name(activation)) is None and type(activation) is not nn.Identity:
+        raise unknown(activation)
+    return name
+
+
+def known_name(activation: Any) -> str | None:
+    kind, name = type(activation), None
     if kind is nn.GELU:
         name = _GELU_NAMES.get(activation.approximate)
     elif kind is nn.LeakyReLU:
@@ -72,10 +75,8 @@ def name_of(activation: Any) -> str | None:
             name = _GELU_NAMES.get(activation.keywords.get("approximate"))
     elif isinstance(activation, nn.Module):
         name = _MODULE_NAMES.get(kind)
-    elif isinstance(activation, str) or callable(activation):
+    elif isinstance(activation, str) or (callable(activation) and isinstance(activation, Hashable)):
         name = _NAMES.get(activation)
-    if name is None:
-        raise unknown(activation)
     return name
 
 

@@ -1,13 +1,14 @@
 """tilewright.torch.Linear and tilewright.torch.accelerate.
 
-Pickled models name this module's `Linear`, `blank_layer`, `blank_quantised_layer` and `layer_forward`, so those must
-stay here.
+Pickled models name this module's `Linear`, `blank_layer`, `blank_quantised_layer`, `blank_chain` and `layer_forward`,
+so those must stay here.
 """
 
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, wraps
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torch.nn.utils import parametrize
 
 from tilewright.gemm.quantised.named import named_format
 from tilewright.torch import kernels
+from tilewright.torch.chains import activation_of, is_unwatched, steps_of
 from tilewright.torch.functions import is_transforming, is_unobserved, linear
 from tilewright.torch.quantised.layer import Quantised, convert
 from tilewright.torch.quantised.words import quantised_words
@@ -72,6 +74,38 @@ class _Conv1D(nn.Module):  # type: ignore[misc]
         return f"tilewright.{type(self).__name__}(nf={self.nf}, nx={self.weight.shape[0]})"
 
 
+def _run_chain(steps: list[Any], x: Any) -> Any:
+    """Calls each step in turn, but an activation goes into the kernel of a layer just before it."""
+    pending = steps[::-1]
+    while pending:
+        step = pending.pop()
+        if pending and (activation := _fusible(step, pending[-1])) and (y := _fused(step, activation, x)) is not None:
+            x = y
+            pending.pop()
+        else:
+            x = step(x)
+    return x
+
+
+def _fusible(layer: Any, follower: Any) -> str | None:
+    is_ours = getattr(type(layer), "forward", None) in (Linear.forward, _Conv1D.forward)
+    return activation_of(follower) if is_ours and is_unwatched(layer) else None
+
+
+def _fused(layer: nn.Module, activation: str, x: Any) -> Any:
+    """None unless it is inference on plain tensors."""
+    if not isinstance(x, Tensor) or parametrize.is_parametrized(layer):  # Reading its weight may advance its state.
+        return None
+    weight, bias = layer.weight, layer.bias
+    if not is_unobserved(x, weight, bias) or is_transforming():
+        return None
+    weight = weight.t() if isinstance(layer, _Conv1D) else weight
+    result = kernels.linear(x, weight, bias, activation, only_cached=True)
+    if result is None and is_plain(x) and _has_plain_weights(layer):
+        return kernels.linear(x, weight, bias, activation)
+    return result
+
+
 def accelerate(
     model: Model,
     weights: str | None = None,
@@ -83,6 +117,8 @@ def accelerate(
 
     Each layer's class changes, to a subclass. Without `weights` that is all, so parameters, ties, hooks and the state
     dict stay as they are. A layer with a `forward` of its own, or whose weights are not plain floats, is left alone.
+    A module that only calls a layer and then an activation, as in an `nn.Sequential`, gets a subclass too, which fuses
+    the two for inference on the CPU.
 
     Args:
         weights: A format of `tw.quantize`, such as "int4". Each layer's weight is quantised, and the dense one freed.
@@ -109,6 +145,11 @@ def accelerate(
                 # Parametrising made a subclass, which copies of the layer share, and is undone by taking its base.
                 accelerated = type(type(layer).__name__, (accelerated,), dict(vars(type(layer))))
             layer.__class__ = accelerated
+    for module in model.modules():
+        kind: Any = type(module)
+        steps = steps_of(module, kind.forward) or ()
+        if any(_fusible(*pair) for pair in pairwise(steps)) and not parametrize.is_parametrized(module):
+            module.__class__ = _chain(kind)
     return model
 
 
@@ -187,6 +228,26 @@ def _derive(original: type, bases: tuple[type, ...]) -> type:
         return blank_quantised_layer if Quantised in bases else blank_layer, (original,), layer.__getstate__()
 
     return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce, "_original": original})
+
+
+@cache
+def _chain(original: Any) -> type:
+    @wraps(original.forward)  # TorchScript then compiles the original.
+    def forward(self: nn.Module, *arguments: Any, **named: Any) -> Any:
+        x: Any = arguments[0] if len(arguments) == 1 and not named else None
+        may_fuse = not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
+        if may_fuse and (steps := steps_of(self, original.forward)):
+            return _run_chain(steps, x)
+        return original.forward(self, *arguments, **named)
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return blank_chain, (original,), module.__getstate__()
+
+    return type(original.__name__, (original,), {"__module__": __name__, "__reduce_ex__": reduce, "forward": forward})
+
+
+def blank_chain(original: type) -> Any:
+    return object.__new__(_chain(original))
 
 
 def blank_layer(original: type) -> Any:

@@ -1,0 +1,90 @@
+"""Times two small models on the CPU, in eager PyTorch and after `accelerate`, with default settings.
+
+python benchmarks/cpu_models.py [--rounds N] [--random-weights] [--models blocks minilm] [--dtypes f32 bf16]
+
+Both sides are first checked against the same model in f64. all-MiniLM-L6-v2 needs `transformers`, and is downloaded
+unless its weights are to be random.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import timeit
+
+import torch
+from torch import nn
+
+import tilewright as tw
+import tilewright.torch
+from tilewright.bench.timing import in_turns, median_ratio
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+def blocks(random_weights):
+    x, model = torch.randn(496, 384), nn.Sequential(*[Block(384) for _ in range(6)])
+    inputs = {dtype: x.to(dtype) for dtype in (torch.float64, *DTYPES.values())}
+    return "Six LayerNorm and MLP blocks, 496×384", model, lambda model, dtype: model(inputs[dtype])
+
+
+def minilm(random_weights):
+    from transformers import BertConfig, BertModel
+
+    if random_weights:
+        model = BertModel(BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6))
+    else:
+        model = BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokens = torch.randint(model.config.vocab_size, (8, 64))
+    return "all-MiniLM-L6-v2, 8×64 tokens", model, lambda model, dtype: model(tokens).last_hidden_state
+
+
+MODELS = {"blocks": blocks, "minilm": minilm}
+
+
+def compare(name, model, run, answer, dtype, rounds):
+    theirs = copy.deepcopy(model).to(dtype)
+    ours = tilewright.torch.accelerate(copy.deepcopy(theirs))
+    errors = [((run(each, dtype) - answer).norm() / answer.norm()).item() for each in (theirs, ours)]
+    if not errors[1] <= max(1.25 * errors[0], 2e-6):
+        sys.exit(f"{name}: the relative error is {errors[1]:.1e}, and PyTorch's only {errors[0]:.1e}")
+    timers = {
+        side: lambda each=each: timeit.timeit(lambda: run(each, dtype), number=1)
+        for side, each in [("PyTorch", theirs), ("Tilewright", ours)]
+    }
+    times = in_turns(timers, rounds).values()
+    cells = [f"{statistics.median(each) * 1e3:.1f} ms" for each in times]
+    print(f"| {name} | {cells[0]} | {cells[1]} | {median_ratio(*times):.2f}× | {errors[0]:.1e}, {errors[1]:.1e} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--random-weights", action="store_true")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    torch.manual_seed(0)
+    print(f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads, Tilewright on {tw.get_num_threads()}\n")
+    print("| forward pass | PyTorch | Tilewright | ratio | relative error of each |\n|---|---|---|---|---|")
+    with torch.no_grad():
+        for make in options.models:
+            name, model, run = MODELS[make](options.random_weights)
+            answer = run(copy.deepcopy(model.eval()).double(), torch.float64)
+            for dtype in options.dtypes:
+                compare(f"{name}, {dtype}", model, run, answer, DTYPES[dtype], options.rounds)
+
+
+if __name__ == "__main__":
+    main()
