@@ -1,4 +1,4 @@
-"""The CPU's families for tiny matrices and for dot products."""
+"""The CPU's kernels for tiny matrices, dot products and symmetric results."""
 
 import numpy as np
 import pytest
@@ -97,3 +97,55 @@ def test_one_dot_counts_past_2_to_the_24():
 def test_a_product_of_another_shape_is_refused(schedule, reason):
     with pytest.raises(ValueError, match=reason):
         tw.matmul(*stacks((), 17, 18, 4), schedule=schedule)
+
+
+def mirrors(a, b, **same):
+    return launches(tw.plan(a, b, **same))[-1].startswith("mirror")
+
+
+@pytest.mark.parametrize("threads", [1, 3, 14])
+@pytest.mark.parametrize(("side", "k"), [(67, 9001), (256, 300), (601, 270)], ids=str)
+def test_a_matrix_times_its_own_transpose_mirrors_one_triangle(side, k, threads):
+    x, device = integers((k, side)), with_threads(threads)
+    out = np.full((side, side), np.nan, F32)
+    assert threads == 14 or mirrors(x.T, x, device=device)
+    assert_equal(tw.matmul(x.T, x, out=out, device=device), product(x.T, x))
+
+
+@pytest.mark.parametrize("side", [3, 40, 203])
+def test_such_a_product_is_exactly_symmetric(side):
+    x = normal((side, 2001))
+    result = tw.matmul(x, x.T)
+    assert np.array_equal(result, result.T) and tw.check(result, x, x.T)
+
+
+def test_every_result_of_a_batch_is_mirrored_whatever_its_strides():
+    x, shift = integers((3, 150, 301), F64), integers((3, 1, 1), F64)
+    outs = np.zeros((3, 150, 150)).transpose(0, 2, 1), np.zeros((3, 150, 300), bool)[..., ::2]
+    same = {"epilogue": lambda acc, shift: (acc + shift, acc > 0), "operands": (shift,), "out": outs}
+    assert mirrors(x, x.swapaxes(1, 2), device=with_threads(1), **same)
+    tw.matmul(x, x.swapaxes(1, 2), device=with_threads(1), **same)
+    assert_equal(outs[0], product(x, x.swapaxes(1, 2)) + shift)
+    assert_equal(outs[1], product(x, x.swapaxes(1, 2)) > 0)
+
+
+def test_a_plan_follows_the_addresses_of_each_call():
+    x, y = integers((300, 200)), integers((300, 200), seed=1)
+    for multiply in (tw.matmul, tw.plan(x.T, x), tw.plan(x.T, y)):
+        for a, b in [(x.T, x), (x.T, y), (y.T, y), (y.T, x)]:
+            assert_equal(multiply(a, b), product(a, b))
+    assert not mirrors(x.T, y)
+
+
+def test_one_address_is_not_enough():
+    x, bias = integers((300, 300)), integers(300)
+    assert_equal(tw.matmul(x, x), product(x, x))
+    assert_equal(tw.matmul(x.T, x, c=bias), product(x.T, x) + bias)
+    assert_equal(tw.matmul(x[:150], x[::2].T), product(x[:150], x[::2].T))
+    signed = integers((300, 300), I8)
+    assert_equal(tw.matmul(signed.T, signed.view(np.uint8)), product(signed.T, signed.view(np.uint8)))
+
+
+def test_an_export_takes_any_two_arrays(tmp_path):
+    x = integers((300, 200))
+    assert "mirror" not in str(tw.plan(x.T, x).export(tmp_path))

@@ -6,6 +6,8 @@ import math
 import os
 import struct
 from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
 
 from tilewright.api.arrays.kinds import Kind, Recogniser
 from tilewright.api.lowering import alignments_of
@@ -75,9 +77,22 @@ class LaunchPlan:
         self.allocators = [] if template.has_outs else result_allocators(kind, shape, resolved.dtypes, place)
         self.returns_tuple, self.default_device = resolved.epilogue.formula.returns_tuple, template.default_device
         self.threads = _threads_that_matter(template.planner, self.planned)
+        self._is_square = bool(self.planned) and m == resolved.n
+
+    @cached_property
+    def symmetric(self) -> LaunchPlan | None:
+        """The plan that takes over when A and B have one address, if there is one."""
+        if not self._is_square or (planner := self.template.planner.for_one_triangle(self.m)) is None:
+            return None
+        template = copy(self.template)
+        template.planner = planner
+        return LaunchPlan(template, self.m, self.shape)
 
     def launch(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:
         """`addresses` are those of the inputs and then of the results."""
+        if self._is_square and addresses[0] == addresses[1] and self.symmetric:
+            self.symmetric.launch(addresses, scalars)
+            return
         template = self.template
         words, stream = addresses + template.scalar_words(scalars) if template.scalars else addresses, template.stream()
         if self._workspace is not None:

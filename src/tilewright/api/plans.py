@@ -44,6 +44,9 @@ class Plan:
         request = asked.request.with_options(device=asked.device, out_dtype=asked.resolved.dtypes)
         call = Call(request, out, self._cache)
         self._plan, self._scalars = call.plan(), request.scalars
+        is_one_array = call.inputs[0].address == call.inputs[1].address
+        self._shown = (is_one_array and self._plan.symmetric) or self._plan
+        """What runs for the arrays that it was made with."""
         self._operand_names = tuple(request.with_role(request.names, Role.EPILOGUE))
         self._scalar_words = self._plan.template.scalar_words(self._scalars)
         # With nothing to trace again, a call can go straight to its launch.
@@ -107,11 +110,11 @@ class Plan:
 
     @property
     def _launches(self) -> tuple[Launch, ...]:
-        return self._plan.planned.program.launches if self._plan.planned else ()
+        return self._shown.planned.program.launches if self._shown.planned else ()
 
     def explain(self) -> str:
         """What was chosen, and what else was considered. The text is for people, and may change."""
-        resolved, planned, device = self._resolved, self._plan.planned, self._device
+        resolved, planned, device = self._resolved, self._shown.planned, self._device
         batch = f", batch {resolved.batch}" if resolved.batch else ""
         title = f"{resolved.m}×{resolved.n}×{resolved.k}{batch} on {device.name} ({device.description})"
         if planned is None:

@@ -93,6 +93,7 @@ class Signature(_Product[OperandType]):
     """All that a kernel is specialised on, besides its schedule. Sizes are not part of it."""
 
     batch_rank: int
+    triangular: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,8 @@ class Problem(_Product[Operand]):
     """How much less than IEEE products the operands may be given."""
     swapped: bool = False
     """Whether it is the transpose of the caller's product, so that A is the caller's B."""
+    triangular: bool = False
+    """Whether the results above the diagonal may be left out."""
 
     @cached_property
     def m(self) -> int:
@@ -135,13 +138,23 @@ class Problem(_Product[Operand]):
 
         return bool(layouts(self.epilogue_operands) & layouts(self.outputs))
 
+    @property
+    def may_be_symmetric(self) -> bool:
+        """Whether the results are symmetric in a call that gives A and B one address, as `x.T @ x` does."""
+        if self.products > 1 or self.is_quantised or self.has_panels:
+            return False
+        a, b = self.a[0].transposed, self.b[0]
+        is_uniform = not any(any(each.strides) for each in self.epilogue_operands)
+        return is_uniform and (a.dtype, a.shape, a.layout) == (b.dtype, b.shape, b.layout)
+
     @cached_property
     def distinct_bytes(self) -> int:
         return sum(each.distinct_bytes(self.batch) for each in self.arrays)
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(tuple(each.type for each in self.arrays), self.acc, self.epilogue, len(self.batch))
+        types = tuple(each.type for each in self.arrays)
+        return Signature(types, self.acc, self.epilogue, len(self.batch), self.triangular)
 
     @property
     def unaligned_signature(self) -> Signature:
@@ -163,7 +176,9 @@ class Problem(_Product[Operand]):
 
     def part(self, axis: Axis, start: int, length: int) -> Problem:
         batch = tuple(length if place == axis else extent for place, extent in enumerate(self.batch))
-        return replace(self, arrays=tuple(each.part(axis, start, length) for each in self.arrays), batch=batch)
+        arrays, moves_diagonal = tuple(each.part(axis, start, length) for each in self.arrays), axis in ("m", "n")
+        triangular = self.triangular and not (moves_diagonal and start)
+        return replace(self, arrays=arrays, batch=batch, triangular=triangular)
 
     def with_rows(self, m: int) -> Problem:
         """With another of the caller's M."""

@@ -28,6 +28,7 @@ def roofline(problem: Problem, target: Target) -> tuple[float, float]:
         dense = next(iter(dense_slabs(problem, target))) if problem.is_quantised and problem.k else problem
         rate, bandwidth = gpu.peaks(dense, target)
     multiply_adds = problem.batches * problem.products * problem.m * problem.n * problem.k
+    multiply_adds //= 2 if problem.triangular else 1
     return multiply_adds / rate, problem.distinct_bytes / bandwidth
 
 

@@ -15,6 +15,7 @@ from tilewright.errors import UnavailableError
 from tilewright.gemm.operand import Axis
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.cpu.mirror import launch_mirror
 from tilewright.schedules.map_reduce import VECTORS_PER_BLOCK, partial_bytes
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack, build_unpacked
@@ -57,11 +58,13 @@ class Programs:
 
     def _build(self, m: int) -> Program:
         problem, target = self.problem.with_rows(m), self.target
-        if isinstance(target, CpuTarget) and not (problem.is_quantised or problem.has_panels):
+        if isinstance(target, CpuTarget) and not (problem.is_quantised or problem.has_panels or problem.triangular):
             return self.schedule.program(problem, target)
         builder = ProgramBuilder(problem.slots)
         if isinstance(target, CpuTarget):
             self.schedule.build(builder, after_prologue(problem, target, builder), target)
+            if problem.triangular:
+                launch_mirror(builder, problem, target)
             return builder.finish()
         if (size := problem.distinct_bytes) > _MAX_REACHES * target.reach_bytes:
             reach = f"one launch on {target.name} reaches only {target.reach_bytes:,}"

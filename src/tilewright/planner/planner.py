@@ -18,6 +18,7 @@ from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.cpu.mirror import mirror_seconds
 
 _GPU_RANGES, _CPU_RANGES = 8, 2
 """From one power of two to the next. By the cost models, choosing for a range's end loses under 1% on average."""
@@ -97,6 +98,18 @@ class Planner:
             if isinstance(error, KernelError) and is_on_trial(target, choice):
                 return self._load_without_matrix_cores(m, target, error)
             raise
+
+    def for_one_triangle(self, m: int) -> Planner | None:
+        """A planner for the calls whose A and B have one address, if mirroring a triangle should then be quicker."""
+        if not (isinstance(self.target, CpuTarget) and m == self.problem.n > 1 and self.problem.k):
+            return None
+        whole, general = self.problem.with_rows(m), self.range_of(m).choice
+        if whole.triangular or not whole.may_be_symmetric:
+            return None
+        planner = Planner(replace(whole, triangular=True), self.device, self.target, self.wanted, uses_tuning=False)
+        choice = planner.range_of(m).choice
+        seconds = choice.costs[choice.schedule] + mirror_seconds(whole, self.target)
+        return planner if seconds < general.schedule.cost(whole.oriented, self.target) else None
 
     def _load_without_matrix_cores(self, m: int, target: GpuTarget, error: KernelError) -> Planned:
         reason = f"its kernel does not build or run here ({' '.join(str(error).split())[:200]})"

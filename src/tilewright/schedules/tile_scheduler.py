@@ -10,7 +10,7 @@ from tilewright.compiler.ir.types import I32
 from tilewright.compiler.program import LaunchArgument
 from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.compiler.writer.values import Index, Value, constant, minimum, select
+from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.gemm import Gemm
 
@@ -78,6 +78,17 @@ class TileScheduler:
         across = w.let("across", in_group // group_rows)
         down = group * height + in_group - across * group_rows
         return down, select((group & 1).equals(0), across, tiles_n - 1 - across)
+
+
+class TriangleScheduler(TileScheduler):
+    """Cuts each tile down to the rectangle around its part of the lower triangle. One above the diagonal is empty."""
+
+    def tile(self, number: Value, matrix: Value | None = None) -> WorkTile:
+        w, whole = self.w, super().tile(number, matrix)
+        bottom = w.let("bottom", whole.row + whole.rows)
+        row = w.let("lower_row", minimum(maximum(whole.row, whole.column), bottom))
+        columns = maximum(minimum(whole.columns, bottom - whole.column), 0)
+        return whole._replace(row=row, rows=bottom - row, columns=columns)
 
 
 class ClusterScheduler:

@@ -104,6 +104,9 @@ class Case:
     """Decides among the schedules that can run it. None leaves that to the planner."""
     splits: int
     """How many splits of K that schedule is to run on, if it can."""
+    is_gram: bool = False
+    """Whether B is A's own memory, transposed."""
 
     def __str__(self) -> str:
-        return "; ".join(map(str, (self.sizes, *self.multiplied, *self.operands, *self.outs, self.arithmetic)))
+        multiplied = (self.multiplied[0], "b is a.mT") if self.is_gram else self.multiplied
+        return "; ".join(map(str, (self.sizes, *multiplied, *self.operands, *self.outs, self.arithmetic)))

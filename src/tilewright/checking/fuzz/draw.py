@@ -30,6 +30,9 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
     shared, own = Rng(seed, "run", index // _CASES_ALIKE), Rng(seed, "case", index)
     arithmetic = _draw_arithmetic(shared.fork("arithmetic"), own, device)
     sizes = _draw_sizes(shared.fork("sizes"), own, arithmetic, device)
+    is_gram = device.is_host and _may_be_gram(arithmetic) and shared.fork("gram").chance(0.3)
+    if is_gram:
+        sizes = sizes._replace(m=(side := min(sizes.m, sizes.n)), n=side)
     tidy, extents = shared.chance(0.45), {"m": sizes.m, "n": sizes.n, "k": sizes.k}
 
     # A side of 1 may be a vector's missing axis, if that operand has no batch.
@@ -38,6 +41,8 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
     missing = missing[:1] if sizes.batch else missing
     owners = [shared.weighted({"ab": 2, "a": 1, "b": 1}) for _ in sizes.batch]
     owners = [{"m": "b", "n": "a"}.get(missing, owner) for owner in owners]
+    if is_gram:
+        missing, owners = "", ["ab"] * len(owners)
 
     def array(name: str, dtype: DType, sides: str, along: list[bool], varies: str = "mnk") -> Placed:
         """`along` says which batch axes it has, and `varies` which of its `sides`. It is broadcast over the rest."""
@@ -60,6 +65,9 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
 
     names = ("a", "gate", "up") if arithmetic.activation else ("a", "b")
     multiplied = list(map(multiplicand, names, arithmetic.inputs))
+    if is_gram and isinstance(a := multiplied[0], Placed):
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (a.shape, a.strides))
+        multiplied[1] = a._replace(name="b", shape=shape, strides=strides)
 
     everywhere, operands = [True] * len(owners), []
     for name, dtype in arithmetic.operands:
@@ -74,7 +82,12 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
 
     schedule_seed = shared.between(0, 2**32) if shared.chance(0.7) else None
     splits = own.between(2, 9) if shared.chance(0.15) else 1
-    return Case(seed, index, sizes, arithmetic, tuple(multiplied), tuple(operands), tuple(outs), schedule_seed, splits)
+    arrays = tuple(multiplied), tuple(operands), tuple(outs)
+    return Case(seed, index, sizes, arithmetic, *arrays, schedule_seed, splits, is_gram)
+
+
+def _may_be_gram(arithmetic: Arithmetic) -> bool:
+    return len(set(arithmetic.inputs)) == 1 and not (arithmetic.packed or arithmetic.activation or arithmetic.operands)
 
 
 # ---- What it computes: its types, scalars and epilogue

@@ -89,6 +89,9 @@ def _argument(case: Case, array: Placed | Quantised, device: Device) -> _Argumen
 def _failure(outcome: Outcome, device: Device) -> str | None:
     case = outcome.case
     arrays = {each.name: _argument(case, each, device) for each in (*case.multiplied, *case.operands, *case.outs)}
+    if case.is_gram:
+        memory, *views = arrays["a"]
+        arrays["b"] = _Argument(memory, *(np.swapaxes(each, -1, -2) for each in views))
     written = [each.name for each in case.outs]
     if case.arithmetic.in_place:
         written.insert(0, "c")

@@ -21,6 +21,8 @@ PACK_CYCLES = {COLUMNS: 4, ROWS: 7, None: 30}
 _PIECE_CYCLES = 40
 _CYCLES_WORTH_A_THREAD = 15_000
 _SHALLOWEST_SPLIT = 64
+_DIAGONAL_WIDTH = 24
+"""What the diagonal adds to each row of a triangle, in results: microkernels that cross it, and packing."""
 
 
 def peaks(problem: Problem, target: CpuTarget) -> tuple[float, float]:
@@ -91,6 +93,17 @@ class Tasks(NamedTuple):
         threads = min(threads, blocks)
         waves, straggling = ceil_div(blocks, threads), min(0.75, (threads - 1) / 16)
         return Tasks(launch_cycles(threads) + (waves + straggling) * cycles_each, rows, columns, run, blocks, threads)
+
+    @staticmethod
+    def of_triangle(side: int, rows: int, columns: int, run: int, blocks: int, threads: int, cycles: float) -> "Tasks":
+        """Only the lower triangle's parts of the rectangles are made, so the first are the largest."""
+        threads, waste = min(threads, blocks), _DIAGONAL_WIDTH / side
+        mean = min(1, 0.5 + waste)
+        largest = min(1, 1 - max(0, min(rows, side) + min(columns, side) - side) ** 2 / (2 * side**2) + waste)
+        if largest == mean:
+            return Tasks.of(rows, columns, run, blocks, threads, mean * cycles)
+        waves = max(largest, blocks * mean / threads) + min(0.75, (threads - 1) / 8) * mean
+        return Tasks(launch_cycles(threads) + waves * cycles, rows, columns, run, blocks, threads)
 
 
 def evenly(extent: int, size: int, grain: int) -> int:

@@ -151,7 +151,8 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
             run = max(1, min(plenty, int(_LONGEST_RUN_CYCLES / max(1, rows * columns * multiply))))
-            options.append(Tasks.of(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
+            share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
+            options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
             if plenty > 1:
                 break
     return min(options)

@@ -29,7 +29,7 @@ from tilewright.schedules.cpu.prefetcher import Prefetcher
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
-from tilewright.schedules.tile_scheduler import TileScheduler, WorkTile
+from tilewright.schedules.tile_scheduler import TileScheduler, TriangleScheduler, WorkTile
 
 ACCUMULATOR_BYTES = 2 << 20
 """Each thread's budget for accumulators between blocks of K, which bounds a task's area."""
@@ -85,7 +85,8 @@ class _PackedWriter:
         w, gemm = self.w, self.gemm
         tasks, tasks_each = w.scalar("tasks", I64), w.scalar("tasks_each", I64)
         end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
-        scheduler = TileScheduler(gemm, self.task_rows, self.task_columns, _RASTER_GROUP)
+        tiling = TriangleScheduler if gemm.signature.triangular else TileScheduler
+        scheduler = tiling(gemm, self.task_rows, self.task_columns, _RASTER_GROUP)
         with w.loop("task", w.block_id * tasks_each, end) as task:
             work, next_task = scheduler.tile(task), scheduler.tile(minimum(task + 1, end - 1))
             next_task = next_task._replace(k_start=select(task + 1 < end, next_task.k_start, gemm.k))
@@ -101,6 +102,8 @@ class _PackedWriter:
             f"along k, with a {self.rows}x{self.panel_width} microkernel."
         )
         shape = f"{self.rows}x{self.panel_width}{'_in_place' if self.in_place else ''}"
+        if gemm.signature.triangular:
+            shape, method = f"{shape}_lower", f"{method} It skips what lies above the diagonal."
         return w.finish(gemm.name("packed", shape), gemm.summary(method))
 
     def _block(self, here: WorkTile, after: WorkTile, last: Value) -> None:
@@ -124,7 +127,10 @@ class _PackedWriter:
             below = _either(a_top + a_rows >= rows, after, here._replace(row=here.row + a_top + a_rows))
             steps = ceil_div(a_rows, self.rows) * panels * strides
             next_a = Prefetcher(gemm.a(below.batch).at(below.row, below.k_start), (self.a_rows, self.block_k), steps)
-            with w.loop("strip", 0, a_rows, self.rows) as strip, w.loop("panel", 0, panels) as panel:
+            with (
+                w.loop("strip", 0, a_rows, self.rows) as strip,
+                w.loop("panel", 0, self._panels_needed(here, a_top + strip, panels)) as panel,
+            ):
                 row, column = w.let("tile_row", a_top + strip), w.let("tile_column", panel * self.width)
                 height, tile = w.let("height", minimum(rows - row, self.rows)), output.at(row, column)
                 # The first tile of `accumulators` takes finished accumulators, and so stays in L1.
@@ -145,6 +151,12 @@ class _PackedWriter:
                     finished = [self._tile(start) for start in range(0, self.panel_width, self.width)]
                     width = minimum(columns - column, self.width)
                     tile.finish_rows(finished, height, width, self.lanes, self.width // self.lanes)
+
+    def _panels_needed(self, work: WorkTile, row: Value, panels: Value) -> Value:
+        """By the strip that starts at `row` of the task. In a triangle they end at the diagonal."""
+        if not self.gemm.signature.triangular:
+            return panels
+        return minimum(panels, ceil_div(work.row + row + self.rows - work.column, self.width))
 
     def _tile(self, start: Index) -> View:
         return View(self.w, self.accumulators, (self.panel_width, 1), start).at(0, 0)
