@@ -149,3 +149,10 @@ def test_one_address_is_not_enough():
 def test_an_export_takes_any_two_arrays(tmp_path):
     x = integers((300, 200))
     assert "mirror" not in str(tw.plan(x.T, x).export(tmp_path))
+
+
+@pytest.mark.parametrize("threads", [2, 14])
+@pytest.mark.parametrize("side", [200, 768])
+def test_large_operands_with_no_unit_stride_are_packed(side, threads):
+    a, b = (np.empty((side, 2 * side), F32)[:, ::2] for _ in "ab")
+    assert tw.plan(a, b, device=with_threads(threads)).name.startswith("packed")

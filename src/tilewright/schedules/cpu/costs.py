@@ -16,7 +16,7 @@ TASK_CYCLES = 400
 MEMORY_CYCLES_PER_BYTE = 1 / 4
 CACHE_CYCLES_PER_BYTE = 1 / 7
 """For one thread, from the cache that all share."""
-PACK_CYCLES = {COLUMNS: 4, ROWS: 7, None: 30}
+PACK_CYCLES = {COLUMNS: 4, ROWS: 7, None: 16}
 """To pack a vector from L2, by the contiguous axis."""
 _PIECE_CYCLES = 40
 _CYCLES_WORTH_A_THREAD = 15_000
@@ -51,8 +51,14 @@ def finish_cycles(problem: Problem, lanes: int) -> float:
 
 def fetch_cycles(matrix: Operand, rows: int, columns: int) -> float:
     """For a block."""
-    pieces = {COLUMNS: rows, ROWS: columns, None: rows * columns / 2}[matrix.contiguous_axis]
-    return rows * columns * matrix.dtype.size * MEMORY_CYCLES_PER_BYTE + pieces * piece_cycles(matrix, _PIECE_CYCLES)
+    pieces = rows if matrix.nearest_axis == COLUMNS else columns
+    return rows * columns * element_cycles(matrix) + pieces * piece_cycles(matrix, _PIECE_CYCLES)
+
+
+def element_cycles(matrix: Operand, axis: int | None = None) -> float:
+    """To fetch each element along an axis, by default the nearest. The gaps in its lines come with it."""
+    stride = matrix.strides[matrix.nearest_axis if axis is None else axis]
+    return min(LINE_BYTES, max(1, abs(stride)) * matrix.dtype.size) * MEMORY_CYCLES_PER_BYTE
 
 
 def piece_cycles(matrix: Operand, wait: float) -> float:

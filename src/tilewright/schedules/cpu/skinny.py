@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from tilewright.compiler.layout import ROWS
+from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import CpuTarget
@@ -20,6 +20,8 @@ _ROWS = (1, 2, 4, 8, 16, 64)
 _EFFICIENCY = 0.78
 _PIECE_CYCLES = 160
 """The wait at the start of each contiguous piece of the matrix."""
+_STRIDED_SLOWING = 5
+"""With no unit stride a patch is one vector, so each multiply-add loads and stores its accumulator."""
 _FOLD_CYCLES = 5
 """To add up the lanes of one dot product."""
 
@@ -88,7 +90,7 @@ class Skinny(Schedule[CpuTarget]):
         """For each column of a task, and for the task besides."""
         k, rows, products, b = problem.k, min(self.rows, problem.m), problem.products, problem.b[0]
         multiply = k / (_EFFICIENCY * arithmetic.multiply_adds)
-        fetch = k * b.dtype.size * costs.MEMORY_CYCLES_PER_BYTE
+        fetch = k * costs.element_cycles(b)
         vectors_of_a = rows * k / arithmetic.group / arithmetic.lanes
         per_task = costs.TASK_CYCLES + vectors_of_a * costs.PACK_CYCLES[problem.a[0].contiguous_axis]
         if dots:
@@ -99,7 +101,9 @@ class Skinny(Schedule[CpuTarget]):
         else:
             # Each patch reads and writes the accumulators, which costs most when they are many or it is narrow.
             slowing = 2 if problem.n < 4 * arithmetic.lanes else 1.1 if rows <= 16 else 1.3
-            multiply = rows * multiply * slowing + (2 * k if b.contiguous_axis is None else 0)
+            multiply = (
+                rows * multiply * slowing if b.contiguous_axis == COLUMNS else rows * multiply * _STRIDED_SLOWING + k
+            )
             per_task += products * k * costs.piece_cycles(b, _PIECE_CYCLES)
         finish = rows * (costs.finish_cycles(problem, arithmetic.lanes) + costs.store_cycles(problem))
         return products * costs.overlapped(multiply, fetch) + finish, per_task

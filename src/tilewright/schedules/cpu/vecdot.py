@@ -10,7 +10,7 @@ from operator import add
 from typing import ClassVar, Self
 
 from tilewright.compiler.ir.nodes import Kernel
-from tilewright.compiler.ir.types import I64
+from tilewright.compiler.ir.types import I64, DType
 from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.program import ProgramBuilder
@@ -68,15 +68,19 @@ class Vecdot(Schedule[CpuTarget]):
         launch_lines(builder, kernel, problem, problem.batches * problem.n, self.dots, tasks, **a_pitches)
 
     def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
-        memory, lanes = costs.stream_cycles(problem), target.vector_bytes // accumulator_type(problem.acc).size
-        vector = sum(
-            (0.5 if each.is_k_major else lanes) + (each.dtype is not accumulator_type(problem.acc))
-            for each in problem.a + problem.b
-        )
+        memory, acc = costs.stream_cycles(problem), accumulator_type(problem.acc)
+        lanes = target.vector_bytes // acc.size
+        vector = sum(_load_cycles(each, lanes, acc) for each in problem.a + problem.b)
         problem, _ = _as_one_row(problem)
         group = _GROUP_CYCLES + problem.epilogue.work + self.dots * (1 + ceil_div(problem.k, lanes) * vector)
         arithmetic = problem.batches * (_MATRIX_CYCLES + ceil_div(problem.n, self.dots) * group)
         return share_lines(problem.batches * problem.n, self.dots, costs.overlapped(arithmetic, memory), target)
+
+
+def _load_cycles(matrix: Operand, lanes: int, acc: DType) -> float:
+    """For a vector along K, and to decode it."""
+    load = 0.5 if matrix.is_k_major else lanes * (0.5 + costs.element_cycles(matrix, matrix.role.k_axis) / 2)
+    return load + (matrix.dtype is not acc)
 
 
 def _as_one_row(problem: Problem) -> tuple[Problem, dict[str, int]]:
