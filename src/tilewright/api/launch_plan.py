@@ -25,9 +25,14 @@ from tilewright.runtimes.buffers import SAME_BUFFER
 
 LAUNCHERS = BoundedDict[Launcher](8192)
 """Packed arguments, by plan, words and stream."""
+_DEVICE_KEY = "TILEWRIGHT_DEVICE" if os.name == "nt" else b"TILEWRIGHT_DEVICE"
+"""As `os.environ` stores it."""
 
 
 def default_device() -> str:
+    # For a name that is not set, `os.environ.get` raises and catches two exceptions: a sixth of a small call.
+    if (variables := getattr(os.environ, "_data", None)) is not None and _DEVICE_KEY not in variables:
+        return "cpu"
     return os.environ.get("TILEWRIGHT_DEVICE") or "cpu"
 
 

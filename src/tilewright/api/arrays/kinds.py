@@ -66,13 +66,17 @@ class Kind(ABC):
         return result
 
 
-_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+_AFTER_HEADER, _WORD_BYTES = (
+    ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t)),
+    ctypes.sizeof(ctypes.c_size_t),
+)
+"""Indexed by an object's address in words, it gives the word that follows that object's header."""
 _IS_CPYTHON = sys.implementation.name == "cpython"
 
 
 def _numpy_address(array: Any) -> int:
     """`array.ctypes.data` takes 2 µs. NumPy's ABI puts the pointer right after the object's header."""
-    return _word_at(id(array) + _HEADER_BYTES).value if _IS_CPYTHON else array.ctypes.data
+    return _AFTER_HEADER[id(array) // _WORD_BYTES] if _IS_CPYTHON else array.ctypes.data  # type: ignore[no-any-return]
 
 
 @lru_cache(256)
@@ -105,19 +109,23 @@ class NumpyKind(Kind):
         return replace(self.view(array, "out"), writable=array.flags.writeable)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
+        empty = partial(np.empty, shape, dtype.numpy)
+
         def allocate() -> tuple[Any, int]:
-            array = np.empty(shape, dtype.numpy)
+            array = empty()
             return array, _numpy_address(array)
 
         return allocate
 
     def probe(self, arrays: Sequence[Any]) -> Probe | None:
         layouts: tuple[Any, ...] = ()
+        addresses: tuple[int, ...] = ()
         for array in arrays:
             if type(array) is not np.ndarray and not _is_only_an_array(type(array)):  # type: ignore[arg-type]
                 return None
             layouts += (array.shape, array.strides, array.dtype, array.flags.writeable)
-        return layouts, tuple(map(_numpy_address, arrays))
+            addresses += (_numpy_address(array),)
+        return layouts, addresses
 
     def present(self, result: Any, like: Any) -> Any:
         return result if result.ndim else result[()]
