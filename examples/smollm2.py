@@ -8,12 +8,9 @@ otherwise in f32. Perplexity is on Python's own language reference, which comes 
 
 import argparse
 import copy
-import os
 import statistics
 import time
 from pydoc_data.topics import topics
-
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Or PyTorch's idle threads would spin on Tilewright's cores.
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

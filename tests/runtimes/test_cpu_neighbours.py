@@ -109,8 +109,10 @@ def test_products_use_a_runtime_that_is_loaded_late_and_keep_its_team_as_it_is()
 
         def on_threads_of_our_own():
             assert len(started_by(multiply)) == 3
+            in_openmp_region(lambda: None, 4)  # Nor have we left other libraries a team that is not there.
 
         in_a_child(on_threads_of_our_own)
+        multiply()
         tw.set_num_threads(None)
         openmp.omp_set_num_threads(1)
         assert tw.get_num_threads() == 1

@@ -11,6 +11,7 @@ from typing import Any
 
 _RUNTIME_PATH = re.compile(rb" (/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*)$", re.MULTILINE)
 _PF_FORKNOEXEC = 0x40
+_OMP_PAUSE_SOFT = 1
 _IMPORTED_BY = os.getpid()
 
 
@@ -46,6 +47,12 @@ class OpenMp:
             with contextlib.suppress(AttributeError):
                 return OpenMp(loaded_library(path))
         return None
+
+    def release_threads(self) -> None:
+        """Ends the calling thread's team, unless it is in a region. The next region starts another."""
+        with contextlib.suppress(AttributeError):  # It came with OpenMP 5.0.
+            pause = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(address_of(self._library.omp_pause_resource_all))
+            pause(_OMP_PAUSE_SOFT)
 
     def bound_cores(self) -> set[int]:
         """Those that it pins its threads to. It pins the main thread too, which then seems to have only one."""

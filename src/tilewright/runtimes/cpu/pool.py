@@ -152,7 +152,12 @@ class _Pool:
         self._spare: list[_Scratch] = []
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._survive_fork)
+            os.register_at_fork(before=self._prepare_for_fork, after_in_child=self._survive_fork)
+
+    def _prepare_for_fork(self) -> None:
+        """A team that our products started would hang the child's first parallel region, whichever library's it was."""
+        for openmp in {team.openmp for team in self._teams if team.openmp}:
+            openmp.release_threads()
 
     def _survive_fork(self) -> None:
         for team in self._teams:
