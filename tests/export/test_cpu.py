@@ -141,11 +141,17 @@ def test_a_pool_of_the_callers_own(tmp_path):
 
 @on_x86
 @pytest.mark.parametrize(
-    ("level", "feature", "instruction"),
-    [("v3", "avx2", "vpmaddwd.*ymm"), ("v4", "avx512bw", "vpmaddwd.*zmm"), ("v4+vnni", "avx512vnni", "vpdpbusd.*zmm")],
+    ("level", "dtype", "family", "feature", "instruction"),
+    [
+        ("v3", I8, "packed", "avx2", "vpmaddwd.*ymm"),
+        ("v4", I8, "packed", "avx512bw", "vpmaddwd.*zmm"),
+        ("v4+vnni", I8, "packed", "avx512vnni", "vpdpbusd.*zmm"),
+        ("v4+bf16", BF16, "packed", "avx512bf16", "vdpbf16ps.*zmm"),
+        ("v4+amx", BF16, "amx", "amx-bf16", "tdpbf16ps.*tmm"),
+    ],
 )
-def test_a_baseline_runs_only_where_it_is_met(level, feature, instruction, tmp_path):
-    call = caller(Export(tmp_path, *operand_pair(70, 90, 130, I8), target=f"cpu:x86-64-{level}", schedule="packed"))
+def test_a_baseline_runs_only_where_it_is_met(level, dtype, family, feature, instruction, tmp_path):
+    call = caller(Export(tmp_path, *operand_pair(70, 90, 130, dtype), target=f"cpu:x86-64-{level}", schedule=family))
     assert feature in call.export.manifest["needs"]["features"]
     assert re.search(instruction, tool("objdump", "-d", "matmul.o", cwd=tmp_path))
     if host_features()[feature]:

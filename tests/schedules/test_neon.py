@@ -14,10 +14,11 @@ from support import BF16, F16, F32, F64, I8, I32, U8, check_product, launches, n
 import tilewright as tw
 from tilewright.compiler.printers.llvm import print_llvm
 from tilewright.compiler.program import Slot
-from tilewright.export.cpu import _object_file, _uses_dots
-from tilewright.export.processors import Processor
+from tilewright.export.cpu import _object_file
+from tilewright.export.processors import Processor, processor_for
 from tilewright.export.targets import named_target
 from tilewright.runtimes.base import Allocation, Device, in_sequence
+from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.runtimes.cpu.pool import pool_source
 
 TRIPLE = "aarch64-unknown-linux-gnu"
@@ -58,7 +59,7 @@ class Arm(Device):
 
     def _link(self, kernel):
         """With no library, so a call that LLVM makes into one is an error."""
-        processor = Processor(TRIPLE, "generic", ("dotprod",) * _uses_dots(kernel))
+        processor = processor_for(self.target, [kernel])._replace(triple=TRIPLE)
         (self._folder / "kernel.o").write_bytes(_object_file([self.source(kernel)], processor))
         path = self._folder / f"{kernel.name}_{id(kernel)}"
         tool("ld.lld-19", "arm_runner.o", "kernel.o", f"--defsym=kernel={kernel.name}", "-o", path, cwd=self._folder)
@@ -153,6 +154,24 @@ def test_dot_products_of_mixed_signs(arm_with_dots):
     check_family(arm_with_dots, "packed", I8, U8, B_BY_COLUMNS)
 
 
+@pytest.mark.parametrize(("a_type", "b_type"), [(BF16, BF16), (I8, I8), (I8, U8)], ids=str)
+def test_products_of_squares(a_type, b_type, tmp_path):
+    check_family(Arm(tmp_path, "cpu:aarch64+i8mm+bf16", NEWEST), "packed", a_type, b_type, B_BY_COLUMNS)
+
+
+def test_bfmmla_rounds_and_flushes_within_the_bounds(tmp_path):
+    arm, a, b = (
+        Arm(tmp_path, "cpu:aarch64+i8mm+bf16", NEWEST),
+        abs(normal((12, 600), BF16)),
+        abs(normal((600, 16), BF16)),
+    )
+    a[0], b[:, 0] = 2.0**-130, 2.0**100
+    result = tw.matmul(a, b, device=arm, schedule="packed", out_dtype="f32")
+    assert result[0, 0] == 0
+    report = tw.check(result, a, b, device=CpuDevice(arm.target), out_dtype="f32")
+    assert report.ok, report
+
+
 def test_dot_products_are_the_real_instruction(tmp_path):
     with pytest.raises(subprocess.CalledProcessError, match="SIGILL"):
         check_family(Arm(tmp_path, "cpu:aarch64+dotprod", OLDEST), "skinny", I8, I8, B_BY_COLUMNS)
@@ -180,18 +199,20 @@ def test_split_k(arm):
     check_product(a, b, arm)
 
 
-def test_an_export_runs_only_where_there_are_dot_products(tmp_path):
+@pytest.mark.parametrize(("extensions", "lacking"), [("dotprod", OLDEST), ("i8mm+bf16", "neoverse-n1")])
+def test_an_export_runs_only_where_its_instructions_are(extensions, lacking, tmp_path):
     a, b = any_bytes((3, 37), I8, 1), any_bytes((21, 37), I8, 2).T
-    Export(tmp_path, a, b, target="cpu:aarch64+dotprod")
+    Export(tmp_path, a, b, target=f"cpu:aarch64+{extensions}", schedule="packed")
     (tmp_path / "sys").mkdir()
-    headers = {"math.h": "", "string.h": "", "sys/auxv.h": "#define AT_HWCAP 16\nunsigned long getauxval(int);\n"}
+    auxv = "#define AT_HWCAP 16\n#define AT_HWCAP2 26\nunsigned long getauxval(int);\n"
+    headers = {"math.h": "", "string.h": "", "sys/auxv.h": auxv}
     for name, text in headers.items():  # As much of a C library as the wrapper uses.
         (tmp_path / name).write_text(text)
     arrays = {"A": a, "B": b.T, "PRODUCT": product(a, b)}
     settings = [f"-D{name}={','.join(map(str, array.flat))}" for name, array in arrays.items()]
     compile_freestanding("arm_export.c", "-I.", *settings, cwd=tmp_path)
     tool("ld.lld-19", "arm_export.o", "matmul.o", "-o", "main", cwd=tmp_path)
-    statuses = [subprocess.call([find("qemu-aarch64"), "-cpu", each, tmp_path / "main"]) for each in (NEWEST, OLDEST)]
+    statuses = [subprocess.call([find("qemu-aarch64"), "-cpu", each, tmp_path / "main"]) for each in (NEWEST, lacking)]
     assert statuses == [CODES.index("OK"), CODES.index("UNSUPPORTED_DEVICE")]
 
 

@@ -117,8 +117,9 @@ class Blocks:
         stacks = {view: self.as_stack(role, self._resident(view)) for view, role in roles.items()}
         (self._a, *self._bs), *self._approximations = ([stacks[view] for view in each] for each in variants)
         self._offsets = [stacks[view] for view in parts]
-        self.infinity_may_be_nan = bool(parts) or resolved.precision in QUANTISING_PRECISIONS
-        """An infinite activation spoils its group's scale, and may meet codes and offsets of opposite signs."""
+        is_flushed = self._device.is_host and len(variants) > 1
+        self.infinity_may_be_nan = bool(parts) or resolved.precision in QUANTISING_PRECISIONS or is_flushed
+        """An infinity spoils its group's scale, and may meet a flushed zero, or codes and offsets of opposite signs."""
         operands = call.request.with_role(call.inputs, Role.EPILOGUE)
         self._operands = [self.as_stack(Role.EPILOGUE, view) for view in operands]
         self._downloads: list[NDArray[Any]] = []

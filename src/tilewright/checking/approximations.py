@@ -1,4 +1,4 @@
-"""What a kernel may multiply in the place of a quantised product's operands. docs/accuracy.md has the rules."""
+"""What a kernel may multiply in the place of a product's operands. docs/accuracy.md has the rules."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
-from tilewright.compiler.ir.types import E4M3
-from tilewright.compiler.target import GpuTarget
+from tilewright.compiler.ir.types import BF16, E4M3
+from tilewright.compiler.target import CpuTarget, GpuTarget
 from tilewright.gemm.operand import Role
 
 Operands: TypeAlias = list[Strided]
@@ -22,9 +22,12 @@ def approximations(call: Call) -> list[Operands]:
     given = call.request.with_role(call.inputs, Role.A, Role.B)
     packed = {place: view for place, view in enumerate(given) if isinstance(view, QuantisedView)}
     exact = [_host(view.to_host()) if isinstance(view, PackedView) else view for view in given]
+    found, target = [exact], call.device.target
+    if isinstance(target, CpuTarget) and target.flushes_bf16 and (flushed := list(map(_flushed, exact))) != exact:
+        found.append(flushed)
     if not packed or not call.resolved.k:
-        return [exact]
-    found, target, weights_place = [exact], call.device.target, max(packed)
+        return found
+    weights_place = max(packed)
     other_place = 0 if weights_place else 1
     if isinstance(target, GpuTarget) and target.matrix_cores and (dtype := given[other_place].dtype).is_narrow_float:
         with np.errstate(over="ignore"):
@@ -53,6 +56,21 @@ def offsets(call: Call, exact: Operands) -> Operands | None:
 
 def _host(values: NDArray[Any]) -> Strided:
     return Strided.from_numpy(values, "")
+
+
+def _flushed(view: Strided) -> Strided:
+    """With zeros for its bf16 subnormals. If it has none, it is not copied."""
+
+    def are_subnormal(bits: Any) -> Any:
+        return (bits & 0x7FFF) - 1 < 0x7F
+
+    if view.dtype is not BF16:
+        return view
+    bits = view.to_host().view(np.uint16)
+    chunks = np.nditer(bits, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 16)
+    if not any(are_subnormal(chunk).any() for chunk in chunks):
+        return view
+    return _host(np.where(are_subnormal(bits), 0, bits).view(BF16.numpy))
 
 
 @np.errstate(all="ignore")

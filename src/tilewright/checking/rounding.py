@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.compiler.ir.types import E4M3, E5M2, F16, F64, DType
+from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F16, F64, DType
 from tilewright.compiler.isa.arithmetic import Aligned, rounded_to_tf32
 from tilewright.compiler.isa.nvidia import FP8_SUM_BITS
-from tilewright.compiler.target import GpuTarget, Target
+from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.gemm.epilogue.bounds import tiniest, unit_roundoff
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -34,8 +34,9 @@ class SumBounds:
         self._acc, self._k, self._precision = acc, k, precision
         self._unit = unit_roundoff(acc) * (2 if acc is F64 else 1)  # In f64 the reference rounds as well.
         self._gross = _GROSS_IN_F16 if acc is F16 else _GROSS
+        flushes_bf16 = isinstance(target, CpuTarget) and target.flushes_bf16 and BF16 in operands
         # In f16, K underflows would excuse zeros for answers of an everyday size.
-        self._underflow = (min(k, 8) if acc is F16 else k) * tiniest(acc, target.flushes_subnormals)
+        self._underflow = (min(k, 8) if acc is F16 else k) * tiniest(acc, target.flushes_subnormals or flushes_bf16)
         # Matrix cores truncate, and 8-bit integers reach them too, as f16.
         is_narrow = any(each.is_narrow_float for each in operands) or all(each.size == 1 for each in operands)
         self._may_truncate = is_narrow or precision != "full"

@@ -7,6 +7,9 @@ from tilewright.compiler.ir.types import BF16, F16, I32, I64, DType
 
 DeviceClass: TypeAlias = Literal["discrete", "integrated", "mobile", "cpu"]
 IntegerDot: TypeAlias = Literal["", "pmaddwd", "vnni", "sdot"]
+Extension: TypeAlias = Literal["avx512bf16", "amx-bf16", "amx-int8", "i8mm", "bf16"]
+"""A processor's matrix instructions, by LLVM's names. The last two are Arm's."""
+AMX: frozenset[Extension] = frozenset(("amx-bf16", "amx-int8"))
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class CpuTarget:
     """The narrow floats that it converts to and from f32 in one instruction."""
     integer_dot: IntegerDot = ""
     """Its best way to multiply 8-bit integers, if it has one besides widening them to 32 bits."""
+    extensions: frozenset[Extension] = frozenset()
 
     has_f64: ClassVar[bool] = True
     has_i64: ClassVar[bool] = True
@@ -30,6 +34,11 @@ class CpuTarget:
     flushes_subnormals: ClassVar[bool] = False
     masks_lanes: ClassVar[bool] = True
     """Vector accesses need no alignment, and take a mask for each lane."""
+
+    @property
+    def flushes_bf16(self) -> bool:
+        """Whether it has instructions for bf16, which all take subnormal inputs and sums as zero."""
+        return any(each.endswith("bf16") for each in self.extensions)
 
 
 @dataclass(frozen=True, kw_only=True)

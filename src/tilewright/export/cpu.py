@@ -2,14 +2,12 @@
 
 import llvmlite.binding as llvm
 
-from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.isa.cpu import PLAIN_LLVM
 from tilewright.compiler.printers.llvm import print_llvm
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.export.c_wrapper import CWrapper
 from tilewright.export.manifest import Contents, Written
-from tilewright.export.processors import CPUID_BITS, XCR0_BITS, Processor, processor_for
+from tilewright.export.processors import ARM_FEATURES, CPUID_BITS, XCR0_BITS, Processor, processor_for
 from tilewright.export.text import fill
 from tilewright.runtimes.cpu.jit import optimise, using_llvm
 
@@ -36,19 +34,21 @@ def _feature_check(name: str, processor: Processor) -> tuple[str, str]:
     if not processor.features:
         return "", fill("cpu_baseline.h", name)
     if processor.triple.startswith("aarch64"):
-        return "#ifdef __linux__\n#include <sys/auxv.h>\n#endif", fill("cpu_arm.h", name)
+        checks = []
+        for feature in processor.features:
+            macro, word, bit = ARM_FEATURES[feature]
+            checks.append(fill("cpu_arm_feature.h", name, feature=feature, macro=macro, word=word, bit=bit))
+        return "#ifdef __linux__\n#include <sys/auxv.h>\n#endif", fill("cpu_arm.h", name, checks="\n".join(checks))
     rows = (f'      {{"{feature}", {", ".join(map(str, CPUID_BITS[feature]))}}},' for feature in processor.features)
     registers = max(XCR0_BITS.get(feature, 0) for feature in processor.features)
-    return "#include <cpuid.h>", fill("cpu_x86.h", name, rows="\n".join(rows), registers=hex(registers))
-
-
-def _uses_dots(kernel: ir.Kernel) -> bool:
-    return any(isinstance(each, ir.Call) and PLAIN_LLVM in each.instruction.spellings for each in ir.walk(kernel.body))
+    permission = fill("cpu_amx.h", name) if "amx-tile" in processor.features else ""
+    check = fill("cpu_x86.h", name, rows="\n".join(rows), registers=hex(registers), permission=permission)
+    return "#include <cpuid.h>", check
 
 
 def write_cpu(contents: Contents, target: CpuTarget) -> Written:
     name, kernels = contents.name, contents.kernels
-    processor = processor_for(target, any(map(_uses_dots, kernels)))
+    processor = processor_for(target, kernels)
     feature_includes, feature_check = _feature_check(name, processor)
     # The workspace holds padding to align it, the program's own, and then each thread's scratch.
     workspace = contents.manifest["workspace"]

@@ -7,10 +7,11 @@ from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from tilewright.compiler.target import CpuTarget, Target
+from tilewright.compiler.target import AMX, CpuTarget, Target
 from tilewright.gemm.problem import Problem
 from tilewright.lazy import LazyModule
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.cpu.tiny import Tiny
@@ -35,7 +36,7 @@ _UNPACKED_CANDIDATES = 4
 
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
-        return Packed, Tiny, Vecdot, CpuSkinny
+        return Packed, Tiny, Vecdot, CpuSkinny, *((Amx,) if target.extensions & AMX else ())
     return gpu.families(target)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright.compiler.program import Program
 from tilewright.compiler.sizes import round_up
-from tilewright.compiler.target import CpuTarget, GpuTarget, Target
+from tilewright.compiler.target import AMX, CpuTarget, GpuTarget, Target
 from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
 from tilewright.gemm.problem import Problem
 from tilewright.planner import store, tuned
@@ -18,6 +18,7 @@ from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.mirror import mirror_seconds
 
 _GPU_RANGES, _CPU_RANGES = 8, 2
@@ -97,6 +98,8 @@ class Planner:
                 return replace(self, target=replace(target, max_threads=error.max_threads)).load(m)
             if isinstance(error, KernelError) and is_on_trial(target, choice):
                 return self._load_without_matrix_cores(m, target, error)
+            if isinstance(error, UnavailableError) and isinstance(choice.schedule.innermost, Amx) and not self.wanted:
+                return self._load_without_amx(m, error)
             raise
 
     def for_one_triangle(self, m: int) -> Planner | None:
@@ -110,6 +113,13 @@ class Planner:
         choice = planner.range_of(m).choice
         seconds = choice.costs[choice.schedule] + mirror_seconds(whole, self.target)
         return planner if seconds < general.schedule.cost(whole.oriented, self.target) else None
+
+    def _load_without_amx(self, m: int, error: UnavailableError) -> Planned:
+        assert isinstance(self.target, CpuTarget)
+        self.target = replace(self.target, extensions=self.target.extensions - AMX)
+        self._ranges.clear()
+        planned, refusal = self.load(m), {Amx.family: str(error).removeprefix("device: ")}
+        return planned._replace(choice=planned.choice._replace(refusals=planned.choice.refusals | refusal))
 
     def _load_without_matrix_cores(self, m: int, target: GpuTarget, error: KernelError) -> Planned:
         reason = f"its kernel does not build or run here ({' '.join(str(error).split())[:200]})"

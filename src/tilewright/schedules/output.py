@@ -18,6 +18,8 @@ from tilewright.schedules.gemm import Gemm
 
 Operands: TypeAlias = dict[int, Tile]
 
+_LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Output:
@@ -47,6 +49,14 @@ class Output:
 
     def inside(self, *axes: int) -> Output:
         return self._moved(lambda view: view.inside(*axes))
+
+    def prefetch(self, rows: int, columns: int) -> None:
+        """Asks a CPU for the lines that finishing so many results will touch."""
+        for view in (*self.results, *self.operands.values()):
+            if view is not None and view.is_contiguous(COLUMNS) and not view.is_broadcast(ROWS):
+                for row in range(rows):
+                    for column in (*range(0, columns, _LINE_BYTES // view.buffer.dtype.size), columns - 1):
+                        view.prefetch(row, column)
 
     def finish(self, accumulators: Sequence[Tile]) -> None:
         """Applies the epilogue to a tile of each product, and stores the results."""

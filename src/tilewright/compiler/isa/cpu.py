@@ -1,12 +1,14 @@
-"""The CPUs' table look-ups, and their integer dot products, which add up the elements that share a 32-bit lane.
+"""The CPUs' table look-ups, and their dot products, which add up the elements that share a 32-bit lane.
 
-None saturates. Each is spelt a second time in plain arithmetic, for a processor that lacks it.
+None saturates, and those for bf16 take subnormal inputs and sums as zero.
+Each is spelt a second time in plain arithmetic, for a processor that lacks it.
 """
 
+import re
 from functools import cache
 
-from tilewright.compiler.ir.nodes import Instruction
-from tilewright.compiler.ir.types import I8, I16, I32, U8, DType, Type
+from tilewright.compiler.ir.nodes import Call, Instruction, Kernel, walk
+from tilewright.compiler.ir.types import BF16, F32, I8, I16, I32, U8, DType, Type
 from tilewright.compiler.isa.common import define
 
 PLAIN_LLVM = "plain llvm"
@@ -23,6 +25,20 @@ RETURN_IF_INTERRUPTED = define(
         "br i1 $abandoned, label $stop, label $resume\n$stop:\nret void\n$resume:",
     },
 )
+
+_EXTENSIONS: dict[str, tuple[str, ...]] = {
+    "avx512bf16": ("vdpbf16ps", "vcvtne2ps2bf16"),
+    "amx-bf16": ("tdpbf16ps",),
+    "amx-int8": ("tdpbssd", "tdpbsud", "tdpbusd", "tdpbuud"),
+    "i8mm": ("smmla", "ummla", "usmmla"),
+    "bf16": ("bfmmla",),
+}
+
+
+def extensions_used(kernel: Kernel) -> set[str]:
+    """By their names in `CpuTarget.extensions`."""
+    names = {each.instruction.name for each in walk(kernel.body) if isinstance(each, Call)}
+    return {extension for extension, own in _EXTENSIONS.items() if any(name.startswith(own) for name in names)}
 
 
 @cache
@@ -131,13 +147,60 @@ def neon_dot(both: DType) -> Instruction:
     return _dot(name, 4, both, both, spelling)
 
 
+@cache
+def vdpbf16ps(lanes: int) -> Instruction:
+    floats, words, halves = f"<{lanes} x float>", f"<{lanes} x i32>", f"<{2 * lanes} x bfloat>"
+    spelling = (
+        f"$0 = bitcast {words} $x to {halves}\n$1 = bitcast {words} $y to {halves}\n"
+        f"call {floats} @llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}({floats} $acc, {halves} $0, {halves} $1)"
+    )
+    return _dot("vdpbf16ps", lanes, BF16, BF16, spelling)
+
+
+@cache
+def mmla(x: DType, y: DType) -> Instruction:
+    """Arm's product of two matrices of 2 rows by 2 words. The second is transposed. There is none for i8 with u8."""
+    name = {(BF16, BF16): "bfmmla", (I8, I8): "smmla", (U8, U8): "ummla", (U8, I8): "usmmla"}[x, y]
+    acc, sums, elements = (F32, "<4 x float>", "<8 x bfloat>") if x is BF16 else (I32, "<4 x i32>", "<16 x i8>")
+    own = (
+        f"$0 = bitcast <4 x i32> $x to {elements}\n$1 = bitcast <4 x i32> $y to {elements}\n"
+        f"call {sums} @llvm.aarch64.neon.{name}{'' if x is BF16 else '.v4i32.v16i8'}"
+        f"({sums} $acc, {elements} $0, {elements} $1)"
+    )
+    lines = []
+    for word, before in enumerate(("$acc", "$sum_0")):  # A dot product for each word, in names of its own.
+        for operand, rows in (("x", (0, 0, 2, 2)), ("y", (0, 2, 0, 2))):
+            chosen = ", ".join(f"i32 {row + word}" for row in rows)
+            lines.append(
+                f"${operand}_{word} = shufflevector <4 x i32> ${operand}, <4 x i32> poison, <4 x i32> <{chosen}>"
+            )
+        lines.append(re.sub(r"\$\w+", rf"\g<0>_{word}", plain_dot(4, x, y)).replace(f"$acc_{word}", before))
+    spellings = {"llvm": own, PLAIN_LLVM: "\n".join(lines).replace("$sum_1 = ", "")}
+    summary = f"Adds a 2×2 product of {x} and {y}, row by row."
+    return define(f"{name}(inout {acc}x4 acc, i32x4 x, i32x4 y)", summary, spellings)
+
+
+@cache
+def zip_words(half: int) -> Instruction:
+    """Written as a pick from two vectors, this takes LLVM three instructions."""
+    chosen = ", ".join(f"i32 {2 * half + lane}" for lane in (0, 4, 1, 5))
+    spelling = f"shufflevector <4 x i32> $x, <4 x i32> $y, <4 x i32> <{chosen}>"
+    signature = f"zip{half + 1}(out i32x4 words, i32x4 x, i32x4 y)"
+    return define(signature, "Interleaves one half of each vector.", {"llvm": spelling})
+
+
 def _dot(name: str, lanes: int, x: DType, y: DType, spelling: str) -> Instruction:
-    signature = f"{name}(inout i32x{lanes} acc, i32x{lanes} x, i32x{lanes} y)"
+    signature = f"{name}(inout {Type(F32 if x.is_float else I32, lanes)} acc, i32x{lanes} x, i32x{lanes} y)"
     summary = f"Adds {4 // x.size} products of {x} and {y} to each lane."
-    return define(signature, summary, {"llvm": spelling, PLAIN_LLVM: _plainly(lanes, x, y)})
+    return define(signature, summary, {"llvm": spelling, PLAIN_LLVM: plain_dot(lanes, x, y).replace("$sum = ", "")})
 
 
-def _plainly(lanes: int, x: DType, y: DType) -> str:
+def plain_dot(lanes: int, x: DType, y: DType) -> str:
+    """Lines that add the products in each lane of `$x` and `$y` to `$acc`, and end by naming that `$sum`."""
+    return _plain_bf16_dot(lanes) if x is BF16 else _plain_integer_dot(lanes, x, y)
+
+
+def _plain_integer_dot(lanes: int, x: DType, y: DType) -> str:
     group, words = 4 // x.size, f"<{lanes} x i32>"
     narrow, wide = (f"<{lanes * group} x i{bits}>" for bits in (x.bits, 32))
     lines = []
@@ -151,4 +214,55 @@ def _plainly(lanes: int, x: DType, y: DType) -> str:
         lines.append(f"$part{place} = shufflevector {wide} $products, {wide} poison, {words} <{chosen}>")
         lines.append(f"$total{place} = add {words} {total}, $part{place}")
         total = f"$total{place}"
-    return "\n".join(lines).replace(f"{total} = ", "")  # The last line is the result, and has no name.
+    return "\n".join(lines).replace(f"{total} = ", "$sum = ")
+
+
+def _plain_bf16_dot(lanes: int) -> str:
+    """The high halves first, with one rounding for each half."""
+    floats, words = f"<{lanes} x float>", f"<{lanes} x i32>"
+
+    def flushed(name: str, value: str) -> str:
+        return (
+            f"{name}_size = call {floats} @llvm.fabs.v{lanes}f32({floats} {value})\n"
+            f"{name}_tiny = fcmp olt {floats} {name}_size, splat (float 0x3810000000000000)\n"
+            f"{name} = select <{lanes} x i1> {name}_tiny, {floats} zeroinitializer, {floats} {value}"
+        )
+
+    lines, before = [], "$acc"
+    for half, opcode, operand, after in (("high", "and", -0x10000, "$half"), ("low", "shl", 16, "$sum")):
+        for source, name in (("$x", f"$x_{half}"), ("$y", f"$y_{half}")):
+            lines.append(f"{name}_bits = {opcode} {words} {source}, splat (i32 {operand})")
+            lines += [f"{name}_raw = bitcast {words} {name}_bits to {floats}", flushed(name, f"{name}_raw")]
+        terms = ", ".join(f"{floats} {each}" for each in (f"$x_{half}", f"$y_{half}", before))
+        lines += [f"${half} = call {floats} @llvm.fmuladd.v{lanes}f32({terms})", flushed(after, f"${half}")]
+        before = after
+    return "\n".join(lines)
+
+
+@cache
+def any_subnormal(lanes: int) -> Instruction:
+    spelling = (
+        f"$each = call <{lanes} x i1> @llvm.is.fpclass.v{lanes}f32(<{lanes} x float> $x, i32 144)\n"
+        f"call i1 @llvm.vector.reduce.or.v{lanes}i1(<{lanes} x i1> $each)"
+    )
+    return define(f"any_subnormal(out bool found, f32x{lanes} x)", "Whether any lane is subnormal.", {"llvm": spelling})
+
+
+VCVTNE2PS2BF16 = define(
+    "vcvtne2ps2bf16(out bf16x32 rounded, f32x16 low, f32x16 high)",
+    "Rounds two vectors to nearest even, and takes subnormals as zero.",
+    {
+        "llvm": "$0 = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+        "(<16 x float> $high, <16 x float> $low)\nbitcast <32 x bfloat> $0 to <32 x i16>",
+        PLAIN_LLVM: "$x = shufflevector <16 x float> $low, <16 x float> $high, "
+        f"<32 x i32> <{', '.join(f'i32 {lane}' for lane in range(32))}>\n"
+        "$bits = bitcast <32 x float> $x to <32 x i32>\n$top = lshr <32 x i32> $bits, splat (i32 16)\n"
+        "$odd = and <32 x i32> $top, splat (i32 1)\n$half = add <32 x i32> $odd, splat (i32 32767)\n"
+        "$sum = add <32 x i32> $bits, $half\n$near = lshr <32 x i32> $sum, splat (i32 16)\n"
+        "$nan = fcmp uno <32 x float> $x, $x\n$quiet = or <32 x i32> $top, splat (i32 64)\n"
+        "$normal = select <32 x i1> $nan, <32 x i32> $quiet, <32 x i32> $near\n"
+        "$tiny = call <32 x i1> @llvm.is.fpclass.v32f32(<32 x float> $x, i32 144)\n"
+        "$zero = and <32 x i32> $top, splat (i32 32768)\n"
+        "$wide = select <32 x i1> $tiny, <32 x i32> $zero, <32 x i32> $normal\ntrunc <32 x i32> $wide to <32 x i16>",
+    },
+)

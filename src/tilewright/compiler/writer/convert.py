@@ -7,7 +7,8 @@ import operator
 from functools import reduce
 
 from tilewright.compiler.ir.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, U16, U32, UNSIGNED, DType
-from tilewright.compiler.target import GpuTarget
+from tilewright.compiler.isa.cpu import VCVTNE2PS2BF16, any_subnormal
+from tilewright.compiler.target import CpuTarget, GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Value, apply, join, maximum, minimum, select
 
@@ -101,6 +102,18 @@ def _first_special(dtype: DType) -> int:
 def _narrow(w: KernelWriter, value: Value, dtype: DType) -> Value:
     if dtype in w.target.native_floats:
         return value.cast(dtype)
+    has_avx512bf16 = isinstance(w.target, CpuTarget) and "avx512bf16" in w.target.extensions
+    if dtype is not BF16 or not has_avx512bf16 or value.lanes % 32:
+        return _narrow_by_bits(w, value, dtype)
+    value = w.let("unrounded", value)
+    halves = [(value[at : at + 16], value[at + 16 : at + 32]) for at in range(0, value.lanes, 32)]
+    rounded = w.variable("rounded", join([w.result("pair", VCVTNE2PS2BF16, *pair) for pair in halves]))
+    with w.when(w.result("is_flushed", any_subnormal(value.lanes), value)):
+        w.assign(rounded, _narrow_by_bits(w, value, dtype))
+    return w.let("rounded", rounded)
+
+
+def _narrow_by_bits(w: KernelWriter, value: Value, dtype: DType) -> Value:
     bits = w.let("bits", value.bitcast(U32))
     magnitude = w.let("magnitude", bits & 0x7FFFFFFF)
     dropped, sign_bit = 23 - dtype.fraction_bits, dtype.bits - 1

@@ -17,6 +17,7 @@ static inline const char* @name@_missing_feature(void) {
     if (ecx & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
     if ((eax & needed) != needed) return "the operating system's support for wide vectors";
   }
+@permission@
   __atomic_store_n(&checked, 1, __ATOMIC_RELAXED);
   return NULL;
 }

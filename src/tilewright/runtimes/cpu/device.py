@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.compiler.ir.nodes import Kernel
-from tilewright.compiler.isa.cpu import PLAIN_LLVM, POOLED_LLVM
+from tilewright.compiler.isa.cpu import PLAIN_LLVM, POOLED_LLVM, extensions_used
 from tilewright.compiler.printers.llvm import print_llvm
 from tilewright.compiler.program import Launch, Program
 from tilewright.compiler.sizes import evaluate
-from tilewright.compiler.target import CpuTarget
+from tilewright.compiler.target import AMX, CpuTarget
 from tilewright.errors import UnavailableError
 from tilewright.runtimes.base import Allocation, ArgumentWords, Binder, Device, Launcher, in_sequence, keeping_loaded
-from tilewright.runtimes.cpu.host import host_target, integer_dots
+from tilewright.runtimes.cpu.host import extensions, host_target, integer_dots, request_amx
 from tilewright.runtimes.cpu.jit import Library
 from tilewright.runtimes.cpu.pool import pool
 from tilewright.runtimes.cpu.threads import LIMITS
@@ -48,8 +48,8 @@ class CpuDevice(Device):
         self._first_target = target = target or host_target()
         self._allowed = LIMITS.allowed if self.follows_thread_limits else lambda: target.threads
         self._targets = {target.threads: target}
-        has_dot = target.integer_dot in integer_dots(target.vector_bytes)
-        self._variants = (POOLED_LLVM,) if has_dot else (POOLED_LLVM, PLAIN_LLVM)
+        is_native = target.integer_dot in integer_dots(target.vector_bytes) and target.extensions <= extensions()
+        self._variants = (POOLED_LLVM,) if is_native else (POOLED_LLVM, PLAIN_LLVM)
 
     @property
     def target(self) -> CpuTarget:  # type: ignore[override]
@@ -85,6 +85,8 @@ class CpuDevice(Device):
 
 @keeping_loaded
 def _library(kernel: Kernel, variants: tuple[str, ...]) -> Library:
+    if PLAIN_LLVM not in variants and extensions_used(kernel) & AMX and not request_amx():
+        raise UnavailableError("device: the operating system does not let this process use AMX")
     return Library(print_llvm(kernel, variants))
 
 

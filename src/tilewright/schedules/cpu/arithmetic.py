@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import TypeAlias
 
 from tilewright.compiler.ir.nodes import Instruction
-from tilewright.compiler.ir.types import I8, I16, I32, U8, DType
-from tilewright.compiler.isa.cpu import as_words, neon_dot, pmaddwd, vpdpbusd
+from tilewright.compiler.ir.types import BF16, F32, I8, I16, I32, U8, DType
+from tilewright.compiler.isa.cpu import as_words, mmla, neon_dot, pmaddwd, vdpbf16ps, vpdpbusd, zip_words
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.compiler.writer.tiles import View
 from tilewright.compiler.writer.values import Index, Value, constant, join, minimum
 from tilewright.gemm.formats import compute_types
 from tilewright.gemm.problem import Signature, accumulator_type
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 
+Accumulators: TypeAlias = dict[tuple[int, int], Value]
+"""A microkernel's vectors, by their row and first column."""
+
 _TOP_BITS = 0x80808080
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """A and B are packed as words of the accumulators' type. A word holds `group` neighbours along K."""
+    """A and B are packed as words as wide as an accumulator. A word holds `group` neighbours along K."""
 
     acc: DType
     lanes: int
@@ -33,15 +38,20 @@ class Arithmetic:
     flips_a: bool = False
     """Whether `dot` wants A with the other sign, which flipping each top bit gives: that moves it by 128."""
     rate: float = 2
-    """How many times a cycle `add_product` can run."""
+    """How many times a cycle `dot`, or a multiply-add, can run."""
+    side: int = 1
+    """With 2, `dot` multiplies squares: 2 rows by 2 words of A, with 2 columns of B."""
 
     @staticmethod
-    def of(signature: Signature, target: CpuTarget, may_flip: bool = True) -> Arithmetic:
-        acc = accumulator_type(signature.acc)
-        lanes = target.vector_bytes // acc.size
-        dots = {each.compute: each for each in _dots(target, may_flip)} if acc is I32 else {}
-        are_bytes = all(each.dtype.size == 1 for each in signature.a + signature.b)
-        if are_bytes and (compute := compute_types(*signature.input_types, dots)):
+    def of(signature: Signature, target: CpuTarget, in_microkernel: bool = True) -> Arithmetic:
+        """Only a microkernel repays flipping A, and has the rows for squares."""
+        acc, inputs = accumulator_type(signature.acc), signature.a + signature.b
+        lanes, dots = target.vector_bytes // acc.size, dict[tuple[DType, DType], Arithmetic]()
+        if acc is I32 and all(each.dtype.size == 1 for each in inputs):
+            dots = {each.compute: each for each in _integer_dots(target, in_microkernel)}
+        elif acc is F32 and all(each.dtype is BF16 for each in inputs):
+            dots = {each.compute: each for each in _bf16_dots(target, in_microkernel)}
+        if compute := compute_types(*signature.input_types, dots):
             return dots[compute]
         return Arithmetic(acc, lanes, (acc, acc), rate=(2 if target.has_fma else 1) if acc.is_float else 2 / acc.size)
 
@@ -50,9 +60,13 @@ class Arithmetic:
         return self.acc.size // self.compute[0].size
 
     @property
+    def word(self) -> DType:
+        return self.acc if self.group == 1 else I32
+
+    @property
     def multiply_adds(self) -> float:
         """In a cycle."""
-        return self.rate * self.lanes * self.group
+        return self.rate * self.lanes * self.group * self.side
 
     @property
     def is_fused(self) -> bool:
@@ -78,14 +92,60 @@ class Arithmetic:
         else:
             w.call(self.dot, accumulator, a, b)
 
+    def add_products(self, w: KernelWriter, accumulators: Accumulators, a: View, b: Sequence[Sequence[Value]]) -> None:
+        """A microkernel's step through `side` words of K. `b` has its vectors, as `squares` gives them."""
+        rows = sorted({row for row, _ in accumulators})
+        if self.side == 1:
+            for row in rows:
+                left = w.let("left", a.read(row, 0).splat(self.lanes))
+                for number, right in enumerate(b[0]):
+                    self.add_product(w, accumulators[row, number * self.lanes], left, right)
+            return
+        # The accumulators of two rows hold their two squares instead, side by side.
+        lefts = {top: w.let("left", join([a.read(top, 0, 2), a.read(top + 1, 0, 2)])) for top in rows[::2]}
+        for square, rights in enumerate(b):
+            for (number, right), (top, left) in product(enumerate(rights), lefts.items()):
+                operands = (right, left) if self._transposes_squares else (left, right)
+                self.add_product(w, accumulators[top + square, number * self.lanes], *operands)
 
-def _dots(target: CpuTarget, may_flip: bool) -> Iterator[Arithmetic]:
+    def squares(self, w: KernelWriter, lines: Sequence[Sequence[Value]]) -> Sequence[Sequence[Value]]:
+        """From B's vectors for `side` words of K: the first square of each vector's columns, and then the second."""
+        if self.side == 1:
+            return lines
+        return [[w.result("square", zip_words(half), *words) for words in zip(*lines, strict=True)] for half in (0, 1)]
+
+    def restore_rows(self, w: KernelWriter, accumulators: Accumulators) -> None:
+        """After the last `add_products`."""
+        for top, column in (place for place in accumulators if self.side == 2 and place[ROWS] % 2 == 0):
+            squares = w.let("squares", join([accumulators[top + square, column] for square in range(2)]))
+            for row in range(2):
+                lanes = range(row, 8, 2) if self._transposes_squares else (2 * row + lane for lane in (0, 1, 4, 5))
+                w.assign(accumulators[top + row, column], squares[lanes])
+
+    @property
+    def _transposes_squares(self) -> bool:
+        """Of mixed signs, the unsigned operand comes first."""
+        return self.compute == (I8, U8)
+
+
+def _bf16_dots(target: CpuTarget, in_microkernel: bool) -> Iterator[Arithmetic]:
+    lanes = target.vector_bytes // F32.size
+    if "avx512bf16" in target.extensions:
+        # On Intel's cores it takes as long as the two multiply-adds that it replaces.
+        yield Arithmetic(F32, lanes, (BF16, BF16), vdpbf16ps(lanes), rate=2 if "znver" in target.name else 1)
+    if "bf16" in target.extensions and in_microkernel:
+        yield Arithmetic(F32, lanes, (BF16, BF16), mmla(BF16, BF16), side=2)
+
+
+def _integer_dots(target: CpuTarget, in_microkernel: bool) -> Iterator[Arithmetic]:
     """The target's ways to multiply 8-bit integers, the fastest first."""
     lanes = target.vector_bytes // I32.size
     for a, b in product((I8, U8), repeat=2):
-        if target.integer_dot == "vnni" and (may_flip or a is not b):
+        if target.integer_dot == "vnni" and (in_microkernel or a is not b):
             yield Arithmetic(I32, lanes, (a, b), vpdpbusd(lanes, U8 if b is I8 else I8), flips_a=a is b)
-        if target.integer_dot == "sdot" and (may_flip or a is b):
+        if "i8mm" in target.extensions and in_microkernel:
+            yield Arithmetic(I32, lanes, (a, b), mmla(*((b, a) if b is U8 else (a, b))), side=2)
+        elif target.integer_dot == "sdot" and (in_microkernel or a is b):
             yield Arithmetic(I32, lanes, (a, b), neon_dot(b), flips_a=a is not b)
     if target.integer_dot in ("vnni", "pmaddwd"):
         yield Arithmetic(I32, lanes, (I16, I16), pmaddwd(lanes), rate=1.5)

@@ -45,7 +45,9 @@ class Packed(Schedule[CpuTarget]):
     def configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *_ = _microkernels(problem, target)
         if problem.in_panels:
-            yield cls(*usual, _USUAL_BLOCK_K, in_place=True)
+            # Making squares of the panels' lines takes registers.
+            has_room = Arithmetic.of(problem.signature, target).side == 1
+            yield cls(*(usual if has_room else (8, 2)), _USUAL_BLOCK_K, in_place=True)
         yield cls(*usual, _USUAL_BLOCK_K)
         yield from (cls(*usual, block_k) for block_k in (128, 64) if block_k < problem.k)
 
@@ -65,6 +67,8 @@ class Packed(Schedule[CpuTarget]):
             return f"block_k must be a multiple of {kernel.DEPTH_GRAIN}, up to {kernel.DEEPEST_BLOCK}"
         if self.rows * self.vectors > 2 * target.vector_registers or self.vectors > 8:
             return "its accumulators are far more than the registers"
+        if kernel.grain(self.rows) % Arithmetic.of(problem.signature, target).side:
+            return "its instruction takes rows in pairs, which this height does not allow"
         if self.in_place and (reason := prepack.why_not_on_panels(problem, _panel_type(problem, target))):
             return reason
         return costs.why_too_many(_tasks(self, problem, target))

@@ -12,16 +12,16 @@ from math import lcm
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
 from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
-from tilewright.compiler.layout import COLUMNS, ROWS
+from tilewright.compiler.layout import ROWS
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
+from tilewright.compiler.writer.values import Index, Value, constant, join, maximum, minimum, select
 from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.cpu.arithmetic import Arithmetic
+from tilewright.schedules.cpu.arithmetic import Accumulators, Arithmetic
 from tilewright.schedules.cpu.costs import LINE_BYTES
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.panels import Panels, read_line
@@ -76,8 +76,10 @@ class _PackedWriter:
         # Padding keeps rows and panels from falling into the same cache sets. A panel's holds its first accumulators.
         a_pitch = DEEPEST_BLOCK + LINE_BYTES // acc.size
         self.panel_pitch = w.let("panel_pitch", (self.block_depth + 1) * self.panel_width)
-        self.packed_a = View(w, w.shared("packed_a", acc, self.a_rows * a_pitch), (a_pitch, 1))
-        self.packed_b = w.shared("packed_b", acc, PACKED_B_BYTES // acc.size * (DEPTH_GRAIN + 1) // DEPTH_GRAIN)
+        self.packed_a = View(w, w.shared("packed_a", self.arithmetic.word, self.a_rows * a_pitch), (a_pitch, 1))
+        self.packed_b = w.shared(
+            "packed_b", self.arithmetic.word, PACKED_B_BYTES // acc.size * (DEPTH_GRAIN + 1) // DEPTH_GRAIN
+        )
         self.tile_size = rows * self.panel_width
         self.accumulators = w.shared("accumulators", acc, self.tile_size + ACCUMULATOR_BYTES // acc.size)
 
@@ -111,7 +113,7 @@ class _PackedWriter:
         rows, columns = w.let("rows", here.rows), w.let("columns", here.columns)
         panels = w.let("panels", ceil_div(columns, self.width))
         words = ceil_div(minimum(gemm.k - here.k_start, self.block_k), arithmetic.group)
-        depth = w.let("depth", round_up(words, self.line_words))
+        depth = w.let("depth", round_up(words, self.line_words * arithmetic.side))
         strides = w.let("strides", depth // _STRIDE)
         output = Output.open(gemm, here.batch).at(here.row, here.column)
 
@@ -200,6 +202,13 @@ class _PackedWriter:
                     return self._panel(column // self.width).at(row, start + column % self.width)
 
                 pack(b.at_element(work.k_start, work.column), home, (depth, panels * self.width), lanes, self.width)
+        if arithmetic.side > 1:
+            w.comment("Turn each pair of lines into the squares that the instruction takes.")
+            with w.loop("panel", 0, panels) as number, w.loop("p", 0, depth, arithmetic.side) as p:
+                pair, columns = self._panel(number).at(p, 0), range(0, self.panel_width, lanes)
+                lines = [[pair.read(line, column, lanes) for column in columns] for line in range(arithmetic.side)]
+                for row, squares in enumerate(arithmetic.squares(w, lines)):
+                    pair.write(row, 0, join(squares))
         if arithmetic.flips_a:
             w.comment("A is packed with its top bits flipped. Accumulators start from minus what that adds.")
             with w.loop("panel", 0, panels) as number:
@@ -222,7 +231,7 @@ class _PackedWriter:
         ahead: list[Prefetcher],
         tile: Output,
         last: Value,
-    ) -> dict[tuple[int, int], Value]:
+    ) -> Accumulators:
         """The accumulators of a strip by a panel, in registers."""
         w, arithmetic, lanes = self.w, self.arithmetic, self.lanes
         a, columns = self.packed_a.at(strip, 0), range(0, self.panel_width, lanes)
@@ -234,24 +243,22 @@ class _PackedWriter:
             excesses = {column: w.variable("excess", arithmetic.zeros()) for column in columns}
         accumulators = {(row, column): w.variable("acc", starts[column]) for row in range(rows) for column in columns}
 
-        def step(a: View, p: Value, right: Sequence[Value]) -> None:
-            for row in range(rows):
-                left = w.let("left", a.read(row, p).splat(lanes))
-                for column, vector in zip(columns, right, strict=True):
-                    arithmetic.add_product(w, accumulators[row, column], left, vector)
+        def step(a: View, rights: Sequence[Sequence[Value]]) -> None:
+            arithmetic.add_products(w, accumulators, a, rights)
             for column, excess in excesses.items():
-                arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), right[column // lanes])
+                arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), rights[0][column // lanes])
 
         def steps(first: Index, count: Index, unroll: int) -> None:
-            words = 1 if isinstance(b, View) else self.line_words
+            words, side = 1 if isinstance(b, View) else self.line_words, arithmetic.side
             a_part = a.at(0, first)
             b_part = b.at(first, 0) if isinstance(b, View) else [each.at(first // words, 0) for each in b]
-            with w.loop("p", 0, count // words, unroll=max(1, unroll // words)) as p:
+            with w.loop("p", 0, count // words, side, unroll=max(1, unroll // (words * side))) as p:
+                lines = [p + line for line in range(side)]
                 if isinstance(b_part, View):
-                    step(a_part, p, [b_part.read(p, column, lanes) for column in columns])
+                    step(a_part.at(0, p), [[b_part.read(line, column, lanes) for column in columns] for line in lines])
                 else:
-                    for word, right in enumerate(self._read_line(b_part, p)):
-                        step(a_part, p * words + word, right)
+                    for word, rights in enumerate(zip(*(self._read_line(b_part, line) for line in lines), strict=True)):
+                        step(a_part.at(0, p * words + word), arithmetic.squares(w, rights))
 
         done: Index = 0
         if rows == self.rows:  # The lower versions run too seldom to repay compiling this.
@@ -261,16 +268,10 @@ class _PackedWriter:
                 for prefetcher in ahead:
                     prefetcher.step()
                 with w.when(first < results_ahead):
-                    self._prefetch_results(tile.at(first // _STRIDE * self.grain, 0), self.grain)
+                    tile.at(first // _STRIDE * self.grain, 0).prefetch(self.grain, self.width)
                 steps(first, _STRIDE, 4 if arithmetic.is_fused else 1)
         steps(done, depth - done, 1)
+        arithmetic.restore_rows(w, accumulators)
         for (_, column), total in accumulators.items() if excesses else ():
             w.assign(total, total - excesses[column])
         return accumulators
-
-    def _prefetch_results(self, output: Output, rows: int) -> None:
-        for view in (*output.results, *output.operands.values()):
-            if view is not None and view.is_contiguous(COLUMNS) and not view.is_broadcast(ROWS):
-                for row in range(rows):
-                    for column in (*range(0, self.width, LINE_BYTES // view.buffer.dtype.size), self.width - 1):
-                        view.prefetch(row, column)

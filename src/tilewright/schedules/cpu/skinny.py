@@ -64,7 +64,7 @@ class Skinny(Schedule[CpuTarget]):
 
     def tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         problem = problem.widened
-        arithmetic = Arithmetic.of(problem.signature, target, may_flip=False)
+        arithmetic = Arithmetic.of(problem.signature, target, in_microkernel=False)
         n, rows, lanes = problem.n, min(self.rows, problem.m), arithmetic.lanes
         passes, dots = problem.batches * ceil_div(problem.m, self.rows), problem.b[0].contiguous_axis == ROWS
         grain, step = self._column_grain(problem, target), dot_streams(self.rows, target) if dots else lanes

@@ -54,7 +54,7 @@ def skinny_kernel(rows: int, signature: Signature, target: CpuTarget) -> Kernel:
 class _SkinnyWriter:
     def __init__(self, max_rows: int, signature: Signature, target: CpuTarget) -> None:
         self.w = w = KernelWriter(target)
-        self.gemm, self.arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target, may_flip=False)
+        self.gemm, self.arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target, in_microkernel=False)
         self.target, self.max_rows, self.lanes = target, max_rows, self.arithmetic.lanes
         self.strip = min(max_rows, DOT_ROWS)
         task_columns, acc = w.scalar("task_columns", I64), self.gemm.acc
@@ -64,7 +64,7 @@ class _SkinnyWriter:
         self.block_depth = block_depth(max_rows, self.arithmetic)
         line = LINE_BYTES // acc.size
         a_pitch = self.block_depth + line
-        self.packed_a = View(w, w.shared("packed_a", acc, max_rows * a_pitch), (a_pitch, 1))
+        self.packed_a = View(w, w.shared("packed_a", self.arithmetic.word, max_rows * a_pitch), (a_pitch, 1))
         # An odd number of lines keeps the rows of accumulators from falling into the same cache sets.
         self.pitch = w.let("pitch", (ceil_div(self.columns, 2 * line) * 2 + 1) * line)
         self.accumulator_length = 2 * max_rows * (WIDEST_TASK + line)
