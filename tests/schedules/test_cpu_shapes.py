@@ -50,7 +50,7 @@ def test_tiny_takes_any_strides(schedule, sizes, layouts):
 @pytest.mark.parametrize("layouts", [("padded", "padded columns", "rows"), *MIXED_LAYOUTS[1:]], ids="-".join)
 @pytest.mark.parametrize("schedule", [Vecdot(1), Vecdot(4)], ids=str)
 def test_vecdot_on_both_sides_of_every_edge(schedule, layouts):
-    for k in (2, 7, 8, 9, 31, 32, 33, 16384, 16385):
+    for k in (2, 7, 8, 9, 31, 32, 33, 64_000, 64_001):
         check_product(*stacks((7,), 1, 1, k), "cpu", layouts, schedule=schedule)
 
 

@@ -30,7 +30,7 @@ from tilewright.schedules.output import Output
 LARGEST = 16
 """Of N and K."""
 _STRIP_ROWS = 4
-_MATRIX_CYCLES, _DIVISION_CYCLES = 8, 15
+_MATRIX_CYCLES, _DIVISION_CYCLES = 14, 15
 _SPECIALISING_CYCLES = 30_000
 """Each N and K is one more kernel to compile, which only a clear gain repays."""
 

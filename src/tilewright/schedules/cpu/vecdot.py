@@ -30,9 +30,9 @@ from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
 
 _DOTS = (1, 4)
-_ACCUMULATORS = 4
-"""For each product. Two loads feed each multiply-add, so these hide its latency."""
-_CHUNK_DEPTH = 16384
+_STREAMS = 4
+"""Of each operand. A lone dot is read in so many parts at once, which hides the latency of memory and of additions."""
+_CHUNK_DEPTH = 64_000
 """So much of K is summed apart. Added straight to a large total, products would lose their low bits."""
 _GROUP_CYCLES, _MATRIX_CYCLES = 30, 15
 
@@ -121,21 +121,24 @@ def _kernel(dots: int, a_moves: bool, signature: Signature, target: CpuTarget) -
 
 def _dots(gemm: Gemm, x: Input, y: Input, count: int, lanes: int) -> Value:
     """Of the first `count` rows of `x` with those of `y`, a lane for each."""
-    w = gemm.w
-    unroll = _ACCUMULATORS // count if x.is_contiguous(COLUMNS) and y.is_contiguous(COLUMNS) else 1
-    total = w.variable("total", constant(0, gemm.acc, count))
+    w, total = gemm.w, gemm.w.variable("total", constant(0, gemm.acc, count))
+    parts = _STREAMS // count if x.is_contiguous(COLUMNS) and y.is_contiguous(COLUMNS) else 1
+
+    def add_products(accumulators: list[Value], p: Value, *unchecked: int) -> None:
+        for row, acc in enumerate(accumulators):
+            left, right = (each.decode(w.let("raw", each.inside(*unchecked).read(row, p, lanes))) for each in (x, y))
+            w.assign(acc, w.multiply_add(left, right, acc))
+
     with w.loop("chunk", 0, gemm.k, _CHUNK_DEPTH) as chunk:
         with w.when(chunk > 0):
             w.call(RETURN_IF_INTERRUPTED)
-        end = w.let("chunk_end", minimum(chunk + _CHUNK_DEPTH, gemm.k))
-        whole = w.let("whole_depth", end & -(unroll * lanes))
-        parts = [[w.variable("acc", constant(0, gemm.acc, lanes)) for _ in range(unroll)] for _ in range(count)]
-        for first, last, vectors, unchecked in ((chunk, whole, unroll, (COLUMNS,)), (whole, end, 1, ())):
-            with w.loop("p", first, last, vectors * lanes) as p:
-                left, right = (each.inside(*unchecked).at(0, p) for each in (x, y))
-                for row, accumulators in enumerate(parts):
-                    for place, acc in enumerate(accumulators[:vectors]):
-                        raw_x, raw_y = (w.let("raw", each.read(row, place * lanes, lanes)) for each in (left, right))
-                        w.assign(acc, w.multiply_add(x.decode(raw_x), y.decode(raw_y), acc))
-        w.assign(total, total + fold(w, [w.let("dot", reduce(add, accumulators)) for accumulators in parts]))
+        depth = w.let("depth", minimum(gemm.k - chunk, _CHUNK_DEPTH))
+        part_depth = w.let("part_depth", depth // parts & -lanes)
+        by_part = [[w.variable("acc", constant(0, gemm.acc, lanes)) for _ in range(count)] for _ in range(parts)]
+        with w.loop("p", chunk, chunk + part_depth, lanes) as p:
+            for part, accumulators in enumerate(by_part):
+                add_products(accumulators, p + part * part_depth, COLUMNS)
+        with w.loop("p", chunk + parts * part_depth, chunk + depth, lanes) as p:
+            add_products(by_part[0], p)
+        w.assign(total, total + fold(w, [w.let("dot", reduce(add, each)) for each in zip(*by_part, strict=True)]))
     return total
