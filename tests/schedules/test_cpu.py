@@ -71,7 +71,7 @@ def test_other_microkernels(schedule):
         (SplitK(Skinny(1), 0), "splits must be a positive integer"),
         (SplitK(Skinny(1), 2), "K is too short for 2 splits"),
         (Packed(0, 2, 16), "rows must be a positive integer"),
-        (Packed(6, 2, 1024), "block_k must be a multiple of 16, up to 512"),
+        (Packed(6, 2, 2048), "block_k must be a multiple of 16, up to 1024"),
         (Packed(600, 2, 16), "far more than the registers"),
     ],
     ids=str,

@@ -66,7 +66,7 @@ def names(each):
         (DOTS, Skinny(1), BF16, BF16, ("rows", "columns")),
         (ARM, SMALL, BF16, BF16, ("rows", "columns")),
         (ARM, SMALL, I8, U8, ("rows", "rows")),
-        (ARM, replace(SMALL, in_place=True), U8, I8, ("rows", "rows")),
+        (ARM, replace(SMALL, b_in_place=True), U8, I8, ("rows", "rows")),
     ],
     ids=names,
 )

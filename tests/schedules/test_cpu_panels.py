@@ -13,7 +13,7 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.split_k import SplitK
 
 VNNI = CpuTarget("vnni", 64, 32, 1 << 20, 2, integer_dot="vnni")
-IN_PLACE, STAGED = Packed(2, 3, 32, in_place=True), Packed(1, 2, 16)
+IN_PLACE, STAGED = Packed(2, 3, 32, b_in_place=True), Packed(1, 2, 16)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,33 @@ def test_threads_share_a_b_that_is_packed_in_bounded_slabs(is_k_major, monkeypat
     x, bias = integers((7, 1100)), integers(70)
     gate, up = (integers((2, 70, 1100), seed=seed).mT for seed in (1, 2))
     gate, up = (each if is_k_major else np.ascontiguousarray(each) for each in (gate, up))
-    plan = tw.plan(x, gate, up=up, activation=tw.relu, c=bias, schedule=Packed(2, 2, 64, in_place=True))
+    plan = tw.plan(x, gate, up=up, activation=tw.relu, c=bias, schedule=Packed(2, 2, 64, b_in_place=True))
     assert len(launches(plan)) == 2 * 3 * 3  # Three slabs of each matrix, each with two packings and a product.
     assert_equal(plan(x, gate, up, c=bias), np.maximum(product(x, gate), 0) * product(x, up) + bias)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [Packed(6, 2, 32, a_in_place=True, swapped=True), Packed(3, 1, 16, b_in_place=True, swapped=True)],
+    ids=str,
+)
+def test_a_swapped_product_transposes_its_results_on_both_sides_of_each_squares_edge(schedule):
+    for m, n, k in [(2, 7, 5), (8, 24, 32), (9, 25, 33), (17, 49, 70), (1100, 53, 3)]:
+        x, weight, bias, c = integers((m, k)), integers((n, k), seed=1), integers(n), integers((m, n), seed=2)
+        result = tw.matmul(x, weight.T, c=c, epilogue=lambda acc, bias: acc * bias, operands=(bias,), schedule=schedule)
+        assert_equal(result, (product(x, weight.T) + c) * bias)
+
+
+def test_a_gated_product_is_transposed_into_columns():
+    x, gate, up = integers((27, 40)), integers((40, 21), seed=1), integers((40, 21), seed=2)
+    result = tw.gated_matmul(x, gate, up, tw.relu, out=np.empty((21, 27), F32).T, schedule=Packed(3, 2, 16))
+    assert_equal(result, np.maximum(product(x, gate), 0) * product(x, up))
+
+
+def test_an_a_in_place_is_not_read_past_its_edges():
+    x, weight = np.full((9, 50), np.nan, F32)[1:8, 2:40], integers((35, 38), BF16)
+    x[...] = integers(x.shape)
+    schedule = Packed(2, 4, 32, b_in_place=True, a_in_place=True, streams=3)
+    assert_equal(tw.matmul(x, tw.pack(weight).T, schedule=schedule), product(x, weight.T))
+    with pytest.raises(ValueError, match="to be read in place"):
+        tw.matmul(x[:, :37], tw.pack(weight[:, :37]).T, schedule=schedule)

@@ -47,6 +47,10 @@ class Output:
     def at(self, row: Index, column: Index) -> Output:
         return self._moved(lambda view: view.at(row, column))
 
+    @property
+    def transposed(self) -> Output:
+        return self._moved(lambda view: view.transposed)
+
     def inside(self, *axes: int) -> Output:
         return self._moved(lambda view: view.inside(*axes))
 

@@ -6,6 +6,7 @@ from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.sizes import ceil_div, most, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.operand import Operand
+from tilewright.gemm.panels import PANEL_ROWS
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 
@@ -44,13 +45,17 @@ def launch_cycles(threads: int) -> float:
     return 9000 + 1000 * (threads - 1)
 
 
-def finish_cycles(problem: Problem, lanes: int) -> float:
-    """For one result."""
+def finish_cycles(problem: Problem, lanes: int, transposes: bool = False) -> float:
+    """For one result. Unless the kernel transposes them, those that are not stored by rows go one at a time."""
+    if transposes:
+        return (4 + PACK_CYCLES[ROWS] + problem.epilogue.work) / lanes
     return (4 + problem.epilogue.work) / lanes + (0 if problem.outputs[0].contiguous_axis == COLUMNS else 2)
 
 
 def fetch_cycles(matrix: Operand, rows: int, columns: int) -> float:
     """For a block."""
+    if matrix.in_panels:
+        return rows * columns * element_cycles(matrix) + ceil_div(columns, PANEL_ROWS) * _PIECE_CYCLES
     pieces = rows if matrix.nearest_axis == COLUMNS else columns
     return rows * columns * element_cycles(matrix) + pieces * piece_cycles(matrix, _PIECE_CYCLES)
 

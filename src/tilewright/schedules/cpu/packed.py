@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import lcm
 from typing import ClassVar, Self
 
-from tilewright.compiler.ir.types import DType
+from tilewright.compiler.ir.types import BF16, DType
+from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive
+from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import CpuTarget
+from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule, why_not_sizes
-from tilewright.schedules.cpu import costs, prepack
+from tilewright.schedules.cpu import costs, packed_b, prepack
 from tilewright.schedules.cpu import packed_kernel as kernel
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.costs import Tasks
@@ -20,12 +23,19 @@ from tilewright.schedules.tile_scheduler import num_tiles
 _USUAL_BLOCK_K = 256
 _BLOCKS_A_THREAD = 8
 _MAX_CUTS_TRIED = 32
+_MAX_VECTORS = _MAX_STREAMS = 8
 _LONGEST_RUN_CYCLES = 2e6
 """Short tasks are taken several at a time, so that each can fetch for the next."""
 _EFFICIENCY = 0.97
 _BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
 """To start it, and to put its accumulators away."""
+_LATENCY_CYCLES = 4
+_DECODING_ROWS = {BF16: 0.5}
+"""Decoding B in registers costs as much as so many more rows. For other types it is 2."""
+_PART_LINE_SLOWING = 1.06
+"""A sliver that is narrower than a panel is spread thinly over the caches."""
+_L1_WAY_BYTES, _ONE_SET_SLOWING = 4096, 1.04
 
 
 @dataclass(frozen=True)
@@ -38,39 +48,84 @@ class Packed(Schedule[CpuTarget]):
     """The microkernel keeps `rows`×`vectors` registers of accumulators."""
     block_k: int
     """The most words of K that are packed at a time."""
-    in_place: bool = False
+    b_in_place: bool = False
     """Whether it reads B in panels where they lie. If B has none, a first launch packs them for all threads."""
+    a_in_place: bool = False
+    """Whether it reads A's rows where they lie."""
+    swapped: bool = False
+    """Whether it computes the transpose. In x @ w.T, it is then x that has to be transposed, and not w."""
+    streams: int = 1
+    """With more, it reads each panel at so many places at once, and leaves prefetching to the processor."""
 
     @classmethod
     def configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        (rows, vectors), *_ = _microkernels(problem, target)
+        yield cls(rows, vectors, _USUAL_BLOCK_K)
+        yield from (cls(rows, vectors, block_k) for block_k in (128, 64) if block_k < problem.k)
+        yield from (cls._for_panels if problem.in_panels else cls._for_strided)(problem, target)
+
+    @classmethod
+    def _for_panels(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
+        (rows, vectors), *_ = _microkernels(problem, target)
+        if Arithmetic.of(problem.signature, target).side > 1:  # Making squares of the panels' lines takes registers.
+            yield from (cls(rows, 2, _USUAL_BLOCK_K, b_in_place=True) for rows in (8, 4))
+            return
+        in_place = partial(cls, b_in_place=True, a_in_place=_can_read_a_in_place(problem, target))
+        yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
+        if _can_read_a_in_place(problem, target):
+            yield in_place(*_low_microkernel(problem, target), _USUAL_BLOCK_K)
+        if problem.m <= 4 * kernel.grain(rows):
+            yield in_place(2 * kernel.grain(rows), vectors, _USUAL_BLOCK_K)
+        # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
+        lanes, registers = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 2
+        line = min(_MAX_VECTORS, PANEL_ROWS // lanes * problem.products)
+        rows = min(1 << (problem.m - 1).bit_length(), registers // line)
+        vectors = min(_MAX_VECTORS, registers // rows, 2 * line)
+        if problem.m <= 2 * rows:
+            yield in_place(rows, vectors, kernel.DEEPEST_BLOCK, streams=max(2, 4 * line // vectors // problem.products))
+
+    @classmethod
+    def _for_strided(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *_ = _microkernels(problem, target)
-        if problem.in_panels:
-            # Making squares of the panels' lines takes registers.
-            has_room = Arithmetic.of(problem.signature, target).side == 1
-            yield cls(*(usual if has_room else (8, 2)), _USUAL_BLOCK_K, in_place=True)
-        yield cls(*usual, _USUAL_BLOCK_K)
-        yield from (cls(*usual, block_k) for block_k in (128, 64) if block_k < problem.k)
+        for b_in_place in (False, True) if target.threads > 1 else (False,):
+            if _can_read_a_in_place(problem, target):
+                yield cls(*_low_microkernel(problem, target), _USUAL_BLOCK_K, b_in_place, a_in_place=True)
+            elif b_in_place and Arithmetic.of(problem.signature, target).side == 1:
+                yield cls(*usual, _USUAL_BLOCK_K, b_in_place)
+            if problem.b[0].is_k_major and problem.m < problem.n and problem.products == 1:
+                a_in_place = _can_read_a_in_place(problem.transposed, target)
+                microkernel = _low_microkernel(problem.transposed, target) if a_in_place else usual
+                yield cls(*microkernel, kernel.DEEPEST_BLOCK, b_in_place, a_in_place, swapped=True)
 
     @classmethod
     def tuning_configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         usual, *others = _microkernels(problem, target)
         if problem.k > _USUAL_BLOCK_K:
-            yield cls(*usual, kernel.DEEPEST_BLOCK)
+            yield cls(*usual, 2 * _USUAL_BLOCK_K)
         yield from (cls(*other, _USUAL_BLOCK_K) for other in others)
 
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
-        if reason := why_not_sizes(self, "rows", "vectors", "block_k"):
+        if reason := why_not_sizes(self, "rows", "vectors", "block_k", "streams"):
             return reason
         if self.vectors % problem.products:
             return "vectors must be a multiple of the number of products"
         if self.block_k % kernel.DEPTH_GRAIN or self.block_k > kernel.DEEPEST_BLOCK:
             return f"block_k must be a multiple of {kernel.DEPTH_GRAIN}, up to {kernel.DEEPEST_BLOCK}"
-        if self.rows * self.vectors > 2 * target.vector_registers or self.vectors > 8:
+        if self.rows * self.vectors > 2 * target.vector_registers or self.vectors > _MAX_VECTORS:
             return "its accumulators are far more than the registers"
         if kernel.grain(self.rows) % Arithmetic.of(problem.signature, target).side:
             return "its instruction takes rows in pairs, which this height does not allow"
-        if self.in_place and (reason := prepack.why_not_on_panels(problem, _panel_type(problem, target))):
+        if self.streams > _MAX_STREAMS:
+            return f"streams must be at most {_MAX_STREAMS}"
+        if self.swapped and (problem.products > 1 or problem.in_panels or problem.triangular):
+            return "only one whole product of strided matrices can be swapped"
+        problem = self._as_run(problem)
+        if self.a_in_place and not _can_read_a_in_place(problem, target):
+            return "A must be K-major, and of the accumulators' type, to be read in place"
+        if self.b_in_place and (reason := prepack.why_not_on_panels(problem, _panel_type(problem, target))):
             return reason
+        if not self.widest_task(problem, target):
+            return "its narrowest block of B would be too large"
         return costs.why_too_many(_tasks(self, problem, target))
 
     def split_counts(self, problem: Problem, target: CpuTarget, tuning: bool) -> Iterable[int]:
@@ -80,24 +135,29 @@ class Packed(Schedule[CpuTarget]):
         def seconds(problem: Problem) -> float:
             return _tasks(self, problem, target).cycles / costs.CYCLES_PER_SECOND
 
-        if self.in_place:
+        problem = self._as_run(problem)
+        if self.b_in_place:
             return prepack.cost_on_panels(problem, _panel_type(problem, target), target, seconds)
         return seconds(problem)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
-        launch = partial(self._launch, builder, target)
-        if self.in_place:
+        launch, problem = partial(self._launch, builder, target), self._as_run(problem)
+        if self.b_in_place:
             prepack.build_on_panels(builder, problem, _panel_type(problem, target), target, launch)
         else:
             launch(problem)
 
+    def _as_run(self, problem: Problem) -> Problem:
+        return problem.transposed if self.swapped else problem
+
     def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
         tasks = _tasks(self, problem.largest, target)
-        rows = costs.evenly(problem.m, tasks.rows, kernel.grain(self.rows))
+        rows = costs.evenly(problem.m, tasks.rows, self.grains(problem, target)[ROWS])
         count = num_tiles(problem, rows, tasks.columns)
         sizes = {"task_rows": rows, "task_columns": tasks.columns, "tasks": count, "tasks_each": tasks.run}
         sizes["block_depth"] = self.depth(problem, target)
-        written = kernel.packed_kernel(self.rows, self.vectors, self.in_place, problem.unaligned_signature, target)
+        microkernel = kernel.Microkernel(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
+        written = kernel.packed_kernel(microkernel, problem.unaligned_signature, target)
         blocks = ceil_div(count, tasks.run)
         builder.launch(written, blocks, problem.arguments() | sizes, workers=derive(min, tasks.threads, blocks))
 
@@ -106,10 +166,37 @@ class Packed(Schedule[CpuTarget]):
         words = max(1, ceil_div(problem.k, Arithmetic.of(problem.signature, target).group))
         return ceil_div(words, ceil_div(words, self.block_k) * kernel.DEPTH_GRAIN) * kernel.DEPTH_GRAIN
 
+    def grains(self, problem: Problem, target: CpuTarget) -> tuple[int, int]:
+        """A task's rows and columns are multiples of these."""
+        lanes = Arithmetic.of(problem.signature, target).lanes
+        rows, columns = kernel.grain(self.rows), self.vectors * lanes // problem.products
+        return (
+            lcm(rows, lanes) if kernel.stores_transposed(problem.signature) else rows,
+            lcm(columns, PANEL_ROWS) if problem.in_panels else columns,
+        )
+
+    def widest_task(self, problem: Problem, target: CpuTarget) -> int:
+        """The most columns that the kernel has room for."""
+        rows, columns = self.grains(problem, target)
+        column_bytes = problem.products * Arithmetic.of(problem.signature, target).acc.size
+        limits = [
+            packed_b.BLOCK_BYTES // (self.depth(problem, target) * column_bytes),
+            kernel.ACCUMULATOR_BYTES // ((rows + self.rows) * column_bytes),
+        ]
+        if kernel.stores_transposed(problem.signature):
+            limits.append(kernel.WIDEST_TRANSPOSED_TASK // problem.products)
+        return min(limits) // columns * columns
+
+
+def _can_read_a_in_place(problem: Problem, target: CpuTarget) -> bool:
+    (a,), arithmetic = problem.a, Arithmetic.of(problem.signature, target)
+    is_whole = not problem.in_panels or problem.k % word_length(problem.b[0].dtype) == 0  # Lines are read whole.
+    return a.is_k_major and a.dtype is arithmetic.acc and is_whole
+
 
 def _panel_type(problem: Problem, target: CpuTarget) -> DType:
-    """What a first launch packs B as."""
-    return problem.b[0].dtype
+    """A first launch decodes B as it packs it."""
+    return Arithmetic.of(problem.signature, target).compute[1]
 
 
 def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
@@ -120,42 +207,75 @@ def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
     return [(12, 2), (8, 3), (6, 4)] if is_wide else [(6, 4), (8, 3), (12, 2)]
 
 
+def _low_microkernel(problem: Problem, target: CpuTarget) -> tuple[int, int]:
+    """For an A in place, whose rows may all fall into one set of L1. It is no wider than B needs."""
+    lanes, widest = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 8
+    return 6, min(widest, max(2, problem.products * ceil_div(problem.n, lanes)))
+
+
+def _step_cycles(schedule: Packed, problem: Problem, arithmetic: Arithmetic, rows: int) -> float:
+    """For one word of K, in a microkernel of so many rows."""
+    b, instructions = problem.b[0], rows * schedule.vectors / (arithmetic.rate * arithmetic.side)
+    cycles = instructions
+    if schedule.b_in_place:
+        extra_rows = arithmetic.flips_a + (b.dtype is not arithmetic.compute[1]) * _DECODING_ROWS.get(b.dtype, 2)
+        cycles += extra_rows * instructions / rows
+        if schedule.vectors * arithmetic.lanes < PANEL_ROWS * problem.products:
+            cycles *= _PART_LINE_SLOWING
+    if schedule.a_in_place and problem.a[0].strides[ROWS] * arithmetic.acc.size % _L1_WAY_BYTES == 0:
+        cycles *= _ONE_SET_SLOWING
+    return max(cycles / _EFFICIENCY, _LATENCY_CYCLES)
+
+
 @lru_cache(32)
 def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     """The cut into rectangles that should finish first: few enough to pack little, enough to share evenly."""
     arithmetic, m, n, k = Arithmetic.of(problem.signature, target), problem.m, problem.n, problem.k
-    products, lanes, step = problem.products, arithmetic.lanes, kernel.grain(schedule.rows)
+    (a,), b, products, lanes = problem.a, problem.b[0], problem.products, arithmetic.lanes
     width, depth = schedule.vectors * lanes // products, schedule.depth(problem, target)
-    vectors_deep, blocks = k / arithmetic.group / lanes, max(1, ceil_div(k, depth * arithmetic.group))
-    a_pack, b_pack = (vectors_deep * costs.PACK_CYCLES[each.contiguous_axis] for each in (problem.a[0], problem.b[0]))
-    b_pack *= not schedule.in_place
-    block_k = min(k, depth * arithmetic.group)
-    finish, store = costs.finish_cycles(problem, lanes), costs.store_cycles(problem)
-    multiply = products * k / (_EFFICIENCY * arithmetic.multiply_adds)
-    multiply += blocks * _MICROKERNEL_CYCLES / (schedule.rows * width)
+    words, blocks = k / arithmetic.group, max(1, ceil_div(k, depth * arithmetic.group))
+    a_pack = 0 if schedule.a_in_place else words / lanes * costs.PACK_CYCLES[a.contiguous_axis]
+    b_pack = (
+        0 if schedule.b_in_place else words / lanes * costs.PACK_CYCLES[COLUMNS if b.in_panels else b.contiguous_axis]
+    )
+    block_k, store = min(k, depth * arithmetic.group), costs.store_cycles(problem)
+    finish = costs.finish_cycles(problem, lanes, transposes=kernel.stores_transposed(problem.signature))
+    grain = kernel.grain(schedule.rows)
+    tile_cycles = [
+        words * _step_cycles(schedule, problem, arithmetic, rows) + blocks * _MICROKERNEL_CYCLES if rows else 0
+        for rows in range(0, schedule.rows + 1, grain)
+    ]
+
+    def multiplying(rows: int, columns: int) -> float:
+        strips, rest = divmod(rows, schedule.rows)
+        return ceil_div(columns, width) * (strips * tile_cycles[-1] + tile_cycles[ceil_div(rest, grain)])
 
     def cycles(rows: int, columns: int, run: int) -> float:
+        rows, columns = min(rows, m), min(columns, n)
         results, accumulator_bytes = rows * columns, rows * columns * products * arithmetic.acc.size
-        copy = rows * a_pack + columns * products * b_pack + results * finish
+        copy = rows * a_pack + round_up(columns, width) * products * b_pack + results * finish
         if accumulator_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * accumulator_bytes * costs.CACHE_CYCLES_PER_BYTE / 2
-        b_block = products * costs.fetch_cycles(problem.b[0], block_k, columns)
-        fetch = blocks * (costs.fetch_cycles(problem.a[0], rows, block_k) + b_block) + results * store
-        # Nothing hides the wait for the first block of B.
-        return b_block + run * (
-            costs.TASK_CYCLES + blocks * _BLOCK_CYCLES + copy + costs.overlapped(results * multiply, fetch)
+        b_block = products * costs.fetch_cycles(b, block_k, columns)
+        fetch = blocks * (costs.fetch_cycles(a, rows, block_k) + b_block) + results * store
+        # Unless the processor streams it, nothing hides the wait for the first block of B.
+        return (b_block if schedule.streams == 1 else 0) + run * (
+            costs.TASK_CYCLES + blocks * _BLOCK_CYCLES + copy + costs.overlapped(multiplying(rows, columns), fetch)
         )
 
     threads = costs.useful_threads(problem.batches * cycles(m, n, 1), target)
-    max_panels = min(kernel.PACKED_B_BYTES, target.l2_bytes // 2) // (depth * schedule.vectors * target.vector_bytes)
+    row_grain, column_grain = schedule.grains(problem, target)
+    column_bytes = products * arithmetic.acc.size
+    widest = min(schedule.widest_task(problem, target), target.l2_bytes // 2 // (depth * column_bytes))
+    share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
     options = []
-    for columns in _extents(n, width, max(1, max_panels) * width, threads):
-        tallest = kernel.ACCUMULATOR_BYTES // (columns * products * arithmetic.acc.size * schedule.rows) * schedule.rows
-        for rows in _extents(m, step, tallest, threads):
+    for columns in _extents(n, column_grain, widest, threads):
+        for rows in _extents(
+            m, row_grain, kernel.ACCUMULATOR_BYTES // (columns * column_bytes) - schedule.rows, threads
+        ):
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
-            run = max(1, min(plenty, int(_LONGEST_RUN_CYCLES / max(1, rows * columns * multiply))))
-            share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
+            run = max(1, min(plenty, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns)))))
             options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
             if plenty > 1:
                 break
@@ -164,6 +284,6 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 
 def _extents(whole: int, step: int, most: int, threads: int) -> Iterable[int]:
     """Multiples of `step` that cut `whole` into even pieces, the longest first."""
-    fewest = ceil_div(whole, most)
-    counts = range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1)
+    fewest = ceil_div(whole, max(1, most // step) * step)
+    counts = sorted({*range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1), 2 * fewest, 4 * fewest})
     return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in counts)

@@ -10,7 +10,7 @@ from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64, DType
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import LaunchArgument, ProgramBuilder, Slot
-from tilewright.compiler.sizes import ceil_div, most, round_up
+from tilewright.compiler.sizes import ceil_div, derive, most, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View, transpose
@@ -22,6 +22,7 @@ from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Words
+from tilewright.schedules.cpu.costs import Tasks
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.gemm import operand_view
 from tilewright.schedules.input import Input
@@ -32,8 +33,12 @@ _SLAB_BYTES = 16 << 20
 _MAX_SLAB_BYTES = 30 << 20
 """With split-K's partial sums, the workspace stays under 64 MiB."""
 _MAX_SLABS = 4096
-_BLOCK_SHAPES = {True: (1024, PANEL_ROWS), False: (64, 16 * PANEL_ROWS)}
-"""The lines and the columns that one block packs, by whether B is K-major. They are long where B is contiguous."""
+_BLOCK_SHAPES = {
+    True: [(lines, PANEL_ROWS) for lines in (1024, 256, 64)],
+    False: [(lines, count * PANEL_ROWS) for lines, count in ((64, 16), (16, 16), (16, 4))],
+}
+"""The lines and the columns that one block may pack, by whether B is K-major. They are long where B is contiguous."""
+_BLOCKS_A_THREAD = 3
 
 
 def build_on_panels(
@@ -92,7 +97,7 @@ def _slabs_to_cost(problem: Problem, dtype: DType, target: CpuTarget) -> list[tu
         by_shape.setdefault((slab.batch, slab.n), []).append(slab)
 
     def seconds(b: Operand, batch: tuple[int, ...]) -> float:
-        return _packing(b, b.distinct_batch(batch), dtype, target)[0] / costs.CYCLES_PER_SECOND
+        return _tasks(b, b.distinct_batch(batch), dtype, target).cycles / costs.CYCLES_PER_SECOND
 
     return [
         (_with_packed_bs(slab, dtype, target, None), 1 + len(alike), sum(seconds(b, slab.batch) for b in slab.b))
@@ -121,29 +126,35 @@ def launch_pack(
     (k, n), source = b.shape, b._replace(name="source")
     arguments: dict[str, LaunchArgument] = {"k": k, "n": n, "copy": copy, **batch_arguments(batch)}
     kernel = _pack_kernel(source.type._replace(vector=1), dtype, len(batch), target)
-    blocks, (_, threads) = _num_blocks(b, batch, dtype), _packing(b.largest(), batch, dtype, target)
-    builder.launch(kernel, blocks, arguments | source.arguments(batch), workers=threads, assists=True)
+    tasks = _tasks(b.largest(), batch, dtype, target)
+    arguments |= source.arguments(batch) | {"block_lines": tasks.rows, "block_columns": tasks.columns}
+    blocks = _num_blocks(b, batch, dtype, (tasks.rows, tasks.columns))
+    builder.launch(kernel, blocks, arguments, workers=derive(min, tasks.threads, blocks), assists=True)
 
 
-def _num_blocks(b: Operand, batch: tuple[int, ...], dtype: DType) -> int:
-    (k, n), (lines, columns) = b.shape, _BLOCK_SHAPES[b.is_k_major]
+def _num_blocks(b: Operand, batch: tuple[int, ...], dtype: DType, block: tuple[int, int]) -> int:
+    (k, n), (lines, columns) = b.shape, block
     return prod(batch) * ceil_div(k, lines * panels.word_length(dtype)) * ceil_div(n, columns)
 
 
-def _packing(b: Operand, batch: tuple[int, ...], dtype: DType, target: CpuTarget) -> tuple[float, int]:
-    """The launch's cycles, and the threads that are worth waking."""
+def _tasks(b: Operand, batch: tuple[int, ...], dtype: DType, target: CpuTarget) -> Tasks:
+    """The largest blocks that share out evenly."""
     k, n = b.shape
     packed_bytes = panels.matrix_length(dtype, n, k) * dtype.size
     moving = costs.fetch_cycles(b, k, n) + packed_bytes * costs.CACHE_CYCLES_PER_BYTE
     shuffling = packed_bytes / target.vector_bytes * costs.PACK_CYCLES[b.contiguous_axis]
     cycles = prod(batch) * costs.overlapped(shuffling, moving)
-    threads = min(costs.useful_threads(cycles, target), _num_blocks(b, batch, dtype))
-    return costs.launch_cycles(threads) + cycles / threads, threads
+    threads = costs.useful_threads(cycles, target)
+    for shape in _BLOCK_SHAPES[b.is_k_major]:
+        if (blocks := _num_blocks(b, batch, dtype, shape)) >= _BLOCKS_A_THREAD * (threads - 1):
+            break
+    return Tasks.of(*shape, 1, blocks, threads, cycles / blocks)
 
 
 @lru_cache(KERNELS_KEPT)
 def _pack_kernel(operand: OperandType, dtype: DType, batch_rank: int, target: CpuTarget) -> Kernel:
-    w, word, (height, width) = KernelWriter(target), panels.word_type(dtype), _BLOCK_SHAPES[operand.is_k_major]
+    w, word = KernelWriter(target), panels.word_type(dtype)
+    height, width = w.scalar("block_lines", I64), w.scalar("block_columns", I64)
     k, n, group = w.scalar("k", I64), w.scalar("n", I64), panels.word_length(dtype)
     lines = w.let("lines", round_up(ceil_div(k, group), panels.LINE_GRAIN))
     padded_n, block = w.let("padded_n", round_up(n, PANEL_ROWS)), w.block_id.cast(I64)
