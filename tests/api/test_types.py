@@ -36,6 +36,7 @@ from support import (
 )
 
 import tilewright as tw
+from tilewright.runtimes.registry import get_device
 
 PROMOTIONS = [
     *((each, each, each) for each in (F64, F32, F16, BF16, I16, U16, I32, U32, I64, U64)),
@@ -142,7 +143,7 @@ def test_every_narrow_value_is_decoded(device, dtype):
 @pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
 def test_every_narrow_value_is_multiplied(device, dtype):
     x = every_value(dtype)[:, None]
-    if device == "webgpu":  # It may take f32's subnormal numbers as zero.
+    if device == "webgpu" or getattr(get_device(device).target, "flushes_bf16", False):  # They may flush subnormals.
         x[np.abs(wide(x)) < np.finfo(F32).smallest_normal] = 0
     assert_equal(tw.matmul(x, np.ones((1, 8), dtype), out_dtype=F32, device=device), x.repeat(8, 1))
 
