@@ -25,6 +25,8 @@ class CpuTarget:
     integer_dot: IntegerDot = ""
     """Its best way to multiply 8-bit integers, if it has one besides widening them to 32 bits."""
     extensions: frozenset[Extension] = frozenset()
+    has_slow_vdpbf16ps: bool = False
+    """On Intel's cores it takes longer than the two multiply-adds that it replaces."""
 
     has_f64: ClassVar[bool] = True
     has_i64: ClassVar[bool] = True

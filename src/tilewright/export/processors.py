@@ -48,7 +48,9 @@ BASELINES = {each.name: each for each in _PLAIN_BASELINES}
 BASELINES["x86-64-v4+vnni"] = replace(BASELINES["x86-64-v4"], integer_dot="vnni")
 BASELINES["aarch64+dotprod"] = replace(BASELINES["aarch64"], integer_dot="sdot")
 BASELINES["x86-64-v4+bf16"] = replace(BASELINES["x86-64-v4+vnni"], extensions=frozenset({"avx512bf16"}))
-BASELINES["x86-64-v4+amx"] = replace(BASELINES["x86-64-v4+vnni"], l2_bytes=2 << 20, extensions=AMX | {"avx512bf16"})
+BASELINES["x86-64-v4+amx"] = replace(
+    BASELINES["x86-64-v4+vnni"], l2_bytes=2 << 20, extensions=AMX | {"avx512bf16"}, has_slow_vdpbf16ps=True
+)
 BASELINES["aarch64+i8mm+bf16"] = replace(BASELINES["aarch64+dotprod"], extensions=frozenset({"i8mm", "bf16"}))
 _FEATURES = {"x86-64-v4": (*_V2, *_V3, *_V4), "x86-64-v3": (*_V2, *_V3), "x86-64-v2": (*_V2,)}
 

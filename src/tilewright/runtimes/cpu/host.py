@@ -49,7 +49,9 @@ def host_target() -> CpuTarget:
     if features.get("avx512bw"):
         width, registers = 64, 32
     has_fma, native = bool(features.get("fma")), (F16,) if features.get("f16c") else ()
-    return CpuTarget(name, width, registers, l2_bytes, threads, has_fma, native, integer_dots(width)[0], extensions())
+    dot, is_amd = integer_dots(width)[0], features.get("sse4a")
+    is_slow = "avx512bf16" in extensions() and not is_amd
+    return CpuTarget(name, width, registers, l2_bytes, threads, has_fma, native, dot, extensions(), is_slow)
 
 
 def integer_dots(vector_bytes: int) -> list[IntegerDot]:

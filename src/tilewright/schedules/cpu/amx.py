@@ -36,8 +36,8 @@ class Amx(Schedule[CpuTarget]):
     @classmethod
     def configs(cls, problem: Problem, target: CpuTarget) -> Iterator[Self]:
         swapped = problem.b[0].is_k_major and not problem.in_panels
-        yield cls(swapped, True)
-        yield cls(swapped, False)
+        yield cls(swapped, True, 1024, near=11)
+        yield cls(swapped, False, 1024, near=1 if swapped else 11)
 
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         if (types := kernel.tile_types(problem.signature, target)) is None:
@@ -108,8 +108,8 @@ def _tasks(schedule: Amx, problem: Problem, target: CpuTarget) -> Tasks:
 
     def cycles(rows: int, columns: int) -> float:
         strips, tiles = ceil_div(columns, width), ceil_div(rows, TILE_ROWS)
-        multiply = tiles * (steps * 45 + blocks * 100) + schedule.copies_b * steps * 100
-        fetch = steps * 2048 / 6 + rows * width * costs.store_cycles(problem)
+        multiply = tiles * (steps * 90 + blocks * 100) + schedule.copies_b * steps * 100
+        fetch = steps * 2048 * costs.MEMORY_CYCLES_PER_BYTE * 1.5 + rows * width * costs.store_cycles(problem)
         finish = rows * width * costs.finish_cycles(problem, 16)
         return costs.TASK_CYCLES + tiles * steps * 170 + strips * costs.overlapped(max(multiply, finish), fetch)
 

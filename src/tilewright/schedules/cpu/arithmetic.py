@@ -130,9 +130,9 @@ class Arithmetic:
 
 def _bf16_dots(target: CpuTarget, in_microkernel: bool) -> Iterator[Arithmetic]:
     lanes = target.vector_bytes // F32.size
-    if "avx512bf16" in target.extensions:
-        # On Intel's cores it takes as long as the two multiply-adds that it replaces.
-        yield Arithmetic(F32, lanes, (BF16, BF16), vdpbf16ps(lanes), rate=2 if "znver" in target.name else 1)
+    # Even a slow one saves widening B, which a microkernel does only once.
+    if "avx512bf16" in target.extensions and not (target.has_slow_vdpbf16ps and in_microkernel):
+        yield Arithmetic(F32, lanes, (BF16, BF16), vdpbf16ps(lanes), rate=0.6 if target.has_slow_vdpbf16ps else 2)
     if "bf16" in target.extensions and in_microkernel:
         yield Arithmetic(F32, lanes, (BF16, BF16), mmla(BF16, BF16), side=2)
 
