@@ -32,6 +32,8 @@ from tilewright.schedules.output import Output
 _DOTS = (1, 4)
 _STREAMS = 4
 """Of each operand. A lone dot is read in so many parts at once, which hides the latency of memory and of additions."""
+_SHORTEST_STREAM_BYTES, _SHORT_STREAM_SLOWING = 8192, 1.5
+"""A shorter part ends before the processor has learnt to fetch ahead of it."""
 _CHUNK_DEPTH = 64_000
 """So much of K is summed apart. Added straight to a large total, products would lose their low bits."""
 _GROUP_CYCLES, _MATRIX_CYCLES = 30, 15
@@ -70,6 +72,8 @@ class Vecdot(Schedule[CpuTarget]):
     def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         memory, acc = costs.stream_cycles(problem), accumulator_type(problem.acc)
         lanes = target.vector_bytes // acc.size
+        if self.dots < _STREAMS and problem.k * acc.size < _STREAMS * _SHORTEST_STREAM_BYTES:
+            memory *= _SHORT_STREAM_SLOWING
         vector = sum(_load_cycles(each, lanes, acc) for each in problem.a + problem.b)
         problem, _ = _as_one_row(problem)
         group = _GROUP_CYCLES + problem.epilogue.work + self.dots * (1 + ceil_div(problem.k, lanes) * vector)
