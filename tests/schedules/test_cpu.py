@@ -169,7 +169,7 @@ def test_nothing_is_read_past_the_end_of_an_array():
             copy[...] = x
             return copy
 
-        for schedule in ("packed", "skinny"):
+        for schedule in ("packed", "skinny", "shallow"):
             for dtype, order in (("f4", "C"), ("f2", "F")):
                 arrays = *operand_pair(13, 37, 19, dtype), integers(37, dtype)
                 a, b, c = (before_a_closed_page(each, order) for each in arrays)

@@ -1,4 +1,4 @@
-"""The CPU's kernels for tiny matrices, dot products and symmetric results."""
+"""The CPU's kernels for tiny matrices, a short K, dot products and symmetric results."""
 
 import numpy as np
 import pytest
@@ -22,8 +22,9 @@ def stacks(batch, m, n, k, dtype=F32):
     [
         ((20_001,), (3, 3, 3), "tiny"),
         ((), (100_003, 3, 3), "tiny"),
-        ((), (3, 100_003, 2), "tiny"),
         ((), (50_001, 3, 0), "tiny"),
+        ((), (701, 333, 5), "shallow"),
+        ((), (5, 30_001, 3), "shallow"),
         ((70_001,), (1, 1, 3), "vecdot"),
         ((301,), (1, 1, 1003), "vecdot"),
         ((), (1, 1, 300_007), "vecdot"),
@@ -55,13 +56,13 @@ def test_vecdot_on_both_sides_of_every_edge(schedule, layouts):
 
 
 @pytest.mark.parametrize("dtype", [F64, F16, BF16, I8], ids=str)
-@pytest.mark.parametrize(("schedule", "sizes"), [("tiny", (2, 13, 9)), ("vecdot", (6, 1, 21))], ids=str)
+@pytest.mark.parametrize(("schedule", "sizes"), [("tiny", (2, 13, 9)), ("shallow", (7, 41, 9)), ("vecdot", (6, 1, 21))], ids=str)
 def test_other_types(schedule, sizes, dtype):
     check_product(*stacks((3,), *sizes, dtype), "cpu", dtype=I32 if dtype == I8 else None, schedule=schedule)
 
 
 @pytest.mark.parametrize(
-    ("schedule", "m", "n"), [(Tiny(), 5, 3), (Tiny(True), 5, 3), (Vecdot(4), 1, 1), (Vecdot(4), 6, 1)], ids=str
+    ("schedule", "m", "n"), [(Tiny(), 5, 3), (Tiny(True), 5, 3), (Vecdot(4), 1, 1), (Vecdot(4), 6, 1), ("shallow", 8, 19)], ids=str
 )
 def test_a_gated_product_with_broadcast_batches_and_a_bias(schedule, m, n):
     a, gate, up = integers((3, 1, m, 4)), integers((3, 7, 4, n), seed=1), integers((3, 7, 4, n), seed=2)
@@ -70,12 +71,20 @@ def test_a_gated_product_with_broadcast_batches_and_a_bias(schedule, m, n):
     assert_equal(result, np.maximum(product(a, gate), 0) * product(a, up) + c)
 
 
-def test_tiny_updates_in_place_and_for_any_m():
-    b = integers((3, 3), seed=1)
+@pytest.mark.parametrize("layouts", MIXED_LAYOUTS[:2], ids="-".join)
+def test_shallow_on_both_sides_of_every_edge(layouts):
+    edges = [(m, 37, 5) for m in (2, 5, 6, 7, 13)] + [(7, n, 5) for n in (3, 7, 8, 9, 15, 16, 17, 63, 64, 65)]
+    for sizes in [*edges, (7, 37, 0), *((7, n, 64) for n in (1023, 1025, 2050))]:
+        check_product(*stacks((), *sizes), with_threads(1), layouts, schedule="shallow")
+
+
+@pytest.mark.parametrize(("schedule", "n"), [("tiny", 3), ("shallow", 19)])
+def test_an_update_in_place_for_any_m(schedule, n):
+    b = integers((3, n), seed=1)
     for m in (2, 3, 29, 30, 31):
-        a, c = integers((m, 3)), integers((m, 3), seed=2)
+        a, c = integers((m, 3)), integers((m, n), seed=2)
         expected = product(a, b) + c
-        assert_equal(tw.matmul(a, b, c=c, out=c, schedule="tiny"), expected)
+        assert_equal(tw.matmul(a, b, c=c, out=c, schedule=schedule), expected)
 
 
 @pytest.mark.parametrize("schedule", [Vecdot(4), SplitK(Vecdot(1), 5)], ids=str)
@@ -91,12 +100,12 @@ def test_one_dot_counts_past_2_to_the_24():
 
 @pytest.mark.parametrize(
     ("schedule", "reason"),
-    [("tiny", "K, and M or N, to be at most 16"), ("vecdot", "M or N to be 1"), (Vecdot(3), "dots must be one of")],
+    [("tiny", "K, and M or N, to be at most 16"), ("shallow", "K to be at most 64"), ("vecdot", "M or N to be 1"), (Vecdot(3), "dots must be one of")],
     ids=str,
 )
 def test_a_product_of_another_shape_is_refused(schedule, reason):
     with pytest.raises(ValueError, match=reason):
-        tw.matmul(*stacks((), 17, 18, 4), schedule=schedule)
+        tw.matmul(*stacks((), 17, 18, 65), schedule=schedule)
 
 
 def mirrors(a, b, **same):

@@ -13,6 +13,7 @@ from tilewright.lazy import LazyModule
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.packed import Packed
+from tilewright.schedules.cpu.shallow import Shallow
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.cpu.tiny import Tiny
 from tilewright.schedules.cpu.vecdot import Vecdot
@@ -36,7 +37,7 @@ _UNPACKED_CANDIDATES = 4
 
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
-        return Packed, Tiny, Vecdot, CpuSkinny, *((Amx,) if target.extensions & AMX else ())
+        return Packed, Shallow, Tiny, Vecdot, CpuSkinny, *((Amx,) if target.extensions & AMX else ())
     return gpu.families(target)
 
 

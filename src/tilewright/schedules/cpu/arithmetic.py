@@ -46,14 +46,20 @@ class Arithmetic:
     def of(signature: Signature, target: CpuTarget, in_microkernel: bool = True) -> Arithmetic:
         """Only a microkernel repays flipping A, and has the rows for squares."""
         acc, inputs = accumulator_type(signature.acc), signature.a + signature.b
-        lanes, dots = target.vector_bytes // acc.size, dict[tuple[DType, DType], Arithmetic]()
+        dots: dict[tuple[DType, DType], Arithmetic] = {}
         if acc is I32 and all(each.dtype.size == 1 for each in inputs):
             dots = {each.compute: each for each in _integer_dots(target, in_microkernel)}
         elif acc is F32 and all(each.dtype is BF16 for each in inputs):
             dots = {each.compute: each for each in _bf16_dots(target, in_microkernel)}
         if compute := compute_types(*signature.input_types, dots):
             return dots[compute]
-        return Arithmetic(acc, lanes, (acc, acc), rate=(2 if target.has_fma else 1) if acc.is_float else 2 / acc.size)
+        return Arithmetic.plain(acc, target)
+
+    @staticmethod
+    def plain(acc: DType, target: CpuTarget) -> Arithmetic:
+        """Multiply-adds in the accumulators' own type."""
+        rate = (2 if target.has_fma else 1) if acc.is_float else 2 / acc.size
+        return Arithmetic(acc, target.vector_bytes // acc.size, (acc, acc), rate=rate)
 
     @property
     def group(self) -> int:

@@ -156,8 +156,8 @@ class _SkinnyWriter:
         whole = w.let("whole_columns", self.columns // width * width)
         with w.loop("p", 0, whole_depth, streams) as p:
             with w.loop("column", 0, whole, width) as column:
-                # With fewer rows the loads come fast enough for the processor to run ahead unasked.
-                for stream in range(streams if self.max_rows > 8 else 0):
+                # With one row the loads come fast enough for the processor to run ahead unasked.
+                for stream in range(streams if self.max_rows > 1 else 0):
                     for offset in range(0, width, LINE_BYTES // b.view.buffer.dtype.size):
                         b.prefetch(p + streams + stream, column + offset)
                 self._add_patch(b.inside(ROWS, COLUMNS), accumulators, p, column, (streams, vectors))

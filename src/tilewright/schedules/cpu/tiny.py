@@ -71,7 +71,7 @@ class Tiny(Schedule[CpuTarget]):
         row = problem.products * k * max(vectors, 1.5) / 2 + finish
         matrix = _MATRIX_CYCLES + _DIVISION_CYCLES * max(0, len(problem.batch) - 1)
         matrix += sum(k * pieces[b.contiguous_axis] for b in problem.b)
-        cycles = max(problem.batches * (matrix + problem.m * row), costs.stream_cycles(problem))
+        cycles = costs.overlapped(problem.batches * (matrix + problem.m * row), costs.stream_cycles(problem))
         return share_lines(problem.batches * problem.m, _STRIP_ROWS, cycles, target)
 
 
