@@ -56,13 +56,17 @@ def test_vecdot_on_both_sides_of_every_edge(schedule, layouts):
 
 
 @pytest.mark.parametrize("dtype", [F64, F16, BF16, I8], ids=str)
-@pytest.mark.parametrize(("schedule", "sizes"), [("tiny", (2, 13, 9)), ("shallow", (7, 41, 9)), ("vecdot", (6, 1, 21))], ids=str)
+@pytest.mark.parametrize(
+    ("schedule", "sizes"), [("tiny", (2, 13, 9)), ("shallow", (7, 41, 9)), ("vecdot", (6, 1, 21))], ids=str
+)
 def test_other_types(schedule, sizes, dtype):
     check_product(*stacks((3,), *sizes, dtype), "cpu", dtype=I32 if dtype == I8 else None, schedule=schedule)
 
 
 @pytest.mark.parametrize(
-    ("schedule", "m", "n"), [(Tiny(), 5, 3), (Tiny(True), 5, 3), (Vecdot(4), 1, 1), (Vecdot(4), 6, 1), ("shallow", 8, 19)], ids=str
+    ("schedule", "m", "n"),
+    [(Tiny(), 5, 3), (Tiny(True), 5, 3), (Vecdot(4), 1, 1), (Vecdot(4), 6, 1), ("shallow", 8, 19)],
+    ids=str,
 )
 def test_a_gated_product_with_broadcast_batches_and_a_bias(schedule, m, n):
     a, gate, up = integers((3, 1, m, 4)), integers((3, 7, 4, n), seed=1), integers((3, 7, 4, n), seed=2)
@@ -100,7 +104,12 @@ def test_one_dot_counts_past_2_to_the_24():
 
 @pytest.mark.parametrize(
     ("schedule", "reason"),
-    [("tiny", "K, and M or N, to be at most 16"), ("shallow", "K to be at most 64"), ("vecdot", "M or N to be 1"), (Vecdot(3), "dots must be one of")],
+    [
+        ("tiny", "K, and M or N, to be at most 16"),
+        ("shallow", "K to be at most 64"),
+        ("vecdot", "M or N to be 1"),
+        (Vecdot(3), "dots must be one of"),
+    ],
     ids=str,
 )
 def test_a_product_of_another_shape_is_refused(schedule, reason):

@@ -17,7 +17,7 @@ from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Value, constant, minimum
+from tilewright.compiler.writer.values import Value, minimum
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.cpu import costs
