@@ -1,6 +1,6 @@
 """The kernel for a few rows of A. Only they are packed; B goes from memory straight to the multipliers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View, fold
-from tilewright.compiler.writer.values import Value, maximum, minimum, select
+from tilewright.compiler.writer.values import Index, Value, maximum, minimum, select
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
@@ -154,27 +154,32 @@ class _SkinnyWriter:
         w.comment(f"Add multiples of the rows of {b.view.buffer.name}, {streams} at a time.")
         width, whole_depth = vectors * lanes, self._whole_depth(b, depth, streams)
         whole = w.let("whole_columns", self.columns // width * width)
-        with w.loop("p", 0, whole_depth, streams) as p:
+        w.comment("The streams start far apart, so that each runs on from one row into the next.")
+        gap = w.let("gap", whole_depth // streams)
+        firsts = [w.let("stream_start", gap * stream) for stream in range(streams)]
+        with w.loop("p", 0, gap) as p:
             with w.loop("column", 0, whole, width) as column:
-                # With one row the loads come fast enough for the processor to run ahead unasked.
-                for stream in range(streams if self.max_rows > 1 else 0):
+                # With fewer rows the loads come fast enough for the processor to run ahead unasked.
+                for first in firsts if self.max_rows > 2 else ():
                     for offset in range(0, width, LINE_BYTES // b.view.buffer.dtype.size):
-                        b.prefetch(p + streams + stream, column + offset)
-                self._add_patch(b.inside(ROWS, COLUMNS), accumulators, p, column, (streams, vectors))
+                        b.prefetch(first + p + 1, column + offset)
+                self._add_patch(b.inside(ROWS, COLUMNS), accumulators, p, column, firsts, vectors)
             with w.loop("column", whole, self.columns, lanes) as column:
-                self._add_patch(b.inside(ROWS), accumulators, p, column, (streams, 1))
+                self._add_patch(b.inside(ROWS), accumulators, p, column, firsts, 1)
         with w.loop("p", whole_depth, depth) as p, w.loop("column", 0, self.columns, lanes) as column:
-            self._add_patch(b, accumulators, p, column, (1, 1))
+            self._add_patch(b, accumulators, p, column, [0], 1)
 
-    def _add_patch(self, b: Words, accumulators: View, p: Value, column: Value, shape: tuple[int, int]) -> None:
-        """Holds `shape` rows and vectors of B in registers, while every row of A passes."""
+    def _add_patch(
+        self, b: Words, accumulators: View, p: Value, column: Value, firsts: Sequence[Index], vectors: int
+    ) -> None:
+        """Holds some vectors of each stream's row `p` in registers, while every row of A passes."""
         w, arithmetic, lanes, here = self.w, self.arithmetic, self.lanes, b.at(p, column)
-        offsets = range(0, shape[COLUMNS] * lanes, lanes)
-        patch = [[here.read(stream, offset, lanes) for offset in offsets] for stream in range(shape[ROWS])]
+        offsets = range(0, vectors * lanes, lanes)
+        patch = [[here.read(first, offset, lanes) for offset in offsets] for first in firsts]
         with w.loop("row", 0, self.rows if self.max_rows > 1 else 1) as row:
             parts, a = [w.variable("part", arithmetic.zeros()) for _ in offsets], self.packed_a.at(row, p)
-            for stream, ys in enumerate(patch):
-                x = w.let("multiplier", a.read(0, stream).splat(lanes))
+            for first, ys in zip(firsts, patch, strict=True):
+                x = w.let("multiplier", a.read(0, first).splat(lanes))
                 for part, y in zip(parts, ys, strict=True):
                     arithmetic.add_product(w, part, x, y)
             there = accumulators.at(row, column)
