@@ -71,10 +71,12 @@ class Packed(Schedule[CpuTarget]):
             yield from (cls(rows, 2, _USUAL_BLOCK_K, b_in_place=True) for rows in (8, 4))
             return
         in_place = partial(cls, b_in_place=True, a_in_place=_can_read_a_in_place(problem, target))
-        yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
-        if _can_read_a_in_place(problem, target):
+        has_room = target.vector_registers >= 32 or problem.b[0].dtype is _panel_type(problem, target)  # To decode.
+        if has_room:
+            yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
+        if has_room and _can_read_a_in_place(problem, target):
             yield in_place(*_low_microkernel(problem, target), _USUAL_BLOCK_K)
-        if problem.m <= 4 * kernel.grain(rows):
+        if problem.m <= 4 * kernel.grain(rows) or not has_room:
             yield in_place(2 * kernel.grain(rows), vectors, _USUAL_BLOCK_K)
         # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
         lanes, registers = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 2
@@ -156,8 +158,8 @@ class Packed(Schedule[CpuTarget]):
         count = num_tiles(problem, rows, tasks.columns)
         sizes = {"task_rows": rows, "task_columns": tasks.columns, "tasks": count, "tasks_each": tasks.run}
         sizes["block_depth"] = self.depth(problem, target)
-        microkernel = kernel.Microkernel(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
-        written = kernel.packed_kernel(microkernel, problem.unaligned_signature, target)
+        variant = kernel.Variant(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
+        written = kernel.packed_kernel(variant, problem.unaligned_signature, target)
         blocks = ceil_div(count, tasks.run)
         builder.launch(written, blocks, problem.arguments() | sizes, workers=derive(min, tasks.threads, blocks))
 

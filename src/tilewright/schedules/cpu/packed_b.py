@@ -12,7 +12,7 @@ from tilewright.gemm.panels import LINE_GRAIN, PANEL_ROWS, word_length
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.panels import Panels, read_line
-from tilewright.schedules.cpu.prefetcher import Prefetcher
+from tilewright.schedules.cpu.sweep import Block
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.tile_scheduler import WorkTile
@@ -98,12 +98,12 @@ class InPlaceB:
         vectors = [lines.at(0, at * b.word_length) for b, lines in runs for at in range(0, run, lanes)]
         return _SliverInPanels(vectors, self.arithmetic)
 
-    def prefetchers(self, work: WorkTile, block: tuple[Value, Value], steps: Value) -> list[Prefetcher]:
-        if not self.gemm.signature.in_panels:
-            return [Prefetcher(b.at(work.k_start, work.column), block, steps) for b in self.gemm.bs(work.batch)]
-        depth, columns = block
-        shape = ceil_div(columns, PANEL_ROWS), depth * PANEL_ROWS
-        return [Prefetcher(b.runs(work.k_start, work.column), shape, steps) for b in self._panels(work)]
+    def memory(self, work: WorkTile, depth: Value, columns: Value) -> list[Block]:
+        """What a block takes of each B, for prefetching."""
+        if self.gemm.signature.in_panels:
+            shape = ceil_div(columns, PANEL_ROWS), depth * PANEL_ROWS
+            return [Block(b.runs(work.k_start, work.column), shape) for b in self._panels(work)]
+        return [Block(b.at(work.k_start, work.column), (depth, columns)) for b in self.gemm.bs(work.batch)]
 
     def _panels(self, work: WorkTile) -> list[Panels]:
         return [Panels.open(self.gemm, b, work.batch, self.arithmetic.compute[1]) for b in self.gemm.signature.b]

@@ -5,7 +5,7 @@ task, a block of B stays in L2 while strips of A pass through L1. Either may be 
 microkernel asks for the next strip and the next block as it goes, so it seldom waits for memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm
@@ -24,9 +24,10 @@ from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Accumulators, Arithmetic
 from tilewright.schedules.cpu.costs import LINE_BYTES
+from tilewright.schedules.cpu.microkernel import UNROLL, Legs, Microkernel, words_a_hint
 from tilewright.schedules.cpu.pack import pack
-from tilewright.schedules.cpu.packed_b import InPlaceB, Sliver, StagedB
-from tilewright.schedules.cpu.prefetcher import Prefetcher
+from tilewright.schedules.cpu.packed_b import InPlaceB, StagedB
+from tilewright.schedules.cpu.sweep import Block, Sweep
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.output import Output
 from tilewright.schedules.tile_scheduler import TileScheduler, TriangleScheduler, WorkTile
@@ -39,11 +40,11 @@ DEEPEST_BLOCK = 1024
 DEPTH_GRAIN = 16
 _RASTER_GROUP = 16
 """Tasks go this far down before across. Threads that touch one page of a new result at once each clear a copy of it."""
-_STRIDE = 16
-"""The microkernel takes this many words of K between prefetches."""
+_RESULT_LEGS, _RESULT_LEG_WORDS = 2, 16
+"""A tile's results are asked for in so many parts during its last block, if they can be so far apart."""
 
 
-class Microkernel(NamedTuple):
+class Variant(NamedTuple):
     """The fields of a `Packed` that its kernel is written for."""
 
     rows: int
@@ -63,8 +64,8 @@ def stores_transposed(signature: Signature) -> bool:
 
 
 @lru_cache(KERNELS_KEPT)
-def packed_kernel(microkernel: Microkernel, signature: Signature, target: CpuTarget) -> Kernel:
-    return _PackedWriter(microkernel, signature, target).kernel()
+def packed_kernel(variant: Variant, signature: Signature, target: CpuTarget) -> Kernel:
+    return _PackedWriter(variant, signature, target).kernel()
 
 
 def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
@@ -91,16 +92,17 @@ class _StripInPlace(View):
 
 
 class _PackedWriter:
-    def __init__(self, microkernel: Microkernel, signature: Signature, target: CpuTarget) -> None:
+    def __init__(self, variant: Variant, signature: Signature, target: CpuTarget) -> None:
         self.w = w = KernelWriter(target)
         self.gemm, self.arithmetic = gemm, arithmetic = Gemm(w, signature, I64), Arithmetic.of(signature, target)
-        rows, vectors, self.a_in_place, b_in_place, self.streams = microkernel
+        rows, vectors, self.a_in_place, b_in_place, self.streams = variant
         acc, self.lanes, self.rows, self.grain = arithmetic.acc, arithmetic.lanes, rows, grain(rows)
         self.task_rows, self.task_columns = w.scalar("task_rows", I64), w.scalar("task_columns", I64)
         block_depth = w.scalar("block_depth", I64)
         self.block_k = w.let("block_k", block_depth * arithmetic.group)
         self.b = InPlaceB(gemm, arithmetic, vectors) if b_in_place else StagedB(gemm, arithmetic, vectors, block_depth)
         self.width, self.tile_width = self.b.width, vectors * self.lanes
+        self.vectors, self.hint_spacing = vectors, words_a_hint(rows, vectors)
         # Transposing works on squares, so it takes several strips at a time: of a column-major A, or of such a result.
         self.group_rows = lcm(rows, self.lanes)
         self.a_rows = self.group_rows if signature.a[0].contiguous_axis == ROWS else rows
@@ -144,18 +146,21 @@ class _PackedWriter:
         slivers = w.let("slivers", ceil_div(columns, self.width))
         words = ceil_div(minimum(gemm.k - here.k_start, self.block_k), arithmetic.group)
         depth = w.let("depth", round_up(words, self.b.line_words * arithmetic.side))
-        strip_steps = w.let("strip_steps", slivers * (depth // _STRIDE))
         output = Output.open(gemm, here.batch).at(here.row, here.column)
-
         self.b.prepare(here, depth, slivers)
-        steps = (rows + self.grain - 1) // self.rows * strip_steps
-        next_bs = self.b.prefetchers(after, (self.block_k, self.task_columns), steps)
+
+        a_calls, b_calls = slivers * (self.a_rows // self.rows), slivers * ceil_div(rows, self.rows)
+        next_bs = self.b.memory(after, self.block_k, self.task_columns)
+        needed = maximum(self._memory_of_a(here).legs_needed(a_calls), next_bs[0].legs_needed(b_calls))
+        legs = Legs.of(w, depth, maximum(needed, select(last & (depth >= _RESULT_LEGS * _RESULT_LEG_WORDS), constant(_RESULT_LEGS, I64), 1)))
+        hints = w.let("hints", legs.words // self.hint_spacing)
+        b_sweeps = [Sweep(block, b_calls * legs.number, hints) for block in next_bs]
+
         with w.loop("a_top", 0, rows, self.a_rows) as a_top:
             a_rows = w.let("a_rows", minimum(rows - a_top, self.a_rows))
             a = self._rows_of_a(here._replace(row=here.row + a_top), a_rows, depth)
             below = _either(a_top + a_rows >= rows, after, here._replace(row=here.row + a_top + a_rows))
-            steps = ceil_div(a_rows, self.rows) * strip_steps
-            next_a = Prefetcher(gemm.a(below.batch).at(below.row, below.k_start), (self.a_rows, self.block_k), steps)
+            sweeps = [Sweep(self._memory_of_a(below), a_calls * legs.number, hints), *b_sweeps]
             with w.loop("strip", 0, a_rows, self.rows) as strip:
                 row = w.let("tile_row", a_top + strip)
                 height, strip_of_a = w.let("height", minimum(rows - row, self.rows)), a(strip)
@@ -167,17 +172,18 @@ class _PackedWriter:
                     for lower in range(self.rows, 0, -self.grain):
                         w.comment(f"The microkernel for {lower} rows.")
                         with w.when(ceil_div(height, self.grain).equals(lower // self.grain)):
-                            sums = self._multiply(lower, strip_of_a, b, depth, [next_a, *next_bs], tile, last)
+                            microkernel = Microkernel(arithmetic, lower, self.vectors, strip_of_a, b, depth)
+                            sums = self._multiply(microkernel, lower, legs, sweeps, tile, last)
                             self._put_away(sums, earlier, later, here.k_start > 0)
                     if not self.is_transposed:
                         with w.when(last):
-                            w.comment("Apply the epilogue, and store.")
-                            finished = [self._tile(start) for start in range(0, self.tile_width, self.width)]
-                            width = minimum(columns - column, self.width)
-                            tile.finish_rows(finished, height, width, self.lanes, self.width // self.lanes)
+                            self._finish_tile(tile, height, minimum(columns - column, self.width))
                 if self.is_transposed:
                     with w.when(last):
                         self._finish_squares(output, row, row + height, (rows, columns))
+
+    def _memory_of_a(self, work: WorkTile) -> Block:
+        return Block(self.gemm.a(work.batch).at(work.row, work.k_start), (self.a_rows, self.block_k))
 
     def _slivers_needed(self, work: WorkTile, row: Value, slivers: Value) -> Value:
         """By the strip that starts at `row` of the task. In a triangle they end at the diagonal."""
@@ -202,58 +208,24 @@ class _PackedWriter:
         return (sliver * self.group_rows + row % self.group_rows) * self.tile_width if self.is_transposed else 0
 
     def _multiply(
-        self, rows: int, a: View, b: Sliver, depth: Value, ahead: list[Prefetcher], tile: Output, last: Value
+        self, microkernel: Microkernel, rows: int, legs: Legs, sweeps: list[Sweep], tile: Output, last: Value
     ) -> Accumulators:
-        """The accumulators of a strip by a sliver, in registers."""
-        w, arithmetic, columns = self.w, self.arithmetic, range(0, self.tile_width, self.lanes)
-        zeros, excesses = [arithmetic.zeros()] * len(columns), []
-        if (starts := b.starts() if arithmetic.flips_a else zeros) is None:
-            w.comment("A is packed with its top bits flipped. One more row of accumulators sums what that adds.")
-            starts, excesses = zeros, [w.variable("excess", each) for each in zeros]
-        sums = {(row, at): w.variable("acc", starts[at // self.lanes]) for row in range(rows) for at in columns}
-
-        def steps(firsts: Sequence[Index], lines: Index, unroll: int) -> None:
-            """So many lines from each of these, in turns."""
-            parts, side = [(a.at(0, first * b.words), b.below(first)) for first in firsts], arithmetic.side
-            with w.loop("line", 0, lines, side, unroll=max(1, unroll // (b.words * side))) as line:
-                for a_part, b_part in parts:
-                    for word, rights in enumerate(b_part.read(line)):
-                        arithmetic.add_products(w, sums, a_part.at(0, line * b.words + word), rights)
-                        for excess, right in zip(excesses, rights[0], strict=False):
-                            arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), right)
-
-        lines, stride = w.let("lines", depth // b.words), _STRIDE // b.words
-        done: Index = 0
         if self.streams > 1:
-            w.comment("The processor fetches B unasked, and faster from several places at once.")
-            each = w.let("stream_lines", lines // (self.streams * arithmetic.side) * arithmetic.side)
-            steps([each * stream for stream in range(self.streams)], each, 1)
-            done = each * self.streams
-        elif rows == self.rows:  # The lower versions run too seldom to repay compiling this.
-            done = w.let("whole_strides", lines // stride * stride)
-            results_ahead = w.let("results_ahead", select(last, constant(self._result_parts * stride, I64), 0))
-            with w.loop("stride", 0, done, stride) as first:
-                for prefetcher in ahead:
-                    prefetcher.step()
-                with w.when(first < results_ahead):
-                    self._prefetch_results(tile, first // stride)
-                steps([first], stride, 4 if arithmetic.is_fused else 1)
-        steps([done], lines - done, 1)
-        arithmetic.restore_rows(w, sums)
-        for (_, column), total in sums.items() if excesses else ():
-            w.assign(total, total - excesses[column // self.lanes])
-        return sums
+            return microkernel.streamed(self.streams)
+        if rows < self.rows:  # The lower versions run too seldom to repay compiling more.
+            return microkernel.swept(legs, sweeps, self.hint_spacing, UNROLL // 2, lambda _: None)
 
-    @property
-    def _result_parts(self) -> int:
-        return self.width // min(self.width, 4) if self.is_transposed else self.rows // self.grain
+        def prefetch_results(leg: Value) -> None:
+            with self.w.when(last & (leg < _RESULT_LEGS)):
+                if self.is_transposed:
+                    columns = ceil_div(self.width, _RESULT_LEGS)
+                    tile.transposed.at(leg * columns, rows - 1).prefetch(columns, 1)
+                else:
+                    height = ceil_div(rows, _RESULT_LEGS)
+                    tile.at(leg * height, 0).prefetch(height, self.width)
 
-    def _prefetch_results(self, tile: Output, part: Value) -> None:
-        if self.is_transposed:
-            columns = self.width // self._result_parts
-            tile.transposed.at(part * columns, self.rows - 1).prefetch(columns, 1)
-        else:
-            tile.at(part * self.grain, 0).prefetch(self.grain, self.width)
+        unroll = UNROLL if self.arithmetic.is_fused else UNROLL // 2
+        return microkernel.swept(legs, sweeps, self.hint_spacing, unroll, prefetch_results)
 
     def _put_away(self, sums: Accumulators, earlier: View, later: View, has_earlier: Value) -> None:
         with self.w.when(has_earlier):
@@ -261,6 +233,11 @@ class _PackedWriter:
                 self.w.assign(total, total + earlier.read(*place, self.lanes))
         for place, total in sums.items():
             later.write(*place, total)
+
+    def _finish_tile(self, tile: Output, rows: Value, columns: Value) -> None:
+        self.w.comment("Apply the epilogue, and store.")
+        finished = [self._tile(start) for start in range(0, self.tile_width, self.width)]
+        tile.finish_rows(finished, rows, columns, self.lanes, self.width // self.lanes)
 
     def _finish_squares(self, output: Output, top: Value, bottom: Value, shape: tuple[Value, Value]) -> None:
         """Those that the strip from `top` to `bottom` has completed."""
