@@ -152,7 +152,11 @@ class _PackedWriter:
         a_calls, b_calls = slivers * (self.a_rows // self.rows), slivers * ceil_div(rows, self.rows)
         next_bs = self.b.memory(after, self.block_k, self.task_columns)
         needed = maximum(self._memory_of_a(here).legs_needed(a_calls), next_bs[0].legs_needed(b_calls))
-        legs = Legs.of(w, depth, maximum(needed, select(last & (depth >= _RESULT_LEGS * _RESULT_LEG_WORDS), constant(_RESULT_LEGS, I64), 1)))
+        legs = Legs.of(
+            w,
+            depth,
+            maximum(needed, select(last & (depth >= _RESULT_LEGS * _RESULT_LEG_WORDS), constant(_RESULT_LEGS, I64), 1)),
+        )
         hints = w.let("hints", legs.words // self.hint_spacing)
         b_sweeps = [Sweep(block, b_calls * legs.number, hints) for block in next_bs]
 

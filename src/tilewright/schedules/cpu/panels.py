@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.compiler.ir.types import BF16, F32, DType
-from tilewright.compiler.isa.cpu import as_words
+from tilewright.compiler.ir.types import BF16, F32, SIGNED, UNSIGNED, DType, Type
+from tilewright.compiler.isa.cpu import as_words, reinterpret
 from tilewright.compiler.layout import COLUMNS
 from tilewright.compiler.sizes import ceil_div, round_up
+from tilewright.compiler.writer.convert import convert
+from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
 from tilewright.compiler.writer.values import Index, Value, minimum
 from tilewright.gemm.operand import OperandType
@@ -54,13 +56,23 @@ class Panels:
 
 def read_line(lines: Input, line: Index, lanes: int, group: int) -> Iterator[Value]:
     """`lanes` columns of a line, decoded: a vector for each `group` neighbours along K, which then share a lane."""
-    w, length = lines.w, word_length(lines.format.dtype)
+    w, length, compute = lines.w, word_length(lines.format.dtype), lines.compute
     raw = lines.read(line, 0, lanes * length)
+    if raw.dtype is BF16 and compute is F32:  # Each is the top half of an f32 already, or one shift away.
+        words = w.result("words", as_words(raw.type), raw)
+        yield from (w.let("widened", each.bitcast(F32)) for each in (words << 16, words & -0x10000))
+        return
+    is_shifted = lines.format.dtype.is_narrow_integer and group < length
+    source = raw if is_shifted else lines.decode(raw)
     for first in range(0, length, group):
-        if raw.dtype is BF16 and lines.compute is F32:  # It is the top half of an f32 already, or one shift away.
-            words = w.result("words", as_words(raw.type), raw)
-            yield w.let("widened", (words & -0x10000 if first else words << 16).bitcast(F32))
-            continue
         own = [lane * length + first + place for lane in range(lanes) for place in range(group)]
-        elements = lines.decode(w.let("raw", raw[own]))
+        elements = convert(w, _extended(w, raw, own, 32 // group), compute) if is_shifted else source[own]
         yield elements if group == 1 else w.result("words", as_words(elements.type), elements)
+
+
+def _extended(w: KernelWriter, raw: Value, lanes: list[int], bits: int) -> Value:
+    """Those integers, widened. Each fills its new lane with copies and is shifted down, so none leaves its word."""
+    copies = raw[[lane for lane in lanes for _ in range(bits // raw.dtype.bits)]]
+    wide = (SIGNED if raw.dtype.kind == "int" else UNSIGNED)[bits]
+    filled = w.result("filled", reinterpret(copies.type, Type(wide, len(lanes))), copies)
+    return w.let("extended", (filled >> bits - raw.dtype.bits).bitcast(SIGNED[bits]))
