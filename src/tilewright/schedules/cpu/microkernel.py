@@ -10,10 +10,8 @@ from tilewright.schedules.cpu.arithmetic import Accumulators, Arithmetic
 from tilewright.schedules.cpu.packed_b import Sliver
 from tilewright.schedules.cpu.sweep import Sweep
 
-UNROLL = 4
-"""In words of K."""
-_PRODUCTS_A_HINT = 24
-"""A sweep asks for a line once in about so many vector multiply-adds, which is as fast as memory delivers."""
+PASS_WORDS = 4
+"""Of K, between two turns of the sweeps."""
 
 
 class Legs(NamedTuple):
@@ -24,12 +22,8 @@ class Legs(NamedTuple):
 
     @staticmethod
     def of(w: KernelWriter, depth: Value, wanted: Value) -> "Legs":
-        words = w.let("leg_words", maximum(depth // (wanted * UNROLL), 1) * UNROLL)
+        words = w.let("leg_words", maximum(depth // (wanted * PASS_WORDS), 1) * PASS_WORDS)
         return Legs(w.let("legs", depth // words), words)
-
-
-def words_a_hint(rows: int, vectors: int) -> int:
-    return 1 if 2 * rows * vectors > _PRODUCTS_A_HINT else 2
 
 
 class Microkernel:
@@ -44,18 +38,11 @@ class Microkernel:
             starts, self._excesses = zeros, [w.variable("excess", each) for each in zeros]
         self._sums = {(row, at * lanes): w.variable("acc", starts[at]) for row in range(rows) for at in range(vectors)}
 
-    def swept(
-        self, legs: Legs, sweeps: Sequence[Sweep], spacing: int, unroll: int, begin: Callable[[Value], None]
-    ) -> Accumulators:
-        """Each sweep gives a hint every `spacing` words. `begin` is told the number of each leg."""
-        w, words = self.w, self.b.words
-        whole, lines = w.let("whole_lines", self._lines * words // UNROLL * UNROLL // words), max(1, unroll // words)
-
-        def hint(word: int) -> None:
-            for turn, sweep in enumerate(sweeps):
-                if (word + turn) % spacing == 0:
-                    sweep.hint()
-
+    def swept(self, legs: Legs, sweeps: Sequence[Sweep], unroll: int, begin: Callable[[Value], None]) -> Accumulators:
+        """`unroll` is in words of K. `begin` is told the number of each leg."""
+        w, words, side = self.w, self.b.words, self.arithmetic.side
+        lines = PASS_WORDS // words
+        whole = w.let("whole_lines", self._lines // lines * lines)
         with w.loop("leg", 0, legs.number) as leg:
             begin(leg)
             for sweep in sweeps:
@@ -63,7 +50,10 @@ class Microkernel:
             first = w.let("first_line", leg * legs.words // words)
             end = w.let("end_line", select(leg + 1 < legs.number, first + legs.words // words, whole))
             with w.loop("line", first, end, lines) as line:
-                self._multiply(line, lines, hint)
+                with w.loop("own", 0, lines, side, unroll=1 if words > 1 else max(1, unroll // side)) as own:
+                    self._multiply(line + own)
+                for sweep in sweeps:
+                    sweep.ask(PASS_WORDS)
         return self._finish(whole)
 
     def streamed(self, streams: int) -> Accumulators:
@@ -72,24 +62,21 @@ class Microkernel:
         each = w.let("stream_lines", self._lines // (streams * side) * side)
         with w.loop("line", 0, each, side) as line:
             for stream in range(streams):
-                self._multiply(line + stream * each, side)
+                self._multiply(line + stream * each)
         return self._finish(each * streams)
 
     def _finish(self, done: Value) -> Accumulators:
         w, arithmetic = self.w, self.arithmetic
         with w.loop("line", done, self._lines, arithmetic.side) as line:
-            self._multiply(line, arithmetic.side)
+            self._multiply(line)
         arithmetic.restore_rows(w, self._sums)
         for (_, column), total in self._sums.items() if self._excesses else ():
             w.assign(total, total - self._excesses[column // arithmetic.lanes])
         return self._sums
 
-    def _multiply(self, first: Value, lines: int, hint: Callable[[int], None] = lambda _: None) -> None:
-        w, arithmetic, a, b = self.w, self.arithmetic, self.a.at(0, first * self.b.words), self.b.below(first)
-        for line in range(0, lines, arithmetic.side):
-            for word, rights in enumerate(b.read(line), line * b.words):
-                for each in range(arithmetic.side):
-                    hint(word + each)
-                arithmetic.add_products(w, self._sums, a.at(0, word), rights)
-                for excess, right in zip(self._excesses, rights[0], strict=False):
-                    arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), right)
+    def _multiply(self, line: Value) -> None:
+        w, arithmetic = self.w, self.arithmetic
+        for word, rights in enumerate(self.b.read(line)):
+            arithmetic.add_products(w, self._sums, self.a.at(0, line * self.b.words + word), rights)
+            for excess, right in zip(self._excesses, rights[0], strict=False):
+                arithmetic.add_product(w, excess, arithmetic.zeros_of_a(), right)

@@ -71,12 +71,16 @@ class Packed(Schedule[CpuTarget]):
             yield from (cls(rows, 2, _USUAL_BLOCK_K, b_in_place=True) for rows in (8, 4))
             return
         in_place = partial(cls, b_in_place=True, a_in_place=_can_read_a_in_place(problem, target))
-        has_room = target.vector_registers >= 32 or problem.b[0].dtype is _panel_type(problem, target)  # To decode.
-        if has_room:
+        decodes, low = problem.b[0].dtype is not _panel_type(problem, target), _low_microkernel(problem, target)
+
+        def has_room(rows: int, vectors: int) -> bool:
+            return not decodes or (rows + 2) * vectors + 2 <= target.vector_registers
+
+        if has_room(rows, vectors):
             yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
-        if has_room and _can_read_a_in_place(problem, target):
-            yield in_place(*_low_microkernel(problem, target), _USUAL_BLOCK_K)
-        if problem.m <= 4 * kernel.grain(rows) or not has_room:
+        if has_room(*low) and _can_read_a_in_place(problem, target):
+            yield in_place(*low, _USUAL_BLOCK_K)
+        if problem.m <= 4 * kernel.grain(rows) or not has_room(rows, vectors):
             yield in_place(2 * kernel.grain(rows), vectors, _USUAL_BLOCK_K)
         # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
         lanes, registers = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 2

@@ -31,9 +31,6 @@ class Sliver(ABC):
     """In a line."""
 
     @abstractmethod
-    def below(self, lines: Index) -> "Sliver": ...
-
-    @abstractmethod
     def read(self, line: Index) -> Steps: ...
 
     def starts(self) -> list[Value] | None:
@@ -46,9 +43,6 @@ class _StagedSliver(Sliver):
 
     def __init__(self, view: View, offsets: range, side: int) -> None:
         self.view, self._offsets, self._side = view, offsets, side
-
-    def below(self, lines: Index) -> Sliver:
-        return _StagedSliver(self.view.at(lines, 0), self._offsets, self._side)
 
     def read(self, line: Index) -> Steps:
         yield [self.vectors(line + each) for each in range(self._side)]
@@ -69,9 +63,6 @@ class _SliverInPanels(Sliver):
     def __init__(self, vectors: list[Input], arithmetic: Arithmetic) -> None:
         self._vectors, self._arithmetic = vectors, arithmetic
         self.words = word_length(vectors[0].format.dtype) // arithmetic.group
-
-    def below(self, lines: Index) -> Sliver:
-        return _SliverInPanels([each.at(lines, 0) for each in self._vectors], self._arithmetic)
 
     def read(self, line: Index) -> Steps:
         for lines in zip(*(self._words(line + each) for each in range(self._arithmetic.side)), strict=True):

@@ -24,7 +24,7 @@ from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Accumulators, Arithmetic
 from tilewright.schedules.cpu.costs import LINE_BYTES
-from tilewright.schedules.cpu.microkernel import UNROLL, Legs, Microkernel, words_a_hint
+from tilewright.schedules.cpu.microkernel import Legs, Microkernel
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.packed_b import InPlaceB, StagedB
 from tilewright.schedules.cpu.sweep import Block, Sweep
@@ -40,6 +40,8 @@ DEEPEST_BLOCK = 1024
 DEPTH_GRAIN = 16
 _RASTER_GROUP = 16
 """Tasks go this far down before across. Threads that touch one page of a new result at once each clear a copy of it."""
+_HINT_SPACING = 2
+"""A sweep asks for a line once in so many words of K."""
 _RESULT_LEGS, _RESULT_LEG_WORDS = 2, 16
 """A tile's results are asked for in so many parts during its last block, if they can be so far apart."""
 
@@ -66,6 +68,11 @@ def stores_transposed(signature: Signature) -> bool:
 @lru_cache(KERNELS_KEPT)
 def packed_kernel(variant: Variant, signature: Signature, target: CpuTarget) -> Kernel:
     return _PackedWriter(variant, signature, target).kernel()
+
+
+def _unroll(arithmetic: Arithmetic, target: CpuTarget) -> int:
+    """In words of K. Any further, and LLVM hoists so many loads that it spills."""
+    return 4 if arithmetic.is_fused and target.vector_bytes > 16 else 2
 
 
 def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
@@ -102,7 +109,9 @@ class _PackedWriter:
         self.block_k = w.let("block_k", block_depth * arithmetic.group)
         self.b = InPlaceB(gemm, arithmetic, vectors) if b_in_place else StagedB(gemm, arithmetic, vectors, block_depth)
         self.width, self.tile_width = self.b.width, vectors * self.lanes
-        self.vectors, self.hint_spacing = vectors, words_a_hint(rows, vectors)
+        self.vectors, self.unroll = vectors, _unroll(arithmetic, target)
+        # A wide sliver in place may be read only once or twice, and then needs lines faster than one in two steps.
+        self.b_spacing = 1 if b_in_place and vectors * target.vector_bytes > LINE_BYTES else _HINT_SPACING
         # Transposing works on squares, so it takes several strips at a time: of a column-major A, or of such a result.
         self.group_rows = lcm(rows, self.lanes)
         self.a_rows = self.group_rows if signature.a[0].contiguous_axis == ROWS else rows
@@ -157,14 +166,13 @@ class _PackedWriter:
             depth,
             maximum(needed, select(last & (depth >= _RESULT_LEGS * _RESULT_LEG_WORDS), constant(_RESULT_LEGS, I64), 1)),
         )
-        hints = w.let("hints", legs.words // self.hint_spacing)
-        b_sweeps = [Sweep(block, b_calls * legs.number, hints) for block in next_bs]
+        b_sweeps = [Sweep(block, b_calls * legs.number, legs.words, self.b_spacing) for block in next_bs]
 
         with w.loop("a_top", 0, rows, self.a_rows) as a_top:
             a_rows = w.let("a_rows", minimum(rows - a_top, self.a_rows))
             a = self._rows_of_a(here._replace(row=here.row + a_top), a_rows, depth)
             below = _either(a_top + a_rows >= rows, after, here._replace(row=here.row + a_top + a_rows))
-            sweeps = [Sweep(self._memory_of_a(below), a_calls * legs.number, hints), *b_sweeps]
+            sweeps = [Sweep(self._memory_of_a(below), a_calls * legs.number, legs.words, _HINT_SPACING), *b_sweeps]
             with w.loop("strip", 0, a_rows, self.rows) as strip:
                 row = w.let("tile_row", a_top + strip)
                 height, strip_of_a = w.let("height", minimum(rows - row, self.rows)), a(strip)
@@ -217,7 +225,7 @@ class _PackedWriter:
         if self.streams > 1:
             return microkernel.streamed(self.streams)
         if rows < self.rows:  # The lower versions run too seldom to repay compiling more.
-            return microkernel.swept(legs, sweeps, self.hint_spacing, UNROLL // 2, lambda _: None)
+            return microkernel.swept(legs, sweeps, 1, lambda _: None)
 
         def prefetch_results(leg: Value) -> None:
             with self.w.when(last & (leg < _RESULT_LEGS)):
@@ -228,8 +236,7 @@ class _PackedWriter:
                     height = ceil_div(rows, _RESULT_LEGS)
                     tile.at(leg * height, 0).prefetch(height, self.width)
 
-        unroll = UNROLL if self.arithmetic.is_fused else UNROLL // 2
-        return microkernel.swept(legs, sweeps, self.hint_spacing, unroll, prefetch_results)
+        return microkernel.swept(legs, sweeps, self.unroll, prefetch_results)
 
     def _put_away(self, sums: Accumulators, earlier: View, later: View, has_earlier: Value) -> None:
         with self.w.when(has_earlier):

@@ -30,15 +30,17 @@ class Block(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, block: Block, legs: Value, hints: Value) -> None:
-        """So many legs, of `hints` prefetches each, cover the block."""
+    def __init__(self, block: Block, legs: Value, leg_words: Value, spacing: int) -> None:
+        """So many legs, of so many words of K each, cover the block. It asks for a line every `spacing` words."""
         view, shape = block if block.view.is_contiguous(COLUMNS) else (block.view.transposed, block.shape[::-1])
         w, name, self._view = view.w, view.buffer.name, view
         runs, length = (minimum(x, x if edge is None else edge) for x, edge in zip(shape, view.extents, strict=True))
         self._length, self._last_run = w.let(f"{name}_run", maximum(length, 0)), w.let(f"{name}_last_run", runs - 1)
         self._leg = w.let(f"{name}_leg", ceil_div(self._length, maximum(legs // maximum(runs, 1), 1)))
         # The last hint lands on the leg's end, which may be in one more line than its length suggests.
-        self._pace = w.let(f"{name}_pace", (maximum(self._leg - 1, 0) << _FRACTION_BITS) // maximum(hints - 1, 1))
+        pace = (maximum(self._leg - 1, 0) << _FRACTION_BITS) // maximum(leg_words - spacing, 1)
+        self._pace, self._spacing = w.let(f"{name}_pace", pace), spacing
+        self._gap = w.let(f"{name}_gap", self._pace * spacing >> _FRACTION_BITS)
         self._run, self._place = (w.variable(f"{name}_{each}_ahead", constant(0, I64)) for each in ("run", "place"))
 
     def begin_leg(self) -> None:
@@ -48,7 +50,13 @@ class Sweep:
         w.assign(run, select(ends, minimum(run + 1, self._last_run), run))
         w.assign(place, select(ends, 0, place + self._leg))
 
-    def hint(self) -> None:
+    def ask(self, words: int) -> None:
+        """For a pass through the loop that takes so many words of K."""
         if (view := self._view).is_contiguous(COLUMNS):
-            View(view.w, view.buffer, (0, 1)).prefetch(0, self._next >> _FRACTION_BITS)
-            view.w.assign(self._next, self._next + self._pace)
+            w, memory = view.w, View(view.w, view.buffer, (0, 1))
+            # The branch also keeps hints out of the multiply-adds' basic block, where they make LLVM spill.
+            with w.when(self._pace > 0):
+                first = w.let("first_ahead", self._next >> _FRACTION_BITS)
+                for hint in range(ceil_div(words, self._spacing)):
+                    memory.prefetch(0, first + hint * self._gap)
+                w.assign(self._next, self._next + words * self._pace)
