@@ -1,7 +1,7 @@
 """One random product, described without its data."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.compiler.ir.types import DType
 
@@ -25,11 +25,14 @@ class Placed(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    packed_as: Literal["w", "w.T", None] = None
+    """How it is multiplied, if it first goes through `tw.pack`."""
 
     def __str__(self) -> str:
         shape, strides = (",".join(map(str, each)) for each in (self.shape, self.strides))
         offset = f" offset {self.offset}" if self.offset else ""
-        return f"{self.name} {self.dtype}[{shape}] strides [{strides}]{offset}"
+        packed = f" packed as {self.packed_as}" if self.packed_as else ""
+        return f"{self.name} {self.dtype}[{shape}] strides [{strides}]{offset}{packed}"
 
 
 class Quantised(NamedTuple):

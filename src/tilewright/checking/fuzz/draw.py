@@ -58,7 +58,10 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
         side = "a" if name == "a" else "b"
         dense = array(name, dtype, "mk" if side == "a" else "kn", [side in owner for owner in owners])
         if side not in arithmetic.packed:
-            return dense
+            rng = shared.fork(f"packing of {side}")
+            if is_gram or len(dense.shape) < 2 or not rng.chance(0.12 if side == "b" else 0.03):
+                return dense
+            return dense._replace(packed_as="w.T" if rng.fork(name).chance(0.9) == (side == "b") else "w")
         # Usually a gate and an up have one format, and groups run along K.
         rng = shared.fork(f"format of {name if shared.chance(0.15) else side}")
         return draw_quantised(rng, name, dense.shape, is_transposed=rng.chance(0.9) == (side == "b"))

@@ -2,16 +2,17 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed import Packed
-from tilewright.api.arrays.packed_views import QuantisedView
+from tilewright.api.arrays.packed_views import DenseView, QuantisedView
 from tilewright.api.call import Call
 from tilewright.api.functions import gated_matmul, matmul, to_device
+from tilewright.api.pack import pack
 from tilewright.api.request import make_request
 from tilewright.checking.fuzz.case import Case, Placed, Quantised
 from tilewright.checking.fuzz.oracle import difference, exact_answers, make_values
@@ -74,6 +75,8 @@ def still_works(device: Device) -> bool:
 def _argument(case: Case, array: Placed | Quantised, device: Device) -> _Argument:
     if isinstance(array, Placed):
         memory = Guarded(make_values(case, array), device, array.strides, array.offset)
+        if array.packed_as:
+            return _packed_argument(memory.initial, array.packed_as == "w.T", device)
         return _Argument(memory, memory.array, memory.initial, memory.initial)
     codes, values = make_weights(Rng(case.seed, "weights", case.index), array, case.arithmetic.whole, case.sizes.k)
     on_host = Packed._of(codes, array.kind)
@@ -82,6 +85,16 @@ def _argument(case: Case, array: Placed | Quantised, device: Device) -> _Argumen
         QuantisedView.of(view_of(memory.array, array.name), codes.quantisation, on_host.shape), array.kind
     )
     if array.is_transposed:
+        on_device, on_host = on_device.T, on_host.T
+    return _Argument(memory, on_device, on_host, values)
+
+
+def _packed_argument(values: NDArray[Any], is_transposed: bool, device: Device) -> _Argument:
+    on_host = pack(values.mT if is_transposed else values)
+    view = cast(DenseView, on_host._view()).for_device(device)
+    memory = Guarded(view.words.to_host().view(np.float32), device, (1,))
+    on_device = Packed(view.in_words(view_of(memory.array, "words")), on_host.format)
+    if is_transposed:
         on_device, on_host = on_device.T, on_host.T
     return _Argument(memory, on_device, on_host, values)
 
