@@ -11,6 +11,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 
 LINE_BYTES = 64
+MAX_BLOCKS = 2**31 - 1
 CYCLES_PER_SECOND = 3e9
 TASK_CYCLES = 400
 """What it costs to claim and set up a task."""
@@ -132,4 +133,4 @@ def split_counts(problem: Problem, target: CpuTarget) -> list[int]:
 
 
 def why_too_many(tasks: Tasks) -> str | None:
-    return "it would need too many tasks" if tasks.blocks >= 2**31 else None
+    return "it would need too many tasks" if tasks.blocks > MAX_BLOCKS else None

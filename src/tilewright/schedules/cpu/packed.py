@@ -132,7 +132,8 @@ class Packed(Schedule[CpuTarget]):
             return reason
         if not self.widest_task(problem, target):
             return "its narrowest block of B would be too large"
-        return costs.why_too_many(_tasks(self, problem, target))
+        may_be_too_many = num_tiles(problem, *self.grains(problem, target)) > costs.MAX_BLOCKS  # Cutting is slow.
+        return costs.why_too_many(_tasks(self, problem, target)) if may_be_too_many else None
 
     def split_counts(self, problem: Problem, target: CpuTarget, tuning: bool) -> Iterable[int]:
         return costs.split_counts(problem, target) if self == next(self.configs(problem, target)) else ()
