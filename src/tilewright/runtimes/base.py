@@ -154,13 +154,21 @@ class ArgumentWords:
         self._expressions = [(place, each) for place, each in enumerate(arguments) if type(each) is Expression]
         slots = [(place, each) for place, each in enumerate(arguments) if isinstance(each, Slot)]
         self._slots = [(place, program.position(slot), slot.offset) for place, slot in slots]
+        self._latest: tuple[int | None, list[int]] = None, []
+        """A size, and the words at that size before any address is added. A model's addresses change more often."""
 
     def filled(self, words: tuple[int, ...], size: int) -> list[int]:
-        values = self._constants.copy()
-        for place, expression in self._expressions:
-            values[place] = evaluate(expression, size)
-        for place, position, offset in self._slots:
-            values[place] = words[position] + evaluate(offset, size)
+        known_size, values = self._latest
+        if size != known_size:
+            values = self._constants.copy()
+            for place, expression in self._expressions:
+                values[place] = evaluate(expression, size)
+            for place, _, offset in self._slots:
+                values[place] = evaluate(offset, size)
+            self._latest = size, values
+        values = values.copy()
+        for place, position, _ in self._slots:
+            values[place] += words[position]
         return values
 
 

@@ -4,7 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -95,14 +95,16 @@ class _CpuLaunch:
         kernel, self._allowed = launch.kernel, allowed
         self._run = pool().run  # First, as kernels link against it.
         self._library = _library(kernel, variants)  # The launcher keeps its code loaded.
-        self._launch, self._function = launch, self._library.address(kernel.name)
+        self._function = self._library.address(kernel.name)
         self._arguments = ArgumentWords(launch, program)
         self._pack = struct.Struct(f"{2 + len(kernel.parameters)}Q").pack
+        self._grid = lru_cache(1)(lambda size: (evaluate(launch.blocks, size), evaluate(launch.workers, size)))
+        self._scratch_bytes = kernel.shared_bytes
 
     def bind(self, words: tuple[int, ...], stream: int, size: int = 0) -> Launcher:
-        job = self._pack(self._function, evaluate(self._launch.blocks, size), *self._arguments.filled(words, size))
-        return partial(self._start, job, self._launch.kernel.shared_bytes, evaluate(self._launch.workers, size))
+        blocks, workers = self._grid(size)
+        return partial(self._start, self._pack(self._function, blocks, *self._arguments.filled(words, size)), workers)
 
-    def _start(self, job: bytes, scratch_bytes: int, threads: int) -> None:
+    def _start(self, job: bytes, threads: int) -> None:
         allowed = self._allowed() if threads > 1 else 1  # The limit may have fallen since this was planned.
-        self._run(job, scratch_bytes, threads if threads < allowed else allowed, allowed)
+        self._run(job, self._scratch_bytes, threads if threads < allowed else allowed, allowed)

@@ -36,7 +36,7 @@ class OpenMp:
         self.in_parallel: Callable[[], int] = library.omp_in_parallel
         # Not GOMP_parallel: the child of a fork in mid-region must be able to leave without meeting the team.
         functions = library.GOMP_parallel_start, library.GOMP_parallel_end, library.omp_get_thread_num
-        self.entry_points = [address_of(each) for each in functions]
+        self.entry_points = [address_of(each) for each in (*functions, self.in_parallel)]
         self.is_inherited = _may_be_inherited(self.entry_points[0])
         """After a fork, libgomp waits for ever for threads that only the parent has."""
 

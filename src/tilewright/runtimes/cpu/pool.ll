@@ -8,11 +8,11 @@
 
 ; the kernel, the number of blocks, and then the kernel's arguments
 %Job = type { ptr, i64 }
-; GOMP_parallel_start, GOMP_parallel_end and omp_get_thread_num, or nulls
-%OpenMp = type { ptr, ptr, ptr }
+; GOMP_parallel_start, GOMP_parallel_end, omp_get_thread_num and omp_in_parallel, or nulls
+%OpenMp = type { ptr, ptr, ptr, ptr }
 ; the job, the workers, how many are invited, a lock that is always held, OpenMP, the caller's floating-point mode,
 ; and on a line of its own the next block
-%Pool = type { ptr, ptr, i64, ptr, %OpenMp, i64, [8 x i64], i64 }
+%Pool = type { ptr, ptr, i64, ptr, %OpenMp, i64, [7 x i64], i64 }
 ; state (0 idle, 1 asleep, 2 invited, 3 working), its lock, its scratch, the pool, its first block
 %Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }
 ; the calling thread's Python state, and the tick in which it last looked for signals
@@ -222,6 +222,26 @@ done:
   ret void
 }
 
+; Starts OpenMP's whole team, if the pool is OpenMP's and no enclosing region has the cores. Says whether it did.
+define private i1 @open_region(ptr %pool) {
+entry:
+  %openmp.field = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %openmp = load %OpenMp, ptr %openmp.field
+  %GOMP_parallel_start = extractvalue %OpenMp %openmp, 0
+  %omp_in_parallel = extractvalue %OpenMp %openmp, 3
+  %has.own.threads = icmp eq ptr %GOMP_parallel_start, null
+  br i1 %has.own.threads, label %decline, label %look
+look:
+  %in.parallel = call i32 %omp_in_parallel()
+  %is.nested = icmp ne i32 %in.parallel, 0
+  br i1 %is.nested, label %decline, label %open
+open:
+  call void %GOMP_parallel_start(ptr @attend, ptr %pool, i32 0)
+  ret i1 true
+decline:
+  ret i1 false
+}
+
 ; Runs every block on the calling thread.
 define void @run_alone(ptr %job, ptr %scratch) {
   %caller = alloca %Caller
@@ -234,14 +254,11 @@ define void @run_alone(ptr %job, ptr %scratch) {
 }
 
 ; Runs every block, with the help of the first `helpers` workers. One caller at a time.
-; If the pool is OpenMP's, its region has `members` threads.
-define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers, i32 %members) {
+define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
 entry:
   %caller = alloca %Caller
   call void @release_interpreter(ptr %caller)
   %helpers.field = getelementptr %Pool, ptr %pool, i32 0, i32 2
-  %start.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 0
-  %end.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 1
   %mode.field = getelementptr %Pool, ptr %pool, i32 0, i32 5
   %counter = getelementptr %Pool, ptr %pool, i32 0, i32 7
   %fields = load { ptr, ptr, i64, ptr }, ptr %pool
@@ -270,17 +287,11 @@ invited:
   %more.guests = icmp ult i64 %next.guest, %helpers
   br i1 %more.guests, label %invite, label %gather
 gather:
-  %GOMP_parallel_start = load ptr, ptr %start.field
-  %has.threads = icmp eq ptr %GOMP_parallel_start, null
-  br i1 %has.threads, label %own.share, label %open.region
-open.region:
-  call void %GOMP_parallel_start(ptr @attend, ptr %pool, i32 %members)
-  br label %own.share
-own.share:
+  %has.region = call i1 @open_region(ptr %pool)
   call void @take_part(ptr %pool, i64 0, ptr %scratch, ptr %caller)
   br label %dismiss
 dismiss:
-  %helper = phi i64 [0, %own.share], [%next.helper, %dismissed]
+  %helper = phi i64 [0, %gather], [%next.helper, %dismissed]
   %state = getelementptr %Worker, ptr %workers, i64 %helper
   br label %watch
 watch:
@@ -302,9 +313,11 @@ dismissed:
   %more.helpers = icmp ult i64 %next.helper, %helpers
   br i1 %more.helpers, label %dismiss, label %disperse
 disperse:
-  %GOMP_parallel_end = load ptr, ptr %end.field  ; It is null too if a signal handler has forked, and this is the child.
-  %has.no.region = icmp eq ptr %GOMP_parallel_end, null
-  br i1 %has.no.region, label %done, label %close.region
+  %end.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 1
+  %GOMP_parallel_end = load ptr, ptr %end.field
+  %has.team = icmp ne ptr %GOMP_parallel_end, null  ; Not if a signal handler has forked, and this is the child.
+  %must.close = and i1 %has.region, %has.team
+  br i1 %must.close, label %close.region, label %done
 close.region:
   call void %GOMP_parallel_end()
   br label %done

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import threading
-from ctypes import c_char_p, c_int32, c_int64, c_ulong, c_void_p
+from ctypes import c_char_p, c_int64, c_ulong, c_void_p
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -23,7 +23,7 @@ from tilewright.runtimes.cpu.threads import LIMITS, MAX_THREADS
 from tilewright.runtimes.locks import NativeLock
 
 _RECORD_WORDS = 16
-_WORKERS, _HELD_LOCK, _OPENMP = 1, 3, slice(4, 7)
+_WORKERS, _HELD_LOCK, _OPENMP = 1, 3, slice(4, 8)
 _STATE, _LOCK, _SCRATCH, _POOL, _FIRST_BLOCK = range(5)
 _IDLE, _WORKING = 0, 3
 _SPINS = 100_000
@@ -105,7 +105,7 @@ class _Team:
 
     def disband(self) -> None:
         """A child has none of the threads, and a product that a signal handler interrupted must not wait for them."""
-        self._header[_OPENMP] = [None] * 3
+        self._header[_OPENMP] = [None] * 4
         for record in self._records[: len(self._scratches)]:
             record[_STATE] = _IDLE
 
@@ -147,7 +147,7 @@ class _Pool:
         library = _library()
         # They release the GIL themselves, so that ctypes passes on what a signal handler raises.
         self._alone = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
-        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64, c_int32)
+        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
         self._together = prototype(library.address("run_together"))
         self._spare: list[_Scratch] = []
         self._start_afresh()
@@ -194,8 +194,6 @@ class _Pool:
         return could
 
     def _run_on_openmp(self, openmp: OpenMp, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
-        if openmp.in_parallel():  # The enclosing region has the cores.
-            return False
         spare = self._spare_teams
         try:
             team = spare.pop()
@@ -204,10 +202,10 @@ class _Pool:
         if team is None or team.openmp is not openmp:
             self._teams.append(team := _Team(openmp))
         try:
-            helpers, members = team.prepare(helpers, scratch_bytes), openmp.max_threads()
+            helpers = team.prepare(helpers, scratch_bytes)
             if openmp.is_inherited:  # A signal handler has just forked.
                 return False
-            self._together(job, own.address, team.address, helpers, members)
+            self._together(job, own.address, team.address, helpers)
         finally:
             spare.append(team)
         return True
@@ -222,7 +220,7 @@ class _Pool:
                 self._is_busy = True
                 self._turns += 1
                 if helpers := team.prepare(helpers, scratch_bytes):
-                    self._together(job, own.address, team.address, helpers, 0)
+                    self._together(job, own.address, team.address, helpers)
             finally:
                 self._is_busy = False
         finally:

@@ -79,10 +79,11 @@ class _Limits:
             self._look_around()
         if (openmp := self._openmp) is None or openmp.is_inherited:
             return None
+        members = (self._openmp_threads or openmp.max_threads)()
         if CALLER.uses_pytorch:
-            fits = threads <= openmp.max_threads()
+            fits = threads <= members
         else:
-            fits = threads == openmp.max_threads() and threading.current_thread() is threading.main_thread()
+            fits = threads == members and threading.current_thread() is threading.main_thread()
         return openmp if fits or openmp.in_parallel() else None
 
     @contextlib.contextmanager
