@@ -79,7 +79,7 @@ class Packed(Schedule[CpuTarget]):
         if has_room(rows, vectors):
             yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
         if has_room(*low) and _can_read_a_in_place(problem, target):
-            yield in_place(*low, _USUAL_BLOCK_K)
+            yield in_place(*low, _deep_block(target))
         if problem.m <= 4 * kernel.grain(rows) or not has_room(rows, vectors):
             yield in_place(2 * kernel.grain(rows), vectors, _USUAL_BLOCK_K)
         # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
@@ -95,7 +95,7 @@ class Packed(Schedule[CpuTarget]):
         usual, *_ = _microkernels(problem, target)
         for b_in_place in (False, True) if target.threads > 1 else (False,):
             if _can_read_a_in_place(problem, target):
-                yield cls(*_low_microkernel(problem, target), _USUAL_BLOCK_K, b_in_place, a_in_place=True)
+                yield cls(*_low_microkernel(problem, target), _deep_block(target), b_in_place, a_in_place=True)
             elif b_in_place and Arithmetic.of(problem.signature, target).side == 1:
                 yield cls(*usual, _USUAL_BLOCK_K, b_in_place)
             if problem.b[0].is_k_major and problem.m < problem.n and problem.products == 1:
@@ -217,7 +217,14 @@ def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
 def _low_microkernel(problem: Problem, target: CpuTarget) -> tuple[int, int]:
     """For an A in place, whose rows may all fall into one set of L1. It is no wider than B needs."""
     lanes, widest = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 8
+    if problem.n <= lanes and problem.products == 1 and target.vector_bytes == 64:
+        return 8, 1
     return 6, min(widest, max(2, problem.products * ceil_div(problem.n, lanes)))
+
+
+def _deep_block(target: CpuTarget) -> int:
+    """An A in place need not stay in L1, so blocks may be as deep as leaves them a useful width in L2."""
+    return max(_USUAL_BLOCK_K, min(kernel.DEEPEST_BLOCK, target.l2_bytes // 2048 // _USUAL_BLOCK_K * _USUAL_BLOCK_K))
 
 
 def _step_cycles(schedule: Packed, problem: Problem, arithmetic: Arithmetic, rows: int) -> float:

@@ -39,7 +39,8 @@ WIDEST_TRANSPOSED_TASK = 1024
 DEEPEST_BLOCK = 1024
 DEPTH_GRAIN = 16
 _RASTER_GROUP = 16
-"""Tasks go this far down before across. Threads that touch one page of a new result at once each clear a copy of it."""
+"""Tasks go this far down before across, unless the result is stored by columns. Threads that touch one page of a new
+result at once each clear a copy of it."""
 _HINT_SPACING = 2
 """A sweep asks for a line once in so many words of K."""
 _RESULT_LEGS, _RESULT_LEG_WORDS = 2, 16
@@ -129,7 +130,7 @@ class _PackedWriter:
         tasks, tasks_each = w.scalar("tasks", I64), w.scalar("tasks_each", I64)
         end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
         tiling = TriangleScheduler if gemm.signature.triangular else TileScheduler
-        scheduler = tiling(gemm, self.task_rows, self.task_columns, _RASTER_GROUP)
+        scheduler = tiling(gemm, self.task_rows, self.task_columns, 1 if self.is_transposed else _RASTER_GROUP)
         with w.loop("task", w.block_id * tasks_each, end) as task:
             work, next_task = scheduler.tile(task), scheduler.tile(minimum(task + 1, end - 1))
             next_task = next_task._replace(k_start=select(task + 1 < end, next_task.k_start, gemm.k))

@@ -39,6 +39,8 @@ _BLOCK_SHAPES = {
 }
 """The lines and the columns that one block may pack, by whether B is K-major. They are long where B is contiguous."""
 _BLOCKS_A_THREAD = 3
+_HANDOVER_CYCLES, _HANDOVER_CYCLES_PER_BYTE, _MOST_READERS = 4000, 0.045, 16
+"""For each other thread: what one core packs, others must take from its cache, and give up before the next call."""
 
 
 def build_on_panels(
@@ -148,7 +150,9 @@ def _tasks(b: Operand, batch: tuple[int, ...], dtype: DType, target: CpuTarget) 
     for shape in _BLOCK_SHAPES[b.is_k_major]:
         if (blocks := _num_blocks(b, batch, dtype, shape)) >= _BLOCKS_A_THREAD * (threads - 1):
             break
-    return Tasks.of(*shape, 1, blocks, threads, cycles / blocks)
+    tasks = Tasks.of(*shape, 1, blocks, threads, cycles / blocks)
+    handing_over = _HANDOVER_CYCLES + prod(batch) * packed_bytes / threads * _HANDOVER_CYCLES_PER_BYTE
+    return tasks._replace(cycles=tasks.cycles + (min(target.threads, _MOST_READERS) - 1) * handing_over)
 
 
 @lru_cache(KERNELS_KEPT)
