@@ -18,7 +18,9 @@ from support import (
     integers,
     normal,
     operand_pair,
+    output_of,
     product,
+    start_python,
 )
 
 import tilewright as tw
@@ -60,7 +62,7 @@ def names(each):
         (AMX, SWAPPED, U8, I8, ("columns", "columns")),
         (AMX, SWAPPED, BF16, I8, ("rows", "columns")),
         (AMX, UNSWAPPED, BF16, BF16, ("columns", "rows")),
-        (AMX, UNSWAPPED, U8, I8, ("rows", "rows")),
+        (AMX, replace(UNSWAPPED, prefetches_tiles=False), U8, I8, ("rows", "rows")),
         (AMX, ON_PANELS, U8, U8, ("rows", "rows")),
         (DOTS, SMALL, BF16, BF16, ("rows", "rows")),
         (DOTS, Skinny(1), BF16, BF16, ("rows", "columns")),
@@ -129,6 +131,20 @@ def test_a_process_that_is_refused_amx_uses_its_vectors(monkeypatch):
     assert_equal(plan(a, b), product(a, b).astype(BF16))
     with pytest.raises(tw.UnavailableError, match="does not let this process use AMX"):
         tw.matmul(a, b, device=device, schedule="amx")
+
+
+@pytest.mark.skipif("amx-bf16" not in host_target().extensions, reason="needs AMX")
+def test_linux_refuses_amx_to_a_process_with_a_small_signal_stack():
+    script = """
+        import ctypes, tilewright as tw
+        from support import BF16, operand_pair
+        stack = ctypes.create_string_buffer(4096)
+        assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, 4096), None) == 0
+        a, b = operand_pair(128, 128, 256, BF16)
+        assert tw.check(tw.matmul(a, b), a, b).ok
+        print(tw.plan(a, b).explain())
+    """
+    assert "does not let this process use AMX" in output_of(start_python(script))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ rows of A are transposed on their way in, and the accumulators on their way out.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tilewright.compiler.ir.nodes import Buffer, Instruction, Kernel
-from tilewright.compiler.ir.types import BF16, I8, I32, I64, U8, DType
+from tilewright.compiler.ir.nodes import Instruction, Kernel
+from tilewright.compiler.ir.types import BF16, F32, I8, I32, I64, U8, DType
 from tilewright.compiler.isa import amx
 from tilewright.compiler.isa.amx import TILE_ROWS, TILE_SIZE, TILE_WORDS
 from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
@@ -23,14 +23,14 @@ from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Index, Value, constant, join, maximum, minimum, select
+from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
 from tilewright.gemm.formats import compute_types
-from tilewright.gemm.panels import PANEL_ROWS
+from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Signature, accumulator_type
 from tilewright.schedules.base import KERNELS_KEPT
+from tilewright.schedules.cpu.amx_tiles import Run, StripPrefetcher, copy_runs, four_columns
 from tilewright.schedules.cpu.arithmetic import Words
 from tilewright.schedules.cpu.panels import Panels
-from tilewright.schedules.cpu.prefetcher import Prefetcher
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
@@ -38,7 +38,8 @@ from tilewright.schedules.tile_scheduler import TileScheduler
 
 SIDE = 2 * TILE_ROWS
 """Of a microtile."""
-PACKED_A_BYTES = 1152 << 10
+PACKED_A_BYTES = 512 << 10
+"""A quarter of L2, which two threads may share, and through which two strips of B pass."""
 ACCUMULATOR_BYTES = 1 << 20
 """For accumulators between blocks of K. It bounds a task's area only if there are several."""
 DEEPEST_BLOCK = 2048
@@ -46,38 +47,26 @@ _RASTER_GROUP = 16
 _PIECE_ROWS = 4
 """A microtile is finished so many rows at a time, between steps of the next one."""
 _LIGHT_WORK = 8
+"""Up to this much, an epilogue is unrolled over a whole piece."""
 _A_TILES, _B_TILES = (4, 5), (6, 7)
-
-
-class Variant(NamedTuple):
-    swapped: bool
-    copies_b: bool
-    prefetch: int
-    hints: int
-    near: int
+"""The accumulators are the first four."""
 
 
 def tile_types(signature: Signature, target: CpuTarget) -> tuple[DType, DType] | None:
     """What A and B are decoded to, if the tiles can multiply them."""
     acc, offered = accumulator_type(signature.acc), list[tuple[DType, DType]]()
-    if acc.size == 4 and acc.is_float and "amx-bf16" in target.extensions:
-        offered.append((BF16, BF16))
-    if acc.size == 4 and acc.is_integer and "amx-int8" in target.extensions:
-        offered += [(a, b) for a in (I8, U8) for b in (I8, U8)]
+    if acc is F32 and "amx-bf16" in target.extensions:
+        offered = [(BF16, BF16)]
+    if acc is I32 and "amx-int8" in target.extensions:
+        offered = [(a, b) for a in (I8, U8) for b in (I8, U8)]
     return compute_types(*signature.input_types, offered)
 
 
 @lru_cache(KERNELS_KEPT)
-def amx_kernel(variant: Variant, signature: Signature, target: CpuTarget) -> Kernel:
-    return _AmxWriter(variant, signature, target).kernel()
-
-
-class _Tiles(NamedTuple):
-    """An operand's tiles, one for each step along K. The view's rows are the first tile's."""
-
-    first: View
-    step: int
-    """In the buffer's elements."""
+def amx_kernel(
+    swapped: bool, copies_b: bool, prefetches_tiles: bool, signature: Signature, target: CpuTarget
+) -> Kernel:
+    return _AmxWriter(swapped, copies_b, prefetches_tiles, signature, target).kernel()
 
 
 class _Microtile(NamedTuple):
@@ -86,29 +75,31 @@ class _Microtile(NamedTuple):
     rows: Value
 
 
-_Prefetcher: TypeAlias = Callable[[Value], Callable[[Value], None]]
-
-
 class _AmxWriter:
-    def __init__(self, variant: Variant, signature: Signature, target: CpuTarget) -> None:
+    def __init__(
+        self, swapped: bool, copies_b: bool, prefetches_tiles: bool, signature: Signature, target: CpuTarget
+    ) -> None:
         self.w = w = KernelWriter(target)
-        self.gemm, self.variant = Gemm(w, signature, I64), variant
+        self.gemm = gemm = Gemm(w, signature, I64)
+        self.swapped, self.copies_b, self.prefetches_tiles = swapped, copies_b, prefetches_tiles
         types = tile_types(signature, target)
         assert types is not None
-        acc, self.types, self.group = self.gemm.acc, types, 4 // types[0].size
+        self.types, self.group = types, word_length(types[0])
         self.step_k = TILE_WORDS * self.group
         self.width = SIDE // signature.products
-        """A gated product takes one tile of each B."""
-        self.registers = element(w.shared("tile_registers", acc, amx.TILES * TILE_SIZE), 0)
-        self.turned = View(w, w.shared("turned", acc, _PIECE_ROWS * SIDE), (SIDE, 1))
-        self.accumulators = w.shared("accumulators", acc, SIDE * SIDE + ACCUMULATOR_BYTES // acc.size)
-        self.packed_a = w.shared("packed_a", I32, PACKED_A_BYTES // acc.size)
+        """Of a strip. A gated product takes one tile of each B."""
+        self.registers = element(w.shared("tile_registers", I32, amx.TILES * TILE_SIZE), 0)
+        self.transposed_piece = View(w, w.shared("transposed_piece", gemm.acc, _PIECE_ROWS * SIDE), (SIDE, 1))
+        accumulators = w.shared("accumulators", gemm.acc, SIDE * SIDE + ACCUMULATOR_BYTES // gemm.acc.size)
+        self.accumulators = View(w, accumulators, (SIDE, 1))
+        """Microtiles, one below another. The first takes finished ones, and so stays in L1."""
+        self.packed_a = w.shared("packed_a", I32, PACKED_A_BYTES // I32.size)
         self.packed_b = w.shared("packed_b", I32, SIDE * DEEPEST_BLOCK)
-        scheduler = TileScheduler(self.gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64), _RASTER_GROUP)
+        scheduler = TileScheduler(gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64), _RASTER_GROUP)
         self.work = scheduler.tile(w.block_id)
         self.rows, self.columns = w.let("rows", self.work.rows), w.let("columns", self.work.columns)
         self.block_k = w.let("block_k", w.scalar("block_depth", I64) * self.group)
-        self.output = Output.open(self.gemm, self.work.batch).at(self.work.row, self.work.column)
+        self.output = Output.open(gemm, self.work.batch).at(self.work.row, self.work.column)
 
     def kernel(self) -> Kernel:
         w, gemm = self.w, self.gemm
@@ -118,229 +109,144 @@ class _AmxWriter:
                 w.call(RETURN_IF_INTERRUPTED)
             self._block(k)
         method = "Each block makes task_rows by task_columns results on AMX, in steps of block_depth words along k."
-        shape = f"{SIDE}x{SIDE}{'_swapped' if self.variant.swapped else ''}"
+        options = {"swapped": self.swapped, "copying": self.copies_b, "streaming": not self.prefetches_tiles}
+        shape = "_".join([f"{SIDE}x{SIDE}", *(name for name, is_on in options.items() if is_on)])
         return w.finish(gemm.name("amx", shape), gemm.summary(method))
 
     def _block(self, k: Value) -> None:
         w, gemm, work, rows, columns = self.w, self.gemm, self.work, self.rows, self.columns
         steps = w.let("steps", ceil_div(minimum(gemm.k - k, self.block_k), self.step_k))
         last, microtiles = w.let("last", k + self.block_k >= gemm.k), w.let("microtiles", ceil_div(rows, SIDE))
+        a_run, zero = partial(Run.in_scratch, w, self.packed_a, steps=steps), constant(0, I64)
 
-        w.comment("Copy this block of A into tiles, and ask for the first columns of B.")
+        w.comment("Copy this block of A into tiles, and ask for the first strip of B.")
         a = Words(gemm.a(work.batch, self.types[0]), self.group).at_element(work.row, k)
-        tiles, zero = w.let("tiles", ceil_div(rows, TILE_ROWS)), constant(0, I64)
-        first_strip = self._prefetcher(k, zero, tiles, steps, k.equals(0)) if not self.variant.hints & 8 else None
-        self._pack(a, self.packed_a, 0, tiles, steps, self.variant.swapped, first_strip)
+        shape = w.let("runs", ceil_div(rows, TILE_ROWS)), steps
+        copy_runs(a, a_run, shape, self.swapped, self._prefetcher(k, zero, shape, k.equals(0)).step)
 
         w.call(amx.LDTILECFG, self.registers)
-        earlier = _Microtile(*(w.variable(f"earlier_{name}", zero) for name in _Microtile._fields))
+        unfinished = _Microtile(*(w.variable(f"unfinished_{name}", zero) for name in _Microtile._fields))
         with w.loop("column", 0, columns, self.width) as column:
-            b_tiles, more = self._strip(k, column, steps), w.let("more", column + self.width < columns)
-            following = select(more, k, k + self.block_k), select(more, column + self.width, 0)
-            next_strip = self._prefetcher(*following, microtiles, steps, more | ~last)
+            b_runs, more = self._strip(k, column, steps), w.let("more", column + self.width < columns)
+            next_k, next_column = select(more, k, k + self.block_k), select(more, column + self.width, 0)
+            next_strip = self._prefetcher(next_k, next_column, (microtiles, steps), more | ~last)
             with w.loop("microtile", 0, microtiles) as number:
-                a_tiles = [self._packed(self.packed_a, 2 * number + tile, steps) for tile in range(2)]
-                row = w.let("microtile_row", number * SIDE)
-                here = _Microtile(row, column, w.let("height", minimum(rows - row, SIDE)))
-                # The first microtile of `accumulators` takes finished ones, and so stays in L1.
-                kept = w.let("kept", (1 + column // self.width * microtiles + number) * SIDE * SIDE)
+                row, a_runs = w.let("top", number * SIDE), [a_run(2 * number + each) for each in range(2)]
+                height, ahead = w.let("height", minimum(rows - row, SIDE)), partial(next_strip.step, number)
+                kept = w.let("kept", (1 + column // self.width * microtiles + number) * SIDE)
                 with w.when(k > 0):
-                    self._move_accumulators(lambda tile: amx.tileloadd(tile, "shared"), kept)
+                    self._move_accumulators(partial(amx.tileloadd, space="shared"), kept)
                 with w.otherwise():
                     for tile in range(4):
-                        self._tile_call(amx.tilezero(tile))
-                ahead = next_strip(number)
+                        w.call(amx.tilezero(tile), self.registers)
+                w.comment("Some steps of this microtile, and then a piece of the one before.")
                 with w.loop("piece", 0, SIDE, _PIECE_ROWS) as piece:
-                    first, end = (w.let("piece_step", steps * each >> 5) for each in (piece, piece + _PIECE_ROWS))
-                    with w.when(here.rows > TILE_ROWS):
-                        self._multiply(a_tiles, b_tiles, first, end, ahead)
+                    first, end = (
+                        w.let("first", steps * piece // SIDE),
+                        w.let("end", steps * (piece + _PIECE_ROWS) // SIDE),
+                    )
+                    with w.when(height > TILE_ROWS):
+                        self._multiply(a_runs, b_runs, first, end, ahead)
                     with w.otherwise():
-                        self._multiply(a_tiles[:1], b_tiles, first, end, ahead)
-                    if not self.variant.hints & 4:
-                        with w.when(last & (piece < here.rows)):
-                            self.output.at(row + piece, column).prefetch(_PIECE_ROWS, self.width)
-                    with w.when(piece < earlier.rows):
-                        self._finish(earlier, piece, True)
+                        self._multiply(a_runs[:1], b_runs, first, end, ahead)
+                    with w.when(last & (piece < height)):
+                        self.output.at(row + piece, column).prefetch(_PIECE_ROWS, self.width)
+                    with w.when(piece < unfinished.rows):
+                        self._finish(unfinished, piece, may_unroll=True)
                 self._move_accumulators(amx.tilestored, select(last, 0, kept))
-                for variable, value in zip(earlier, here._replace(rows=select(last, here.rows, 0)), strict=True):
+                for variable, value in zip(unfinished, (row, column, select(last, height, 0)), strict=True):
                     w.assign(variable, value)
-                if self.variant.hints & 16:
-                    with w.loop("piece", 0, earlier.rows, _PIECE_ROWS) as piece:
-                        self._finish(earlier, piece, True)
-                    w.assign(earlier.rows, zero)
         w.call(amx.TILERELEASE)
-        with w.loop("piece", 0, earlier.rows, _PIECE_ROWS) as piece:
-            self._finish(earlier, piece, False)
+        with w.loop("piece", 0, unfinished.rows, _PIECE_ROWS) as piece:
+            self._finish(unfinished, piece, may_unroll=False)
 
-    def _packed(self, buffer: Buffer, tile: Index, steps: Value) -> _Tiles:
-        return _Tiles(View(self.w, buffer, (TILE_WORDS, 1), tile * steps * TILE_SIZE).at(0, 0), TILE_SIZE)
+    # ---- B, a strip at a time
 
     def _bs(self, k: Value, column: Value) -> list[Input]:
         """With K along their columns."""
         return [b.at(k, self.work.column + column).transposed for b in self.gemm.bs(self.work.batch, self.types[1])]
 
-    def _panel_tiles(self, k: Value, column: Value) -> list[_Tiles]:
+    def _panel_runs(self, k: Value, column: Value) -> list[Run]:
         panels = (Panels.open(self.gemm, b, self.work.batch) for b in self.gemm.signature.b)
         starts = [self.work.column + column + left for left in range(0, self.width, TILE_WORDS)]
-        return [_Tiles(b.lines(k, start), self.step_k * PANEL_ROWS) for b in panels for start in starts]
+        return [Run(b.lines(k, start), self.step_k * PANEL_ROWS) for b in panels for start in starts]
 
-    def _strip(self, k: Value, column: Value, steps: Value) -> list[_Tiles]:
-        """The two runs of B's tiles that start at this column."""
-        tiles_each = self.width // TILE_ROWS
+    def _strip(self, k: Value, column: Value, steps: Value) -> list[Run]:
+        """The two runs that start at this column."""
+        runs_each = self.width // TILE_ROWS
         if self.gemm.signature.in_panels:
-            return self._panel_tiles(k, column)
-        if not self.variant.copies_b:
-            # A second tile that would lie past the edge is the first again.
-            tops = [constant(0, I64), (column + TILE_ROWS < self.columns).cast(I64) * TILE_ROWS][:tiles_each]
-            return [_Tiles(b.at(top, 0), self.step_k) for b in self._bs(k, column) for top in tops]
-        self.w.comment("Copy these columns of B into tiles.")
+            return self._panel_runs(k, column)
+        if not self.copies_b:
+            # A second run that would lie past the edge is the first again.
+            tops = [constant(0, I64), (column + TILE_ROWS < self.columns).cast(I64) * TILE_ROWS][:runs_each]
+            return [Run(b.at(top, 0).inside(ROWS, COLUMNS), self.step_k) for b in self._bs(k, column) for top in tops]
+
+        def home(first: int, run: Index) -> Run:
+            return Run.in_scratch(self.w, self.packed_b, first + run, steps)
+
+        self.w.comment("Copy this strip of B into tiles.")
         for number, b in enumerate(self._bs(k, column)):
-            self._pack(Words(b, self.group), self.packed_b, number, tiles_each, steps, not self.variant.swapped, None)
-        return [self._packed(self.packed_b, tile, steps) for tile in range(2)]
+            copy_runs(Words(b, self.group), partial(home, number), (runs_each, steps), not self.swapped)
+        return [home(0, run) for run in range(2)]
 
-    def _prefetcher(self, k: Value, column: Value, parts: Value, steps: Value, is_wanted: Value) -> _Prefetcher:
-        """Asks for a strip of B, evenly over so many passes through the steps."""
-        w, signature, mode = self.w, self.gemm.signature, self.variant.prefetch
-        if signature.in_panels:
-            views, lines = [each.first for each in self._panel_tiles(k, column)], TILE_ROWS
-        elif signature.b[0].is_k_major:
-            views, lines = [*self._bs(k, column)], self.width
-        else:
-            views, lines = [b.transposed for b in self._bs(k, column) if b.is_contiguous(ROWS)], self.step_k
-        share = w.let("share", select(is_wanted, ceil_div(constant(lines, I64), parts), 0))
-        if mode == 1 and not signature.in_panels:
-            others = [
-                Prefetcher(each, (self.width, select(is_wanted, self.block_k, 0)), parts * steps) for each in views
-            ]
-            return lambda part: lambda step: [each.step() for each in others]  # type: ignore
+    def _prefetcher(self, k: Value, column: Value, shape: tuple[Value, Value], is_wanted: Value) -> StripPrefetcher:
+        if self.gemm.signature.in_panels:
+            return StripPrefetcher([run.first for run in self._panel_runs(k, column)], TILE_ROWS, 0, shape, is_wanted)
+        bs: list[View] = [*self._bs(k, column)]
+        if self.gemm.signature.b[0].is_k_major:
+            return StripPrefetcher(bs, self.width, self.step_k, shape, is_wanted)
+        return StripPrefetcher([b.transposed for b in bs if b.is_contiguous(ROWS)], self.step_k, 0, shape, is_wanted)
 
-        def for_part(part: Value) -> Callable[[Value], None]:
-            first = w.let("first_line", part * share)
-            count = w.let("lines", minimum(lines - first, share))
+    # ---- The microkernel
 
-            def ask(step: Value) -> None:
-                by_rows = signature.b[0].is_k_major and not signature.in_panels
-                origin = (first, step * self.step_k) if by_rows else (first * steps + step * count, 0)
-                starts = [view.inside(ROWS, COLUMNS).at(*origin) for view in views]
-                with w.loop("line", 0, count) as line:
-                    for start in starts if mode else ():
-                        start.prefetch(line, 0, into_l1=mode == 3)
-
-            return ask
-
-        return for_part
-
-    def _tile_call(self, instruction: Instruction) -> None:
-        self.w.call(instruction, self.registers)
-
-    def _move(self, instruction: Instruction, tile: View, offset: Index = 0) -> None:
-        stride = tile.strides[ROWS] * tile.buffer.dtype.size
-        self.w.call(instruction, self.registers, element(tile.buffer, tile.offset + offset), stride)
-
-    def _move_accumulators(self, instruction: Callable[[int], Instruction], start: Value) -> None:
-        microtile = View(self.w, self.accumulators, (SIDE, 1), start).at(0, 0)
-        for tile, place in enumerate(product((0, TILE_ROWS), repeat=2)):
-            self._move(
-                instruction(tile),
-                microtile,
-                View(self.w, self.accumulators, (SIDE, 1)).index(*(place[::-1] if self.variant.swapped else place)),
-            )
-
-    def _multiply(
-        self, a: list[_Tiles], b: list[_Tiles], first: Value, end: Value, ahead: Callable[[Value], None]
-    ) -> None:
+    def _multiply(self, a: list[Run], b: list[Run], first: Value, end: Value, ahead: Callable[[Value], None]) -> None:
         """Each tile is loaded just before its first product, because tile registers are not renamed."""
-        w, swapped, hints, near = self.w, self.variant.swapped, self.variant.hints, self.variant.near
-
-        def load(register: int, tiles: _Tiles, streaming: bool, distance: int) -> None:
-            self._move(amx.tileloadd(register, tiles.first.buffer.space, streaming), tiles.first, step * tiles.step)
-            if distance:
-                for line in range(TILE_ROWS):
-                    tiles.first.prefetch(line, (step + distance) * tiles.step, into_l1=True)
-
+        w, (a_type, b_type) = self.w, self.types
+        # The rows of a B that is read in place may all fall into one set of L1, so they had better pass it by.
+        b_bypasses_l1 = self.swapped and not self.copies_b
         with w.loop("step", first, end) as step:
             for i, j in product(range(len(a)), range(2)):
                 if i == 0:
-                    load(_B_TILES[j], b[j], bool(hints & 2), near // 10)
+                    self._load(_B_TILES[j], b[j], step, b_bypasses_l1)
                 if j == 0:
-                    load(_A_TILES[i], a[i], bool(hints & 1), near % 10)
-                operands = zip((_A_TILES[i], _B_TILES[j]), self.types, strict=True)
-                (x, x_type), (y, y_type) = list(operands)[:: -1 if swapped else 1]
-                self._tile_call(amx.tdp(2 * i + j, x, y, (x_type, y_type)))
+                    self._load(_A_TILES[i], a[i], step, not self.prefetches_tiles)
+                if self.swapped:
+                    w.call(amx.tdp(2 * i + j, _B_TILES[j], _A_TILES[i], (b_type, a_type)), self.registers)
+                else:
+                    w.call(amx.tdp(2 * i + j, _A_TILES[i], _B_TILES[j], (a_type, b_type)), self.registers)
             ahead(step)
 
-    def _finish(self, microtile: _Microtile, piece: Value, is_hot: bool) -> None:
+    def _load(self, register: int, run: Run, step: Value, bypasses_l1: bool) -> None:
+        tile = run.tile(step)
+        self._move(amx.tileloadd(register, tile.buffer.space, bypasses_l1), tile)
+        for line in range(TILE_ROWS) if self.prefetches_tiles and not bypasses_l1 else ():
+            tile.prefetch(line, run.pitch, into_l1=True)
+
+    def _move_accumulators(self, instruction: Callable[[int], Instruction], top: Value) -> None:
+        for tile, place in enumerate(product((0, TILE_ROWS), repeat=2)):
+            row, column = place[::-1] if self.swapped else place
+            self._move(instruction(tile), self.accumulators.at(top + row, column))
+
+    def _move(self, instruction: Instruction, tile: View) -> None:
+        stride = tile.strides[ROWS] * tile.buffer.dtype.size
+        self.w.call(instruction, self.registers, element(tile.buffer, tile.offset), stride)
+
+    def _finish(self, microtile: _Microtile, piece: Value, may_unroll: bool) -> None:
         """Applies the epilogue to one piece of the finished microtile, and stores it."""
-        w, finished = self.w, View(self.w, self.accumulators, (SIDE, 1))
-        if self.variant.swapped:
-            for left in (0, TILE_WORDS):
-                for line, vector in enumerate(_four_columns(w, finished.at(left, piece))):
-                    self.turned.write(line, left, vector)
-        finished = self.turned if self.variant.swapped else finished.at(piece, 0)
+        w, signature = self.w, self.gemm.signature
+        for left in (0, TILE_WORDS) if self.swapped else ():
+            for row, vector in enumerate(four_columns(self.accumulators.at(left, piece))):
+                self.transposed_piece.write(row, left, vector)
+        finished = self.transposed_piece if self.swapped else self.accumulators.at(piece, 0)
         products = [finished.at(0, left) for left in range(0, SIDE, self.width)]
         rows = w.let("piece_rows", minimum(microtile.rows - piece, _PIECE_ROWS))
         columns = w.let("piece_columns", minimum(self.columns - microtile.column, self.width))
         output = self.output.at(microtile.row + piece, microtile.column)
-        is_whole = w.let("is_whole", rows.equals(_PIECE_ROWS) & columns.equals(self.width))
-        if (
-            is_hot
-            and self.gemm.signature.epilogue.work <= _LIGHT_WORK
-            and self.gemm.signature.outputs[0].contiguous_axis == COLUMNS
-        ):
+        if may_unroll and signature.epilogue.work <= _LIGHT_WORK and signature.outputs[0].contiguous_axis == COLUMNS:
             layout = Layout.spread((_PIECE_ROWS, self.width), (1, 1), self.width)
-            with w.when(is_whole):
+            with w.when(rows.equals(_PIECE_ROWS) & columns.equals(self.width)):
                 output.inside(ROWS, COLUMNS).finish([each.load(layout) for each in products])
             with w.otherwise():
                 output.finish_rows(products, rows, columns, TILE_WORDS, 1)
         else:
             output.finish_rows(products, rows, columns, TILE_WORDS, self.width // TILE_WORDS)
-
-    def _pack(
-        self,
-        source: Words,
-        buffer: Buffer,
-        first: int,
-        tiles: Index,
-        steps: Value,
-        vnni: bool,
-        ahead: _Prefetcher | None,
-    ) -> None:
-        """`source` has K along its columns. Each 16 of its rows become a run of tiles, with zeros past the edges."""
-        w, view = self.w, source.view
-        by_rows = view.is_contiguous(COLUMNS) or not view.is_contiguous(ROWS)
-        counts = (tiles, steps) if by_rows else (steps, tiles)
-        with w.loop("outer", 0, counts[0]) as outer, w.loop("inner", 0, counts[1]) as inner:
-            tile, step = (outer, inner) if by_rows else (inner, outer)
-            here = source.at(tile * TILE_ROWS, step * TILE_WORDS)
-            here, there = (
-                here if by_rows else here.transposed,
-                self._packed(buffer, first + tile, steps).first.at(step * TILE_ROWS, 0),
-            )
-            side = constant(TILE_ROWS, I64)
-            with w.when(here.whole_words(ROWS, side).equals(side) & here.whole_words(COLUMNS, side).equals(side)):  # noqa: SIM117
-                with w.loop("line", 0, TILE_ROWS, unroll=4 if here.view.is_contiguous(COLUMNS) else 1) as line:
-                    there.write(line, 0, here.inside(ROWS, COLUMNS).read(line, 0, TILE_WORDS))
-            with w.otherwise(), w.loop("line", 0, TILE_ROWS) as line:
-                there.write(line, 0, here.read(line, 0, TILE_WORDS))
-            if ahead:
-                ahead(tile)(step)
-            if ahead and self.variant.hints & 32 and view.is_contiguous(COLUMNS):
-                with w.when(tile + 1 < tiles), w.loop("line", 0, TILE_ROWS, unroll=4) as line:
-                    here.prefetch(line + TILE_ROWS, 0)
-            if by_rows == vnni:
-                lines = [each for left in range(0, TILE_WORDS, 4) for each in _four_columns(w, there.at(0, left))]
-                for row, vector in enumerate(lines):
-                    there.write(row, 0, vector)
-
-
-def _four_columns(w: KernelWriter, tile: View) -> list[Value]:
-    """The first four of a tile's columns. Loads do half of the transposing, which spares the one port that shuffles."""
-    vectors = [w.let("quads", join([tile.read(row, 0, 4) for row in range(top, TILE_ROWS, 4)])) for top in range(4)]
-    for low, high in (((0, 16, 1, 17), (2, 18, 3, 19)), ((0, 1, 16, 17), (2, 3, 18, 19))):
-        pairs = [join(vectors[:2]), join(vectors[2:])] if low[1] == 16 else [join(vectors[::2]), join(vectors[1::2])]
-        vectors = [
-            w.let("mixed", pair[[quad + lane for quad in range(0, TILE_WORDS, 4) for lane in half]])
-            for pair in pairs
-            for half in (low, high)
-        ]
-    return vectors
