@@ -31,6 +31,8 @@ _BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
 """To start it, and to put its accumulators away."""
 _LATENCY_CYCLES = 4
+_LOAD_SHARE = 0.25
+"""What loading an element of A costs, beside one multiply-add that uses it."""
 _DECODING_ROWS = {BF16: 0.5}
 """Decoding B in registers costs as much as so many more rows. For other types it is 2."""
 _PART_LINE_SLOWING = 1.06
@@ -215,11 +217,15 @@ def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
 
 
 def _low_microkernel(problem: Problem, target: CpuTarget) -> tuple[int, int]:
-    """For an A in place, whose rows may all fall into one set of L1. It is no wider than B needs."""
-    lanes, widest = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 8
-    if problem.n <= lanes and problem.products == 1 and target.vector_bytes == 64:
+    """For an A in place, whose rows may all fall into one set of L1. It is narrower where that saves padding."""
+    lanes, products = Arithmetic.of(problem.signature, target).lanes, problem.products
+    if problem.n <= lanes and products == 1 and target.vector_bytes == 64:
         return 8, 1
-    return 6, min(widest, max(2, problem.products * ceil_div(problem.n, lanes)))
+
+    def work(vectors: int) -> float:
+        return round_up(problem.n * products, vectors * lanes) * (1 + _LOAD_SHARE / vectors)
+
+    return 6, min(range(2, target.vector_registers // 8 + 1, products), key=work)
 
 
 def _deep_block(target: CpuTarget) -> int:
