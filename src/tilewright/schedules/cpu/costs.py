@@ -103,7 +103,7 @@ class Tasks(NamedTuple):
     def of(rows: int, columns: int, run: int, blocks: int, threads: int, cycles_each: float) -> "Tasks":
         # Among many threads some are always slowed, and the rest end by waiting for them. Small blocks shorten that.
         threads = min(threads, blocks)
-        waves, straggling = ceil_div(blocks, threads), min(0.75, (threads - 1) / 16)
+        waves, straggling = ceil_div(blocks, threads), min(0.4, (threads - 1) / 16)
         return Tasks(launch_cycles(threads) + (waves + straggling) * cycles_each, rows, columns, run, blocks, threads)
 
     @staticmethod

@@ -23,6 +23,8 @@ from tilewright.schedules.tile_scheduler import num_tiles
 _USUAL_BLOCK_K = 256
 _BLOCKS_A_THREAD = 8
 _MAX_CUTS_TRIED = 32
+_AMPLE_SIDE = 256
+"""With so many rows or columns for each thread, split-K has nothing to offer."""
 _MAX_VECTORS = _MAX_STREAMS = 8
 _LONGEST_RUN_CYCLES = 2e6
 """Short tasks are taken several at a time, so that each can fetch for the next."""
@@ -138,6 +140,8 @@ class Packed(Schedule[CpuTarget]):
         return costs.why_too_many(_tasks(self, problem, target)) if may_be_too_many else None
 
     def split_counts(self, problem: Problem, target: CpuTarget, tuning: bool) -> Iterable[int]:
+        if not tuning and max(problem.m, problem.n) >= _AMPLE_SIDE * target.threads:
+            return ()
         return costs.split_counts(problem, target) if self == next(self.configs(problem, target)) else ()
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:

@@ -22,8 +22,10 @@ _PIECE_CYCLES = 160
 """The wait at the start of each contiguous piece of the matrix."""
 _STRIDED_SLOWING = 5
 """With no unit stride a patch is one vector, so each multiply-add loads and stores its accumulator."""
-_FOLD_CYCLES = 5
-"""To add up the lanes of one dot product."""
+_DOTS, _WIDEST_DOTS = (0.86, 4), (0.72, 10)
+"""Dot products' efficiency, and the cycles to add up the lanes of one. AVX-512 shuffles on a multiplier's port."""
+_START_CYCLES, _SHARED_LINE_CYCLES = 2000, 250
+"""Among threads, a task's waits: for its first lines, and in each row for a line of results that a neighbour shares."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Skinny(Schedule[CpuTarget]):
         start = a_bytes * costs.MEMORY_CYCLES_PER_BYTE / 2
 
         threads = costs.useful_threads(passes * (n * per_column + per_task), target)
+        if dots and threads > 1:
+            per_task += _START_CYCLES + rows * _SHARED_LINE_CYCLES
         columns_that_fit = target.l2_bytes // 8 // (rows * problem.products * arithmetic.acc.size)
         widest = min(WIDEST_TASK, max(1, columns_that_fit // grain) * grain)
         fewest, options = ceil_div(ceil_div(n, widest) * passes, threads), []
@@ -95,8 +99,9 @@ class Skinny(Schedule[CpuTarget]):
         per_task = costs.TASK_CYCLES + vectors_of_a * costs.PACK_CYCLES[problem.a[0].contiguous_axis]
         if dots:
             blocks = ceil_div(k, block_depth(self.rows, arithmetic) * arithmetic.group)
-            slowing = 1 if rows <= 48 else 1.15
-            multiply = round_up(rows, min(self.rows, DOT_ROWS)) * (multiply + blocks * _FOLD_CYCLES) * slowing
+            efficiency, fold = _WIDEST_DOTS if arithmetic.lanes * arithmetic.acc.size == 64 else _DOTS
+            each = k / (efficiency * arithmetic.multiply_adds) + blocks * fold
+            multiply = round_up(rows, min(self.rows, DOT_ROWS)) * each
             fetch += costs.piece_cycles(b, _PIECE_CYCLES) / 2
         else:
             # Each patch reads and writes the accumulators, which costs most when they are many or it is narrow.
