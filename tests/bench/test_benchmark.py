@@ -110,8 +110,9 @@ def test_only_our_side_gets_packed_weights(run, monkeypatch):
 
 
 def test_a_hopeless_peer_is_named_and_not_timed(run, monkeypatch):
-    for name, value in {"_TRIAL_FLOPS": 1000, "_HOPELESS_SECONDS": 0, "_HOPELESS_RATIO": 0}.items():
-        monkeypatch.setattr(benchmark, name, value)
+    monkeypatch.setattr(benchmark, "_FIRST_TRIAL_FLOPS", 1000)
+    for name in ("_CONVINCING_SECONDS", "_HOPELESS_SECONDS", "_HOPELESS_RATIO"):
+        monkeypatch.setattr(benchmark, name, 0)
     line = f"{QUICK} {ONE_CASE} --device cpu --peer numpy"
     (result,) = results(run(f"{line} --json"))
     assert (result["peers"], result["too_slow"]) == ([], ["NumPy"]) and "too slow" in run(line).output

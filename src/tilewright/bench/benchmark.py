@@ -20,7 +20,8 @@ from tilewright.runtimes.buffers import BufferDevice
 from tilewright.tuning.samples import sets_to_rotate
 
 CPU_PEERS = ("numpy", "torch")
-_TRIAL_FLOPS = 1 << 25
+_FIRST_TRIAL_FLOPS, _CONVINCING_SECONDS = 1 << 25, 0.06
+"""A shorter trial may have met only a thread that was waiting for a core."""
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 0.25, 10
 """A peer is not timed if a trial says that one call would take it this long, and this many times ours."""
 
@@ -111,7 +112,8 @@ class Benchmark:
 
     def timer(self, name: str, run: Implementation, case: Case, harness: Harness, sets: list[Inputs]) -> Any:
         """A function that takes one turn, and gives the seconds of one call."""
-        run(sets[0])
+        if not harness.device.is_host:  # There, `settle` makes the first call, once no other library is in its way.
+            run(sets[0])
 
         @cache
         def calibrated() -> tuple[Callable[[], float], int]:
@@ -131,19 +133,19 @@ class Benchmark:
 
 def _is_hopeless(library: str, case: Case, harness: Harness, time_ours: Callable[[], float]) -> bool:
     """Where a CPU lacks a type's instructions, a library may fall back on loops that take minutes."""
-    if case.flops <= 2 * _TRIAL_FLOPS:
-        return False
-    trial = case.shrunk_to(_TRIAL_FLOPS)
-    peer, inputs = harness.peers(trial, False)[library], trial.inputs(harness.random())
-
-    def seems_slow() -> bool:
-        seconds = min(harness.timer(peer, [inputs], 1)() for _ in range(3)) * case.flops / trial.flops
-        return seconds > _HOPELESS_SECONDS and seconds > _HOPELESS_RATIO * time_ours()
-
-    if not seems_slow():
-        return False
-    harness.settle(peer, inputs)  # Another library's threads may have been in its way.
-    return seems_slow()
+    flops = _FIRST_TRIAL_FLOPS
+    while 2 * flops < case.flops:
+        trial = case.shrunk_to(flops)
+        peer, inputs = harness.peers(trial, False)[library], trial.inputs(harness.random())
+        harness.settle(peer, inputs)
+        seconds = harness.timer(peer, [inputs], 1)()
+        expected = seconds * case.flops / trial.flops
+        if expected <= _HOPELESS_SECONDS:
+            return False
+        if seconds > _CONVINCING_SECONDS:
+            return expected > _HOPELESS_RATIO * time_ours()
+        flops *= 4
+    return False
 
 
 def _input_sets(case: Case, harness: Harness) -> list[Inputs]:
