@@ -80,12 +80,12 @@ class Packed(Schedule[CpuTarget]):
         def has_room(rows: int, vectors: int) -> bool:
             return not decodes or (rows + 2) * vectors + 2 <= target.vector_registers
 
-        if has_room(rows, vectors):
+        if has_room(rows, vectors) and not (low == (rows, vectors) and _can_read_a_in_place(problem, target)):
             yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
         if has_room(*low) and _can_read_a_in_place(problem, target):
-            yield in_place(*low, _deep_block(target))
+            yield in_place(*low, kernel.DEEPEST_BLOCK)
         if problem.m <= 4 * kernel.grain(rows) or not has_room(rows, vectors):
-            yield in_place(2 * kernel.grain(rows), vectors, _USUAL_BLOCK_K)
+            yield in_place(2 * kernel.grain(rows), vectors, kernel.DEEPEST_BLOCK)
         # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
         lanes, registers = Arithmetic.of(problem.signature, target).lanes, target.vector_registers // 2
         line = min(_MAX_VECTORS, PANEL_ROWS // lanes * problem.products)
@@ -264,7 +264,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     )
     block_k, store = min(k, depth * arithmetic.group), costs.store_cycles(problem)
     finish = costs.finish_cycles(problem, lanes, transposes=kernel.stores_transposed(problem.signature))
-    grain = kernel.grain(schedule.rows)
+    grain, is_a_cached = kernel.grain(schedule.rows), a.distinct_bytes(problem.batch) <= target.l2_bytes // 2
     tile_cycles = [
         words * _step_cycles(schedule, problem, arithmetic, rows) + blocks * _MICROKERNEL_CYCLES if rows else 0
         for rows in range(0, schedule.rows + 1, grain)
@@ -281,7 +281,8 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
         if accumulator_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * accumulator_bytes * costs.CACHE_CYCLES_PER_BYTE / 2
         b_block = products * costs.fetch_cycles(b, block_k, columns)
-        fetch = blocks * (costs.fetch_cycles(a, rows, block_k) + b_block) + results * store
+        a_block = costs.fetch_cycles(a, rows, block_k) / (run if is_a_cached and rows == m else 1)
+        fetch = blocks * (a_block + b_block) + results * store
         # Unless the processor streams it, nothing hides the wait for the first block of B.
         return (b_block if schedule.streams == 1 else 0) + run * (
             costs.TASK_CYCLES + blocks * _BLOCK_CYCLES + copy + costs.overlapped(multiplying(rows, columns), fetch)
@@ -299,8 +300,11 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
         ):
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
-            run = max(1, min(plenty, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns)))))
-            options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
+            longest = max(1, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns))))
+            # With no B to pack, narrow tasks cost little, and a run of them waits only for one narrow block.
+            for run in (plenty, ceil_div(count, threads)) if problem.in_panels and schedule.b_in_place else (plenty,):
+                run = max(1, min(run, longest))
+                options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
             if plenty > 1:
                 break
     return min(options)
@@ -309,5 +313,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 def _extents(whole: int, step: int, most: int, threads: int) -> Iterable[int]:
     """Multiples of `step` that cut `whole` into even pieces, the longest first."""
     fewest = ceil_div(whole, max(1, most // step) * step)
-    counts = sorted({*range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1), 2 * fewest, 4 * fewest})
+    counts = sorted(
+        {*range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1), 2 * fewest, 4 * fewest, max(fewest, 4 * threads)}
+    )
     return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in counts)

@@ -226,7 +226,7 @@ class _PackedWriter:
         if self.streams > 1:
             return microkernel.streamed(self.streams)
         if rows < self.rows:  # The lower versions run too seldom to repay compiling more.
-            return microkernel.swept(legs, sweeps, 1, lambda _: None)
+            return microkernel.swept(legs, sweeps, 2, lambda _: None)
 
         def prefetch_results(leg: Value) -> None:
             with self.w.when(last & (leg < _RESULT_LEGS)):
