@@ -7,6 +7,9 @@ from tilewright.compiler.writer.tiles import View, transpose
 from tilewright.compiler.writer.values import Value, select
 from tilewright.schedules.cpu.arithmetic import Words
 
+_MASKED_BYTES = 4
+"""AVX2 has no masked loads of narrower elements."""
+
 
 def pack(
     source: Words, target: Callable[[Value, Value], View], shape: tuple[Value, Value], lanes: int, width: int
@@ -35,6 +38,18 @@ def pack(
             here, there = inner.at(row, column), target(row, column)
             for offset in range(0, step, lanes):
                 there.write(0, offset, here.read(0, offset, lanes))
+
+    if transposing and view.buffer.dtype.size >= _MASKED_BYTES:
+        # A matrix with few rows or columns is all edge.
+        with (
+            w.loop("edge_column", 0, columns, lanes) as column,
+            w.loop("edge_row", select(column < inner_columns, inner_rows, 0), rows, lanes) as row,
+        ):
+            here, there = source.at(row, column).transposed, target(row, column)
+            for line, vector in enumerate(transpose(w, [here.read(line, 0, lanes) for line in range(lanes)])):
+                with w.when(row + line < rows):
+                    there.write(line, 0, vector)
+        return
 
     first_row = select(inner_columns < columns, 0, inner_rows)
     with (
