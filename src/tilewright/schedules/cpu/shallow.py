@@ -1,12 +1,12 @@
 """Products with a short K, where starting a microkernel and storing its results cost as much as multiplying.
 
-Nothing is prefetched and A is never packed. Results go straight from the registers through the epilogue.
+A is read in place, and results go straight from the registers through the epilogue.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from math import isqrt
+from math import gcd, isqrt
 from typing import ClassVar, Self
 
 from tilewright.compiler.ir.nodes import Kernel
@@ -30,15 +30,19 @@ from tilewright.schedules.output import Output
 from tilewright.schedules.tile_scheduler import TileScheduler, num_tiles
 
 DEEPEST = 64
-"""Of K. From here on the packed family, which prefetches, is as quick."""
+"""Of K. From here on the packed family, which prefetches A and B, is as quick."""
 _ROWS = 6
 _BLOCK_BYTES = 256 << 10
 """The most of B that a task takes. It stays in L2."""
 _MAX_STREAMS, _SMALL_B_BYTES = 8, 16 << 10
 """A B with no more rows, or no more bytes, gains nothing by being packed."""
+_AHEAD = (1, 0)
+"""The results that it prefetches lie so many tiles down and across."""
 _EFFICIENCY = 0.93
 _LATENCY_CYCLES = 4
 _TILE_CYCLES, _MASK_CYCLES = 20, 15
+_SHARED_LINE_CYCLES = 150
+"""Where a cut crosses a row of the result, two threads write to one line."""
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,17 @@ def _tasks(problem: Problem, target: CpuTarget) -> Tasks:
         strip = columns // width * whole + ceil_div(columns % width, lanes) * single
         b_block = products * (costs.fetch_cycles(b, k, columns) + columns * b_pack)
         stream = costs.fetch_cycles(a, rows, k) + rows * columns * costs.store_cycles(problem)
+        stream += rows * _SHARED_LINE_CYCLES if columns < n else 0
         return costs.TASK_CYCLES + b_block + costs.overlapped(ceil_div(rows, _ROWS) * strip, stream)
 
     threads = costs.useful_threads(problem.batches * cycles(m, n), target)
     widest = _BLOCK_BYTES // (max(1, k) * products * acc.size * width) * width
+    # Where there is one task for each thread, it writes to lines that its own cache may hold from the last call.
     options = []
-    for across in {max(ceil_div(n, widest), fewest) for fewest in (1, isqrt(threads), threads, 4 * threads)}:
+    for across in {max(ceil_div(n, widest), fewest) for fewest in (1, isqrt(threads), threads)}:
         columns = round_up(ceil_div(n, across), width)
-        for wanted in (threads, 4 * threads):
-            rows = round_up(ceil_div(m, ceil_div(wanted, num_tiles(problem, m, columns))), _ROWS)
+        down = threads // gcd(threads, num_tiles(problem, m, columns))
+        for rows in {round_up(ceil_div(m, each), _ROWS) for each in (down, max(1, threads // across), 1)}:
             each = cycles(min(rows, m), min(columns, n))
             options.append(Tasks.of(rows, columns, 1, num_tiles(problem, rows, columns), threads, each))
     return min(options)
@@ -132,6 +138,7 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
     with w.loop("top", 0, rows, _ROWS) as top:
         w.comment("Past the edge, take the last row again: those results are not stored.")
         strip = [a.inside(ROWS, COLUMNS).at(minimum(top + row, rows - 1), 0) for row in range(_ROWS)]
+        below = w.let("below", minimum(top + _AHEAD[ROWS] * _ROWS, rows - _ROWS))
 
         def make_tile(column: Value, width: int, *unchecked: int) -> None:
             layout = Layout.spread((1, width), (1, 1), lanes)
@@ -141,6 +148,7 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
                     output.inside(ROWS, *unchecked).at(top + row, column).finish(accumulators)
 
         with w.loop("column", 0, whole, width) as column:
+            output.at(below, column + _AHEAD[COLUMNS] * width).prefetch(_ROWS, width)
             make_tile(column, width, COLUMNS)
         with w.loop("column", whole, columns, lanes) as column:
             if overlaps:
