@@ -26,7 +26,7 @@ class Block(NamedTuple):
     def legs_needed(self, calls: Value) -> Index:
         """In each of so many calls of the microkernel, for every run to get one."""
         axis = next((axis for axis in (ROWS, COLUMNS) if self.view.is_contiguous(1 - axis)), None)
-        return 1 if axis is None else ceil_div(self.shape[axis], maximum(calls, 1))
+        return constant(1, calls.dtype) if axis is None else ceil_div(self.shape[axis], maximum(calls, 1))
 
 
 class Sweep:
