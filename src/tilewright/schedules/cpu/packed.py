@@ -40,6 +40,7 @@ _DECODING_ROWS = {BF16: 0.5}
 _PART_LINE_SLOWING = 1.06
 """A sliver that is narrower than a panel is spread thinly over the caches."""
 _L1_WAY_BYTES, _ONE_SET_SLOWING = 4096, 1.04
+"""Rows of A that lie a multiple of this apart all compete for one set of L1."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,17 @@ class Packed(Schedule[CpuTarget]):
         if Arithmetic.of(problem.signature, target).side > 1:  # Making squares of the panels' lines takes registers.
             yield from (cls(rows, 2, _USUAL_BLOCK_K, b_in_place=True) for rows in (8, 4))
             return
-        in_place = partial(cls, b_in_place=True, a_in_place=_can_read_a_in_place(problem, target))
+        a_in_place = _can_read_a_in_place(problem, target)
+        in_place = partial(cls, b_in_place=True, a_in_place=a_in_place)
         decodes, low = problem.b[0].dtype is not _panel_type(problem, target), _low_microkernel(problem, target)
 
         def has_room(rows: int, vectors: int) -> bool:
             return not decodes or (rows + 2) * vectors + 2 <= target.vector_registers
 
-        if has_room(rows, vectors) and not (low == (rows, vectors) and _can_read_a_in_place(problem, target)):
-            yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
-        if has_room(*low) and _can_read_a_in_place(problem, target):
+        if takes_low := a_in_place and has_room(*low):
             yield in_place(*low, kernel.DEEPEST_BLOCK)
+        if has_room(rows, vectors) and not (takes_low and low == (rows, vectors)):
+            yield cls(rows, vectors, _USUAL_BLOCK_K, b_in_place=True)
         if problem.m <= 4 * kernel.grain(rows) or not has_room(rows, vectors):
             yield in_place(2 * kernel.grain(rows), vectors, kernel.DEEPEST_BLOCK)
         # For a few rows, memory is the limit. It is fastest where lines are read whole, and from about four places.
@@ -259,9 +261,8 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     width, depth = schedule.vectors * lanes // products, schedule.depth(problem, target)
     words, blocks = k / arithmetic.group, max(1, ceil_div(k, depth * arithmetic.group))
     a_pack = 0 if schedule.a_in_place else words / lanes * costs.PACK_CYCLES[a.contiguous_axis]
-    b_pack = (
-        0 if schedule.b_in_place else words / lanes * costs.PACK_CYCLES[COLUMNS if b.in_panels else b.contiguous_axis]
-    )
+    b_axis = COLUMNS if b.in_panels else b.contiguous_axis
+    b_pack = 0 if schedule.b_in_place else words / lanes * costs.PACK_CYCLES[b_axis]
     block_k, store = min(k, depth * arithmetic.group), costs.store_cycles(problem)
     finish = costs.finish_cycles(problem, lanes, transposes=kernel.stores_transposed(problem.signature))
     grain, is_a_cached = kernel.grain(schedule.rows), a.distinct_bytes(problem.batch) <= target.l2_bytes // 2
@@ -295,9 +296,8 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
     options = []
     for columns in _extents(n, column_grain, widest, threads):
-        for rows in _extents(
-            m, row_grain, kernel.ACCUMULATOR_BYTES // (columns * column_bytes) - schedule.rows, threads
-        ):
+        tallest = kernel.ACCUMULATOR_BYTES // (columns * column_bytes) - schedule.rows
+        for rows in _extents(m, row_grain, tallest, threads):
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
             longest = max(1, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns))))
@@ -313,7 +313,6 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 def _extents(whole: int, step: int, most: int, threads: int) -> Iterable[int]:
     """Multiples of `step` that cut `whole` into even pieces, the longest first."""
     fewest = ceil_div(whole, max(1, most // step) * step)
-    counts = sorted(
-        {*range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1), 2 * fewest, 4 * fewest, max(fewest, 4 * threads)}
-    )
+    finer = {2 * fewest, 4 * fewest, max(fewest, 4 * threads)}
+    counts = sorted(finer.union(range(fewest, fewest + min(threads, _MAX_CUTS_TRIED) + 1)))
     return dict.fromkeys(ceil_div(whole, pieces * step) * step for pieces in counts)
