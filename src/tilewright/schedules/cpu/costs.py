@@ -49,7 +49,7 @@ def launch_cycles(threads: int) -> float:
 def finish_cycles(problem: Problem, lanes: int, transposes: bool = False) -> float:
     """For one result. Unless the kernel transposes them, those that are not stored by rows go one at a time."""
     if transposes:
-        return (4 + PACK_CYCLES[ROWS] + problem.epilogue.work) / lanes
+        return (4 + 2 * PACK_CYCLES[ROWS] + problem.epilogue.work) / lanes
     return (4 + problem.epilogue.work) / lanes + (0 if problem.outputs[0].contiguous_axis == COLUMNS else 2)
 
 
