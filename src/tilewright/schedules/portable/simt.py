@@ -90,6 +90,8 @@ class Simt(Schedule[GpuTarget]):
         if target.device_class != "mobile" and accumulator_type(problem.acc).size == 4:
             # 128 accumulators a thread need a discrete GPU's 255 registers.
             sizes.insert(0, (128, 128, 8, 16, 8) if target.device_class == "discrete" else (64, 64, 8, 8, 8))
+        if problem.quantisation and target.device_class == "discrete":
+            sizes.insert(0, (256, 128, HALF, 16, 8))  # Each decoded weight serves twice the rows.
         for tile_m, tile_n, tile_k, thread_m, thread_n in sizes:
             split = problem.products if thread_n > 4 else 1
             tile = cls(
@@ -97,14 +99,7 @@ class Simt(Schedule[GpuTarget]):
             )
             best = replace(tile, buffering="double", lookahead=target.device_class == "discrete")
             leaner = [best, replace(best, buffering="prefetch"), replace(best, buffering="prefetch", tile_k=8)]
-            if problem.quantisation and target.device_class == "discrete":  # A longer step decodes fields less often.
-                leaner.insert(0, replace(best, tile_k=HALF))
             yield next((each for each in leaner if each.why_invalid(problem, target) is None), best)
-
-    @classmethod
-    def tuning_configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        if problem.quantisation and target.device_class == "discrete":
-            yield from (replace(each, tile_k=8) for each in cls.configs(problem, target))
 
     @property
     def threads(self) -> int:

@@ -30,6 +30,8 @@ _Accumulators: TypeAlias = list[list[Value]]
 """For each B, a vector of columns for each row."""
 _LIGHT_ACCUMULATORS, _LIGHT_LINES = 2, 12
 """A thread with no more vectors than these, of sums and of codes in flight, fits 128 registers."""
+_DECODING_ISSUE_SHARE = 0.7
+"""Of the cycles that the costs count, in how many an H100 issues an instruction of the quantised loop."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Skinny(Schedule[GpuTarget]):
             loading = 1 if target.device_class == "cpu" else 1 + PANEL_ROWS / self.columns
             per_row = 1 + (loading + a.format.decode_instructions) / MAX_LANES
             per_element = self.rows * per_row + decode_instructions(quantisation, self.strip_depth)
+            per_element /= 1 if target.device_class == "cpu" else _DECODING_ISSUE_SHARE
             streamed = elements * quantisation.bits / 8
         else:
             share, size = elements / self.threads, accumulator_type(problem.acc).size
