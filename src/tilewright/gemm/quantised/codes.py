@@ -17,6 +17,7 @@ from tilewright.gemm.quantised.format import (
     FIELD_TYPES,
     LEVELS,
     LONGEST_GROUP,
+    PANEL_ROWS,
     SHORTEST_GROUP,
     Quantisation,
 )
@@ -90,11 +91,12 @@ class Codes:
         order = _checked_permutation(permutation, codes.shape)
         description: dict[str, Any] = {name: _TYPES[values.dtype] for name, values in fields.items()}
         description |= {"zero": zeros if isinstance(zeros, int) else 0, "permutation": digest(order)}
+        description["is_blockwise"] = rows % PANEL_ROWS == 0 and coarse_scales is None
         quantisation = Quantisation(bits=bits, group=span, levels=levels, coarse_divides=coarse_divides, **description)
         return Codes(quantisation, codes, fields, order)
 
     @np.errstate(all="ignore")
-    def dequantize(self) -> NDArray[np.float32]:
+    def dequantize(self, level_type: Any = np.float32) -> NDArray[np.float32]:
         """The reference for every kernel's decoding. It rounds where the formats' own libraries do."""
         quantisation, k = self.quantisation, self.codes.shape[-1]
         # GGUF takes the largest e8m0 as 2^128, which f32 lacks.
@@ -112,7 +114,7 @@ class Codes:
         scales = by_group("scales")
         if quantisation.coarse_scales:
             scales = (np.divide if quantisation.coarse_divides else np.multiply)(scales, by_group("coarse_scales"))
-        weights: NDArray[Any] = LEVELS[quantisation.levels].astype(exact)[self.codes]
+        weights: NDArray[Any] = LEVELS[quantisation.levels].astype(level_type).astype(exact)[self.codes]
         weights -= by_weight(by_group("zeros")) if quantisation.zeros else quantisation.zero
         weights *= by_weight(scales)
         if quantisation.offsets:

@@ -95,6 +95,8 @@ class Quantisation:
     coarse_offsets: DType | None = None
     coarse_divides: bool = False
     """Whether the coarse scale divides. Its reciprocal would round."""
+    is_blockwise: bool = False
+    """Whether all the rows of a panel have the same scales, as with blocks of 128×128. Each still stores them."""
     permutation: str = ""
     """If the columns are stored in another order, as with GPTQ's act-order, a digest of that order."""
 
@@ -170,7 +172,8 @@ class Quantisation:
     def name(self) -> str:
         """Such as u4g128_f16, for kernels' names and the tuning store. It has no part of the permutation's digest."""
         codes = f"u{self.bits}" if self.levels == "uniform" else self.levels
-        marks = {"z": self.zeros, "o": self.offsets, "c": self.coarse_scales, "p": self.permutation}
+        marks: dict[str, object] = {"z": self.zeros, "o": self.offsets, "c": self.coarse_scales}
+        marks |= {"b": self.is_blockwise, "p": self.permutation}
         return f"{codes}g{self.group}{''.join(mark for mark, present in marks.items() if present)}_{self.scales}"
 
     def __str__(self) -> str:

@@ -258,13 +258,13 @@ class ScaleLoader(Loader):
 
     def of_accumulators(self, stage: Value, k: int, rows: list[StagedRow], columns: int, lane: Value) -> Value:
         """For each of a thread's, its row's scale times its token's, in the group that has `k`."""
-        w, row_scales, products = self.w, [row.scale(k) for row in rows], []
-        own_pair = w.let("own_pair", (lane & 3) * 2)
-        for column in range(0, columns, 8):
+        w, is_blockwise, scales = self.w, rows[0].source.quantisation.is_blockwise, list[Value]()
+        row_scales = [row.scale(k) for row in (rows[:1] if is_blockwise else rows)]
+        for column in range(0, columns, 16):
             line = column // PANEL_ROWS * self.box.groups + k // self.group
-            # The swizzle, in two parts, so that all the loads share two addresses.
-            flips = line % 8 * 4
-            place = stage * self.stage_length + (own_pair ^ flips & 4)
-            token_scales = w.load(self.stages, place + (line * PANEL_ROWS + (column % PANEL_ROWS ^ flips & 24)), 2)
-            products += [w.let("scales", token_scales * each) for each in row_scales]
-        return join(products)
+            # The swizzle, in two parts, so that all the loads share four addresses.
+            place = stage * self.stage_length + (lane & 3 ^ line & 3) * 4
+            token_scales = w.load(self.stages, place + (line * PANEL_ROWS + ((column ^ line * 4) & 16)), 4)
+            products = [w.let("scales", token_scales * each) for each in row_scales]
+            scales += [products[0][:2], products[-1][:2], products[0][2:], products[-1][2:]]
+        return join(scales)

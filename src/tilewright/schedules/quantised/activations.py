@@ -118,7 +118,7 @@ def _kernel(operand: OperandType, dtype: DType, group: int, batch_rank: int, tar
     scales = operand_view(w, OperandType("token_scales", Role.OUTPUT, F32, (None, 1), 1), batch, (None, None))
     w.comment("No code can stand for an infinity, so its group's scale is NaN.")
     with w.when((first_k % group).equals(0)):
-        scales.write(first_k // group, token, scale + (scale - scale))
+        scales.write(first_k // group, _scale_place(token), scale + (scale - scale))
 
     scaled = _divided(w, values, w.let("divisor", select(scale > 0, scale, 1)))
     quads = [_rounded(w, scaled[[2 * quad + step for step in QUAD_KS]], dtype) for quad in QUADS]
@@ -126,6 +126,11 @@ def _kernel(operand: OperandType, dtype: DType, group: int, batch_rank: int, tar
     operand_view(w, words, batch, (tokens, None)).write(token, first_k // U32.size, join(quads))
     summary = f"Quantises each {group} of a token's k elements to {dtype}, with a scale that fills the type's range."
     return w.finish(f"quantise_{operand.dtype}_{dtype}_g{group}", summary, uses_pdl)
+
+
+def _scale_place(token: Value) -> Value:
+    """Of each 16 tokens, a thread's accumulators have 2t, 2t + 1, 2t + 8 and 2t + 9. Their scales make one vector."""
+    return token & ~0b1110 | (token & 0b0110) << 1 | (token & 0b1000) >> 2
 
 
 def _divided(w: KernelWriter, values: Value, divisor: Value) -> Value:
