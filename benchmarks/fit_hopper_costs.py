@@ -1,7 +1,7 @@
-"""Fits the constants of the Hopper cost model, `schedules.hopper.heuristics.Costs`.
+"""Fits the constants of the cost models in `schedules.hopper.heuristics` and `schedules.mma.quantised.costs`.
 
-python benchmarks/fit_hopper_costs.py measure times.json [SHAPES] [SEED]     on a Hopper card, with PyTorch
-python benchmarks/fit_hopper_costs.py fit times.json [NAME ...]              anywhere, with SciPy; by default, all names
+python benchmarks/fit_hopper_costs.py measure times.json dense|quantised [SHAPES] [SEED]     on a card, with PyTorch
+python benchmarks/fit_hopper_costs.py fit times.json hopper|mma [NAME ...]      anywhere, with SciPy; by default, all
 """
 
 import dataclasses
@@ -9,88 +9,133 @@ import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.ir.types import BF16, F32, as_dtype
+from tilewright.api.arrays.lookup import view_of
+from tilewright.api.arrays.packed_views import QuantisedView
+from tilewright.bench.formats import FORMATS, WeightFormat, random_weights
+from tilewright.compiler.ir.types import BF16, F32, U32, as_dtype
 from tilewright.compiler.program import Slot
 from tilewright.compiler.target import H100
 from tilewright.gemm.epilogue.formula import PLAIN, Epilogue
 from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem
+from tilewright.gemm.quantised.format import COARSE_GROUP, PANEL_ROWS
 from tilewright.planner.choose import choose
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules.hopper.heuristics import H200_COSTS
+from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.mma.quantised.costs import H100_COSTS
+from tilewright.schedules.mma.quantised.schedule import QuantisedMma
 
 WIDTHS = (384, 768, 1024, 1280, 2048, 3072, 3584, 4096, 8192, 11008, 14336)
-TYPES = [("bf16", "bf16")] * 4 + [("bf16", "i8"), ("e4m3", "e4m3")]
-MOST_ROWS, ROTATED_BYTES, CALLS = 8192, 150 << 20, 8
-SLOWEST_MEASURED = 1.6
-"""Times the least estimate. The model need not be right about a config that could never win."""
+WIDE = (1024, 2048, 3072, 3584, 5120, 6144, 8192, 11008, 14336, 18944)
+DENSE = [("bf16", "bf16", "full")] * 4 + [("bf16", "i8", "full"), ("e4m3", "e4m3", "full")]
+QUANTISED = [("bf16", name, "full") for name in ("int4", "int4", "int4", "Q4_K", "Q6_K", "nf4", "mxfp4")]
+QUANTISED += [("bf16", "fp8", "fp8")] * 2 + [("bf16", "int4", "int8")]
+DRAWS = {"dense": (8192, WIDTHS, DENSE), "quantised": (1024, WIDE, QUANTISED)}
+"""The most rows, the other two sizes, and the types of A and B with a precision."""
+SCHEDULES = {each.__name__: each for each in (Hopper, QuantisedHopper, QuantisedMma)}
+ROTATED_BYTES, MOST_CALLS = 150 << 20, 16
+SLOWEST_MEASURED, SLOWEST_FITTED = 1.6, 1.4
+"""Times the least estimate, and the least time. The model need not be right about a config that could never win."""
 
 
-def linear_layer(m: int, n: int, k: int, a_type: str, b_type: str) -> Problem:
+@cache
+def sample(format: str) -> Any:
+    """A panel of one block. Any run of its copies is a valid matrix, which saves quantising large ones."""
+    return random_weights(WeightFormat(format), (PANEL_ROWS, COARSE_GROUP), BF16, 1.0, 0)._view()
+
+
+def linear_layer(m: int, n: int, k: int, a_type: str, b_type: str, precision: str) -> Problem:
     a = Operand("a", Role.A, as_dtype(a_type, "a"), (m, k), (k, 1), (), Slot("a"))
-    b = Operand("b", Role.B, as_dtype(b_type, "b"), (k, n), (1, k), (), Slot("b"))
+    if b_type in FORMATS:
+        quantisation = sample(b_type).quantisation
+        strides = 1, quantisation.panel_lines(k) * PANEL_ROWS
+        b = Operand("b", Role.B, F32, (k, n), strides, (), Slot("b"), quantisation=quantisation)
+    else:
+        b = Operand("b", Role.B, as_dtype(b_type, "b"), (k, n), (1, k), (), Slot("b"))
     d = Operand("d", Role.OUTPUT, BF16, (m, n), (n, 1), (), Slot("d"))
-    return Problem((a, b, d), F32, Epilogue.typed(PLAIN, F32, (), (BF16,)))
+    return Problem((a, b, d), F32, Epilogue.typed(PLAIN, F32, (), (BF16,)), precision=precision)
 
 
-def measure_shape(m: int, n: int, k: int, a_type: str, b_type: str) -> list[dict[str, Any]]:
+def random_matrix(rows: int, k: int, dtype: str) -> Any:
     import torch
 
-    def normal(rows: int, dtype: str) -> Any:
+    if dtype not in FORMATS:
         return (3 * torch.randn(rows, k, device="cuda")).to(getattr(torch, as_dtype(dtype, "dtype").numpy.name))
+    block = torch.tensor(sample(dtype).words.to_host().view(np.int32), device="cuda")
+    words = dataclasses.replace(view_of(block.repeat(rows * k // (PANEL_ROWS * COARSE_GROUP)), "words"), dtype=U32)
+    return tw.Packed(QuantisedView.of(words, sample(dtype).quantisation, (rows, k)), dtype)
 
-    a, weights = normal(m, a_type), [normal(n, b_type).T]
-    weights += [weights[0].clone() for _ in range(min(CALLS - 1, ROTATED_BYTES // weights[0].nbytes))]
-    out = torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
-    costs = choose(linear_layer(m, n, k, a_type, b_type), get_device("cuda").target, "hopper").costs
+
+def measure_shape(m: int, n: int, k: int, a_type: str, b_type: str, precision: str) -> list[dict[str, Any]]:
+    import torch
+
+    problem, device = [m, n, k, a_type, b_type, precision], get_device("cuda")
+    a, weights = random_matrix(m, k, a_type), [random_matrix(n, k, b_type).T]
+    weights += [random_matrix(n, k, b_type).T for _ in range(min(MOST_CALLS - 1, ROTATED_BYTES // weights[0].nbytes))]
+    out, calls = torch.empty(m, n, dtype=torch.bfloat16, device="cuda"), max(8, len(weights))
+    costs = choose(linear_layer(*problem), device.target).costs
     limit = SLOWEST_MEASURED * min(costs.values())
-    configs = [each for each, cost in costs.items() if isinstance(each, Hopper) and cost <= limit]
+    configs = [each for each, cost in costs.items() if type(each) in SCHEDULES.values() and cost <= limit]
     with ThreadPoolExecutor() as compilers:
-        plans = list(compilers.map(lambda each: tw.plan(a, weights[0], out=out, schedule=each), configs))
+        plan_with = partial(tw.plan, a, weights[0], out=out, precision=precision)
+        plans = list(compilers.map(lambda each: plan_with(schedule=each), configs))
     rows = []
     for config, plan in zip(configs, plans, strict=True):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for call in range(CALLS):
+            for call in range(calls):
                 plan(a, weights[call % len(weights)], out=out)
-        seconds = np.median([get_device("cuda").time(graph.replay) for _ in range(5)]) / CALLS
-        rows.append({"problem": [m, n, k, a_type, b_type], "config": dataclasses.asdict(config), "seconds": seconds})
+        seconds = np.median([device.time(graph.replay) for _ in range(5)]) / calls
+        described = {"schedule": type(config).__name__, "config": dataclasses.asdict(config)}
+        rows.append({"problem": problem, **described, "seconds": seconds})
     return rows
 
 
-def measure(path: str, shapes: str = "240", seed: str = "0") -> None:
-    draw, target, rows = random.Random(int(seed)), get_device("cuda").target, []
-    for _ in range(int(shapes)):
-        sizes = round(MOST_ROWS ** draw.random()), draw.choice(WIDTHS), draw.choice(WIDTHS)
-        rows += measure_shape(*sizes, *draw.choice(TYPES))
+def draw_problems(kind: str, shapes: int, seed: int) -> list[tuple[Any, ...]]:
+    draw, (most_rows, widths, types) = random.Random(seed), DRAWS[kind]
+    return [(round(most_rows ** draw.random()), *draw.choices(widths, k=2), *draw.choice(types)) for _ in range(shapes)]
+
+
+def measure(path: str, kind: str, shapes: str = "240", seed: str = "0") -> None:
+    target, rows = get_device("cuda").target, []
     card = {"num_sms": target.num_sms, "memory_bandwidth": target.memory_bandwidth}
-    Path(path).write_text(json.dumps({"card": card, "rows": rows}))
+    for problem in draw_problems(kind, int(shapes), int(seed)):
+        rows += measure_shape(*problem)
+        Path(path).write_text(json.dumps({"card": card, "rows": rows}))
 
 
-def fit(path: str, *names: str) -> None:
+def contenders(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    best = {tuple(row["problem"]): row["seconds"] for row in sorted(rows, key=lambda row: -row["seconds"])}
+    return [row for row in rows if row["seconds"] < SLOWEST_FITTED * best[tuple(row["problem"])]]
+
+
+def fit(path: str, family: str, *names: str) -> None:
     from scipy.optimize import least_squares
 
-    measured = json.loads(Path(path).read_text())
-    target, names = dataclasses.replace(H100, **measured["card"]), names or tuple(vars(H200_COSTS))
-    problems = {key: linear_layer(*key) for key in {tuple(row["problem"]) for row in measured["rows"]}}
+    measured, current = json.loads(Path(path).read_text()), {"hopper": H200_COSTS, "mma": H100_COSTS}[family]
+    target, names = dataclasses.replace(H100, **measured["card"]), names or tuple(vars(current))
+    rows = [row for row in contenders(measured["rows"]) if SCHEDULES[row["schedule"]].family == family]
+    problems = {key: linear_layer(*key) for key in {tuple(row["problem"]) for row in rows}}
     estimators = [
-        partial(Hopper(**row["config"]).cost, problems[tuple(row["problem"])], target) for row in measured["rows"]
+        partial(SCHEDULES[row["schedule"]](**row["config"]).cost, problems[tuple(row["problem"])], target)
+        for row in rows
     ]
-    seconds = np.array([row["seconds"] for row in measured["rows"]])
+    seconds = np.array([row["seconds"] for row in rows])
 
     def log_errors(log_values: Any) -> Any:
-        costs = dataclasses.replace(H200_COSTS, **dict(zip(names, np.exp(log_values), strict=True)))
+        costs = dataclasses.replace(current, **dict(zip(names, np.exp(log_values), strict=True)))
         return np.log([estimate(costs) for estimate in estimators] / seconds)
 
     # The pull towards today's values keeps the constants that these shapes say little about where they are.
-    today = np.log([getattr(H200_COSTS, name) for name in names])
+    today = np.log([getattr(current, name) for name in names])
     fitted = least_squares(
         lambda x: np.append(log_errors(x), 0.05 * (x - today)), today, loss="soft_l1", f_scale=0.05
     ).x

@@ -4,23 +4,27 @@ python benchmarks/quantised_decoding.py [--formats int4 ...] [--layers N] [--bat
 
 The weights are random, and the head is quantised too. Both sides are compiled whole by `torch.compile`, and replayed
 from CUDA graphs. Each is first checked against eager PyTorch on the same values. The real model has 32 layers. It needs
-`transformers` 5.27 or later. `--small` shrinks the model, so that the script can be tried without a GPU.
+`transformers`. `--small` shrinks the model, so that the script can be tried without a GPU.
 """
 
 import argparse
 import copy
+import inspect
 import statistics
 import sys
 
 import torch
 from pytorch_models import DEVICE, timer
 from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import tilewright.torch
 from tilewright.bench.timing import in_turns, median_ratio
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaDecoderLayer.forward).parameters else "past_key_values"
+"""transformers renamed it."""
 TOLERANCE = 0.1
 """Rounding to bf16 adds up over the layers. Logits from wrong weights would be off by more than 1."""
 
@@ -45,7 +49,7 @@ def decode(model, tokens, cache):
     hidden = model.model.embed_tokens(tokens)
     rotation = model.model.rotary_emb(hidden, cache.place[None])
     for layer in model.model.layers:
-        hidden = layer(hidden, position_embeddings=rotation, cache=cache)
+        hidden = layer(hidden, position_embeddings=rotation, **{CACHE_ARGUMENT: cache})
     return model.lm_head(model.model.norm(hidden))
 
 

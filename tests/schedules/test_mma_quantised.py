@@ -13,6 +13,7 @@ from support import BF16, E4M3, F16, F32, U8, Guarded, assert_equal, launches, n
 import tilewright as tw
 from tilewright.compiler.target import FLAGSHIPS, H100, cuda_target
 from tilewright.gemm.quantised.codes import Codes
+from tilewright.gemm.quantised.format import LEVELS
 from tilewright.planner.choose import choose
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules.mma.quantised.schedule import QuantisedMma
@@ -43,8 +44,6 @@ hopper_only = pytest.mark.parametrize("card", CARDS[1:], indirect=True)
 
 def assert_right(a, b, device, schedule, layout="padded", **same):
     """Between guard bands. The result is f32 by default, so that its rounding hides nothing."""
-    if device.target.capability >= 90 and isinstance(schedule, QuantisedMma):
-        schedule = replace(schedule, prefetch_steps=1)
     same = {"device": device, "out_dtype": F32} | same
     out = Guarded.blank(tw.reference(a, b, **same).shape, same["out_dtype"], device, "padded")
     guarded = [each if isinstance(each, tw.Packed) else put(each, device, layout) for each in (a, b)]
@@ -60,7 +59,7 @@ def assert_right(a, b, device, schedule, layout="padded", **same):
 def test_every_format_with_ragged_edges(card, kind):
     """Both types, steps and ways of scaling go round the formats and the cards. K ends inside a chunk."""
     number, is_hopper = list(KINDS).index(kind), card.target.capability >= 90
-    step, scales_sums = (64, 128)[(number // 2 + is_hopper) % 2], kind != "nf4" and (number + is_hopper) % 4 != 3
+    step, scales_sums = (64, 128)[(number // 2 + is_hopper) % 2], (number + is_hopper) % 4 != 3
     schedule = QuantisedMma(tile_m=8, warps_n=1, warps_k=2, step=step, scales_sums=scales_sums)
     x, w = normal((5, 296), (F16, BF16)[(number + is_hopper) % 2]), random_packed(kind, (40, 296), card)
     assert_right(x, w.T, card, schedule)
@@ -72,6 +71,18 @@ def test_scaled_sums_lose_no_bit_of_a_weight(card, kind, dtype):
     w, ks = random_packed(kind, (32, 272), card), np.arange(0, 272, 17)
     result = tw.matmul(np.eye(272, dtype=dtype)[ks], w.T, device=card, schedule=SCALING, out_dtype=F32)
     assert_equal(result, w.dequantize().T[ks])
+
+
+@hopper_only
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_scaled_sums_round_only_the_levels_of_nf4(card, dtype):
+    """Every code lies in every place of a word, and in words that take either way through the table."""
+    codes, scales = np.add.outer(np.arange(64) // 4, np.arange(64) * 5 // 2).astype(U8) % 16, normal((64, 1))
+    w = tw.Packed.from_codes(codes, scales, format="nf4", group=64, device=card)
+    x, same = np.eye(64, dtype=dtype), {"device": card, "out_dtype": F32}
+    result = tw.matmul(x, w.T, schedule=SCALING, **same)
+    assert_equal(result, (LEVELS["nf4"].astype(dtype).astype(F32)[codes] * scales).T)
+    assert tw.check(result, x, w.T, **same)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -136,9 +147,7 @@ def test_gating_batches_and_an_epilogue_compose(card, schedule):
     ("dtype", "kind", "change", "reason"),
     [
         (F32, "int4", {}, "multiplies f16 or bf16"),
-        (F16, "nf4", {}, "do not hold the levels of nf4"),
         (F16, "int4", {"tile_m": 24}, "tile_m must be one of"),
-        (F16, "int4", {"prefetch_steps": 2}, "compute capability 9.0"),
         (F16, "int4", {"tile_m": 64, "warps_k": 8}, "registers"),
     ],
 )

@@ -124,7 +124,7 @@ def test_mma_needs_every_synchronisation(target, dtype):
 @pytest.mark.parametrize(("warps_n", "warps_k"), [(1, 2), (2, 1), (2, 2)])
 def test_mma_needs_every_synchronisation_for_quantised_weights(warps_n, warps_k):
     """A slice is a warp, the block, or some warps with a named barrier."""
-    schedule = QuantisedMma(tile_m=8, warps_n=warps_n, warps_k=warps_k, step=64, prefetch_steps=1)
+    schedule = QuantisedMma(tile_m=8, warps_n=warps_n, warps_k=warps_k, step=64)
     assert not survivors(H100, schedule, (F16, "int4"), [(8, 64, 384)])
 
 

@@ -33,6 +33,9 @@ def approximations(call: Call) -> list[Operands]:
         with np.errstate(over="ignore"):
             rounded = {place: _host(exact[place].to_host().astype(dtype.numpy)) for place in packed}
         found.append([rounded.get(place, view) for place, view in enumerate(exact)])
+        if packed[weights_place].quantisation.levels == "nf4":  # 16 bits hold every other format's levels.
+            rounded = {place: _as_given(view, view.codes().dequantize(dtype.numpy)) for place, view in packed.items()}
+            found.append([rounded.get(place, view) for place, view in enumerate(exact)])
     if call.resolved.precision != "full":
         other = exact[other_place].to_host()
         k_axis = -2 if other_place and other.ndim > 1 else -1
@@ -50,8 +53,12 @@ def offsets(call: Call, exact: Operands) -> Operands | None:
             values = replace(
                 matrix, fields=matrix.fields | {"scales": np.zeros_like(matrix.fields["scales"])}
             ).dequantize()
-            found[place] = _host(values.mT if view.is_transposed else values)
+            found[place] = _as_given(view, values)
     return None if found == exact else found
+
+
+def _as_given(view: QuantisedView, stored: NDArray[Any]) -> Strided:
+    return _host(stored.mT if view.is_transposed else stored)
 
 
 def _host(values: NDArray[Any]) -> Strided:

@@ -86,8 +86,8 @@ def prepare(problem: Problem, swapped: bool, arithmetic: Arithmetic | None = Non
 
 def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
     """With an SM for each block. A cluster lies within one GPC, which leaves some SMs over."""
-    usable_sms = target.num_sms if tiling.cluster <= 2 else target.num_sms * 10 // 11
-    return max(1, usable_sms // tiling.cluster)
+    usable_share = {1: 1, 2: 1, 3: 0.9}.get(tiling.cluster, 0.91)
+    return max(1, int(target.num_sms * usable_share) // tiling.cluster)
 
 
 # ---- Configs. The usual ones are few, since each that a program meets is a kernel to compile.
@@ -223,11 +223,16 @@ class Costs:
     decode_cycles_per_row: float = 7.5
     decode_exposed_share: float = 0.49
     """Of A, in registers, and how much of that adds to the wgmmas' time. From an H100: between i8's and e4m3's."""
-    byte_decode_instructions: float = 275
-    """What a thread issues for those, in 128 of K. Quantised weights are taken to cost in proportion to their own
-    count, which is an estimate: no card has timed them."""
+    cycles_per_decode_instruction: float = 1.32
+    quantised_exposed_share: float = 0.47
+    lone_quantised_exposed_share: float = 0.45
+    quantised_wgmma_share: float = 0.96
+    """For quantised weights, from an H100. The shares are of the wgmmas' time: what adds to the decoding of all the
+    consumers, what adds to that of one, and what is the least for a step."""
     scaled_wait_cycles: float = 120
-    """What a consumer idles round each group of 8-bit wgmmas. It is an estimate too."""
+    cycles_per_scaling_instruction: float = 1.45
+    cycles_per_shared_line: float = 0.97
+    """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
     throttling_extra_share: float = 0.13
 
     # The epilogue. A stored result counts once for each 16 bits.
@@ -311,11 +316,12 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     if arithmetic.is_scaled:
         multiplying = rows // WGMMA_M * _scaled_strip_cycles(tiling, prepared, columns, costs)
     elif arithmetic.register_a:
-        decoding = costs.decode_cycles_per_row * rows
-        if quantisation := problem.a[0].quantisation:
-            decoding *= _decode_instructions(quantisation, arithmetic) / costs.byte_decode_instructions
         wgmmas = columns * rows / _RESULTS_PER_CYCLE * arithmetic.depth * arithmetic.b.size / SWIZZLE_BYTES
-        multiplying = slowest(wgmmas + costs.decode_exposed_share * decoding, decoding)
+        if quantisation := problem.a[0].quantisation:
+            multiplying = _quantised_cycles(tiling, rows, wgmmas, _decode_instructions(quantisation, arithmetic), costs)
+        else:
+            decoding = costs.decode_cycles_per_row * rows
+            multiplying = slowest(wgmmas + costs.decode_exposed_share * decoding, decoding)
     else:  # A wgmma takes as long as its arithmetic, or as reading its operands from shared memory.
         multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if arithmetic.promotes and not arithmetic.is_scaled:
@@ -337,14 +343,25 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
 
 
+def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:
+    """A step is as slow as the matrix cores, as issuing every consumer's instructions, or as one consumer alone."""
+    decoding = rows // WGMMA_M * strip_instructions * costs.cycles_per_decode_instruction
+    alone = (decoding + costs.lone_quantised_exposed_share * wgmmas) / tiling.consumers
+    return slowest(wgmmas * costs.quantised_wgmma_share, decoding + costs.quantised_exposed_share * wgmmas, alone)
+
+
 def _scaled_strip_cycles(tiling: Tiling, prepared: Prepared, columns: int, costs: Costs) -> float:
     """A consumer multiplies and scales by turns, so only the other consumers can hide its scaling."""
     quantisation, arithmetic = prepared.problem.a[0].quantisation, prepared.arithmetic
     assert quantisation
     groups, wgmmas = arithmetic.depth // quantisation.activation_group, columns * WGMMA_M / _RESULTS_PER_CYCLE
-    for_an_accumulator = 3.25 if arithmetic.a.is_integer else 2.25
-    issuing = (70 if quantisation.bits == 8 else 120) + groups * for_an_accumulator * columns / 2
-    return slowest(wgmmas, issuing, (wgmmas + issuing + groups * costs.scaled_wait_cycles) / tiling.consumers)
+    for_an_accumulator = (1.5 if quantisation.is_blockwise else 2) + arithmetic.a.is_integer
+    instructions = (70 if quantisation.bits == 8 else 120) + groups * for_an_accumulator * columns / 2
+    issuing = instructions * costs.cycles_per_scaling_instruction
+    # The matrix cores wait while the warps read shared memory: the weights' codes, and the tokens' scales.
+    lines = quantisation.bits * 8 + groups * columns
+    alone = (wgmmas + issuing + groups * costs.scaled_wait_cycles) / tiling.consumers
+    return slowest(wgmmas + lines * costs.cycles_per_shared_line, issuing, alone)
 
 
 def _decode_instructions(quantisation: Quantisation, arithmetic: Arithmetic) -> float:

@@ -90,7 +90,8 @@ def _tilings(problem: Problem, eight_bit: bool) -> Iterator[Tiling]:
         columns = width * problem.products
         if columns <= 128:
             yield Tiling(WGMMA_M, columns, 1, blocks_per_sm=2 if columns <= 32 else 1)
-        yield Tiling(128, columns)
+        # The widest tiles meet the power limit, where multicasting the tokens saves 2%.
+        yield Tiling(128, columns, cluster_m=2 if columns == _WIDE[-1] and problem.m > 2 * width else 1)
         if columns <= (96 if eight_bit else 128):
             yield Tiling(192, columns, 3, store_slots=1)
         if columns <= 128 and problem.products == 1:

@@ -13,9 +13,10 @@ from tilewright.compiler.ir.nodes import Expr
 from tilewright.compiler.ir.types import BF16, E4M3, F16, F32, I8, U8, U16, U32, DType
 from tilewright.compiler.isa import ampere
 from tilewright.compiler.target import GpuTarget
-from tilewright.compiler.writer.values import Index, Value, constant, join, select
+from tilewright.compiler.writer.values import Index, Value, join
 from tilewright.gemm.quantised.format import COARSE_GROUP, E8M0, LEVELS, Quantisation
 from tilewright.schedules.quantised.input import Fields, Quad, QuantisedInput, Scaling
+from tilewright.schedules.quantised.lane_table import LaneTable
 
 Pairs: TypeAlias = list[Value]
 """A quad as two words of two 16-bit floats: those of its bytes 0 and 2, and those of its bytes 1 and 3."""
@@ -82,17 +83,9 @@ class FragmentDecoder:
 
     def __init__(self, source: QuantisedInput, dtype: DType) -> None:
         self.w, self.source, self.quantisation, self.dtype = source.w, source, source.quantisation, dtype
-        self._own_level: Value | None = None
-        if self.quantisation.levels not in ("uniform", *_MINIFLOATS) and source.levels is None:
-            self._own_level = self.w.let("own_level", self._level_of_lane())
+        is_in_lanes = self.quantisation.levels not in ("uniform", *_MINIFLOATS) and source.levels is None
+        self._table = LaneTable(self.w, LEVELS[self.quantisation.levels], dtype) if is_in_lanes else None
         self._fine_scales: dict[Expr, Pairs] = {}
-
-    def _level_of_lane(self) -> Value:
-        levels = LEVELS[self.quantisation.levels]
-        own, level = self.w.let("code", self.w.thread_id & len(levels) - 1), constant(0, F32)
-        for code, each in enumerate(levels):
-            level = select(own.equals(code), float(each), level)
-        return level
 
     # ---- Weights, each rounded once
 
@@ -147,13 +140,13 @@ class FragmentDecoder:
     def _byte_times_coarse(self, name: str, fields: Fields, k: Index) -> Value:
         """The byte is put in the fraction of 2^15, and the multiply-add takes that away exactly."""
         w, base, is_signed = self.w, 1 << 15, self.quantisation.fields[name].dtype is I8
-        selector = 0x7404 + self._byte_in_word(name, k) * 0x10
+        selector = 0x3040 + self._byte_in_word(name, k) * 0x10
         word, coarse = (
             fields[name] ^ 0x80808080 if is_signed else fields[name],
             self.source.field(f"coarse_{name}", fields, k),
         )
         raised = self._permute(
-            "raised", word, F32.bits_of(base), selector if isinstance(selector, int) else selector.cast(U32)
+            "raised", F32.bits_of(base), word, selector if isinstance(selector, int) else selector.cast(U32)
         )
         return w.let(
             name.removesuffix("s"), w.multiply_add(raised.bitcast(F32), coarse, coarse * -(base + 128 * is_signed))
@@ -192,20 +185,14 @@ class FragmentDecoder:
 
     def _wide_levels(self, quad: Quad) -> list[Value]:
         """Of a minifloat or a table, by byte."""
-        w, levels = self.w, self.quantisation.levels
-        if levels in _MINIFLOATS:
+        if self.quantisation.levels in _MINIFLOATS:
             return self._widened(FragmentDecoder(self.source, F16).levels(quad, {}))
-        if self._own_level is None:
+        if self._table is None:
             codes = self._codes(quad)
             return [self.source.level(codes, byte) for byte in range(4)]
-        # A shuffle reads five bits of its index, and lanes 16 apart hold the same level, so codes need no mask.
-        word, first_bit = self._in_place(quad)
-        return [
-            w.result("level", ampere.SHUFFLE_INDEXED, self._own_level, word >> first_bit + 8 * byte)
-            for byte in range(4)
-        ]
+        return self._table.wide_levels(*self._in_place(quad))
 
-    # ---- Exact operands, whose sums the caller scales. The format must have exact levels.
+    # ---- Levels as operands, whose sums the caller scales
 
     def exact_scaling(self, fields: Fields, k: int) -> PairScaling:
         """What `exact` needs of the group that has `k`."""
@@ -253,7 +240,7 @@ class FragmentDecoder:
         return {bit: zero * (_BOTH << bit) + (self._base(bit) | _SIGNS) for bit in self._start_bits}
 
     def levels(self, quad: Quad, addends: Addends) -> Pairs:
-        """Each code's level, less the zero point. The format must have exact levels."""
+        """Each code's level, less the zero point. Only those of NF4 are rounded."""
         levels = self.quantisation.levels
         if levels == "uniform":
             is_wide = self.quantisation.bits > self.dtype.fraction_bits
@@ -263,6 +250,8 @@ class FragmentDecoder:
             return [self._fma("levels", each, unit) for each in self._tiny_e2m1(quad)]
         if levels == "e4m3" and self.dtype is F16:
             return self._e4m3(self._codes(quad))
+        if self._table and isinstance(first_bit := quad[0][1], int):
+            return self._table.pairs(quad[0][0], first_bit)
         return self._rounded(self._wide_levels(quad))
 
     @property
@@ -341,7 +330,7 @@ class FragmentDecoder:
     def _and_or(self, name: str, x: Value, mask: int, y: Index) -> Value:
         return self.w.result(name, ampere.AND_OR, x, mask, y)
 
-    def _permute(self, name: str, low: Value, high: int, selector: Index) -> Value:
+    def _permute(self, name: str, low: Index, high: Index, selector: Index) -> Value:
         return self.w.result(name, ampere.PERMUTE_BYTES, low, high, selector)
 
     def _round(self, name: str, first: Value, second: Value) -> Value:

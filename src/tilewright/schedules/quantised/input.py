@@ -18,7 +18,7 @@ from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Index, Value, constant, join, select
+from tilewright.compiler.writer.values import Index, Value, constant, join, maximum, select
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.quantised.format import E8M0, LEVELS, PANEL_ROWS, QUAD_KS, Field, Quantisation
 from tilewright.schedules.gemm import operand_view
@@ -139,8 +139,7 @@ class QuantisedInput:
     def field(self, name: str, fields: Fields, k: Index) -> Value:
         w, dtype, bits = self.w, self.quantisation.fields[name].dtype, self.field_bits(name, fields, k)
         if dtype is E8M0:  # The least is subnormal in f32.
-            exponent = w.let("exponent", bits & 0xFF)
-            return w.let("scale", select(exponent.equals(0), 1 << 22, exponent << 23).bitcast(F32))
+            return w.let("scale", maximum((bits & 0xFF) << 23, 1 << 22).bitcast(F32))
         if dtype.is_integer:
             whole = (bits << 24).bitcast(I32) >> 24 if dtype.kind == "int" else (bits & 0xFF).bitcast(I32)
             return w.let(name.removesuffix("s"), whole.cast(F32))

@@ -4,7 +4,6 @@ A warp takes one panel of 32 rows, and all the tile's tokens. The block's warps 
 turn. Each slice stages its own activations, and meets the others only to add up.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
 from itertools import product
@@ -33,7 +32,7 @@ from tilewright.schedules.quantised.fragments import exact_span
 from tilewright.schedules.tile_scheduler import TileScheduler
 
 SM_REGISTERS, _RESIDENT_THREADS = 65536, 512
-_FRAGMENT_REGISTERS, _OTHER_REGISTERS = 16, 36
+_FRAGMENT_REGISTERS, _OFFSET_REGISTERS, _OTHER_REGISTERS = 16, 8, 32
 _STAGES = 2
 _RASTER_GROUP_ROWS = 2048
 
@@ -48,9 +47,7 @@ class Tiling:
     step: int = 128
     """How much of K a warp loads at a time."""
     scales_sums: bool = False
-    """Whether it multiplies exact levels and scales their sums, or else multiplies rounded weights."""
-    prefetch_steps: int = 0
-    """How far ahead of its loads a warp prefetches into L2, from Hopper on. With 0, only the first step is."""
+    """Whether it multiplies levels and scales their sums, or else multiplies rounded weights."""
 
     @property
     def tile_n(self) -> int:
@@ -98,6 +95,8 @@ class Tiling:
         )
         spans = ceil_div(self.step, exact_span(signature.quantisation)) if self.scales_sums else 0
         sums = min(spans * self.tile_m, 2 * self.tile_m - TOKENS if spans > 2 else self.tile_m)
+        if signature.quantisation.offsets and self.tile_m > TOKENS:
+            sums += _OFFSET_REGISTERS * max(1, spans - 1)
         return round_up(least + signature.products * sums, 8), least + signature.products * spans * self.tile_m
 
     def blocks_per_sm(self, signature: Signature, target: GpuTarget) -> int:
@@ -144,7 +143,9 @@ class _Writer:
         steps = w.let("steps", ceil_div(gemm.k - self.walk.first_k, stride))
         if self.uses_pdl:
             w.comment("Under PDL the previous kernel may still be writing, so only prefetches come before the wait.")
-            self._prefetch(range(max(1, tiling.prefetch_steps)))
+            with w.when(w.result("elected", hopper.ELECT).differs(0)):
+                for panel in self.panels:
+                    panel.prefetch()
             w.call(hopper.PDL_WAIT)
         w.comment("Each turn starts to load one step, and multiplies the step before.")
         with w.loop("step", 0, steps + 1) as step:
@@ -156,14 +157,16 @@ class _Writer:
             with w.when(step < steps):
                 list(copy_step([self.stages], w.let("next_stage", self._stage(step)), self.walk.k(step)))
             if self.uses_pdl:
-                self._look_ahead(step + tiling.prefetch_steps, steps)
+                w.comment("The next kernel is let in after the last load, or its prefetches would compete.")
+                with w.when(step >= steps):
+                    w.call(hopper.PDL_LAUNCH_DEPENDENTS)
             # The branch keeps ptxas from moving loads down among the products, or making the products wait for them.
             with w.when(step > 0):
                 self.product.multiply(partial(self._activations, w.let("stage", self._stage(step - 1))))
         self._finish(Output.open(gemm, self.work.batch).at(self.work.row, self.work.column))
 
         shape = f"{tiling.tile_m}x{tiling.tile_n}x{stride}"
-        operands = "exact levels, whose sums it scales" if tiling.scales_sums else f"weights rounded to {self.dtype}"
+        operands = "levels, whose sums it scales" if tiling.scales_sums else f"weights rounded to {self.dtype}"
         method = (
             f"Each block makes {shape} steps. Each of its {tiling.warps_n}x{tiling.warps_k} warps loads a panel of "
             f"{PANEL_ROWS} rows into registers, and gives mma.sync {operands}."
@@ -177,20 +180,6 @@ class _Writer:
 
     def _stage(self, step: Index) -> Value:
         return self.slice * _STAGES + (step & _STAGES - 1)
-
-    def _prefetch(self, steps: Iterable[Index]) -> None:
-        with self.w.when(self.w.result("elected", hopper.ELECT).differs(0)):
-            for step, panel in product(steps, self.panels):
-                panel.prefetch(step)
-
-    def _look_ahead(self, step: Value, steps: Value) -> None:
-        w = self.w
-        w.comment("The next kernel is let in after the last prefetch. Any earlier, its own would compete with these.")
-        with w.when(step >= steps):
-            w.call(hopper.PDL_LAUNCH_DEPENDENTS)
-        if self.tiling.prefetch_steps:
-            with w.otherwise():
-                self._prefetch([step])
 
     def _synchronise_slice(self) -> None:
         if self.tiling.warps_n == 1:

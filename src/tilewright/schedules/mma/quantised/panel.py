@@ -95,11 +95,14 @@ class Panel:
         self._arriving = {load: w.variable(name, zeros) for load, name in zip(loads, names, strict=True)}
         self._words: dict[_Load, Value] = {}
 
-    def prefetch(self, number: Index) -> None:
-        """Into L2, a step and any header that it starts with. It is for one lane."""
-        w, view, (k, skipped) = self.w, self.source.lines, self._place(number)
-        first = w.let("first_line", self._lines_before(k) + skipped)
-        end = w.let("end_line", minimum(self._lines_before(k + self.step) + skipped, self.lines))
+    def prefetch(self) -> None:
+        """Into L2, the first step and any header that it starts with. It is for one lane.
+
+        Prefetching the later steps too only slows their loads.
+        """
+        w, view, k = self.w, self.source.lines, self.walk.first_k
+        first = w.let("first_line", self._lines_before(k))
+        end = w.let("end_line", minimum(self._lines_before(k + self.step), self.lines))
         with w.when(first < end):
             w.call(hopper.BULK_PREFETCH, element(view.buffer, view.index(first, 0)), (end - first) * _LINE_BYTES)
 

@@ -90,7 +90,7 @@ class RoundedWeights:
 
 
 class ScaledSums(RoundedWeights):
-    """Exact levels are multiplied, and each span's sums are scaled in f32: less work, if the tokens are few.
+    """Levels are multiplied, and each span's sums are scaled in f32: less work, if the tokens are few.
 
     An offset multiplies the sum of the span's activations, which is one more product, with ones.
     """
