@@ -11,7 +11,6 @@ from tilewright.compiler.target import AMX, CpuTarget, Target
 from tilewright.gemm.problem import Problem
 from tilewright.lazy import LazyModule
 from tilewright.schedules.base import Schedule
-from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.shallow import Shallow
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
@@ -24,9 +23,10 @@ from tilewright.schedules.split_k import SplitK
 
 if TYPE_CHECKING:
     from tilewright.schedules import gpu
+    from tilewright.schedules.cpu import amx
     from tilewright.schedules.cpu import quantised as cpu_quantised
 else:
-    gpu, cpu_quantised = LazyModule("tilewright.schedules.gpu"), LazyModule("tilewright.schedules.cpu.quantised")
+    gpu, amx, cpu_quantised = (LazyModule(f"tilewright.schedules.{x}") for x in ("gpu", "cpu.amx", "cpu.quantised"))
 
 Costs: TypeAlias = dict[Schedule[Any], float]
 
@@ -37,7 +37,7 @@ _UNPACKED_CANDIDATES = 4
 
 def families(target: Target) -> tuple[type[Schedule[Any]], ...]:
     if isinstance(target, CpuTarget):
-        return Packed, Shallow, Tiny, Vecdot, CpuSkinny, *((Amx,) if target.extensions & AMX else ())
+        return Packed, Shallow, Tiny, Vecdot, CpuSkinny, *((amx.Amx,) if target.extensions & AMX else ())
     return gpu.families(target)
 
 

@@ -18,7 +18,6 @@ from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
 from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.schedules.base import Schedule
-from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.mirror import mirror_seconds
 
 _GPU_RANGES, _CPU_RANGES = 8, 2
@@ -98,7 +97,7 @@ class Planner:
                 return replace(self, target=replace(target, max_threads=error.max_threads)).load(m)
             if isinstance(error, KernelError) and is_on_trial(target, choice):
                 return self._load_without_matrix_cores(m, target, error)
-            if isinstance(error, UnavailableError) and isinstance(choice.schedule.innermost, Amx) and not self.wanted:
+            if isinstance(error, UnavailableError) and choice.schedule.innermost.family == "amx" and not self.wanted:
                 return self._load_without_amx(m, error)
             raise
 
@@ -118,7 +117,7 @@ class Planner:
         assert isinstance(self.target, CpuTarget)
         self.target = replace(self.target, extensions=self.target.extensions - AMX)
         self._ranges.clear()
-        planned, refusal = self.load(m), {Amx.family: str(error).removeprefix("device: ")}
+        planned, refusal = self.load(m), {"amx": str(error).removeprefix("device: ")}
         return planned._replace(choice=planned.choice._replace(refusals=planned.choice.refusals | refusal))
 
     def _load_without_matrix_cores(self, m: int, target: GpuTarget, error: KernelError) -> Planned:

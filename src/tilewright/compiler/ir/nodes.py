@@ -8,16 +8,33 @@ from __future__ import annotations
 
 import linecache
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 from tilewright.compiler.ir.types import DType, Type
+
+_Node = TypeVar("_Node")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def _node(plain: type[_Node]) -> type[_Node]:
+    """A dataclass that only the type checker freezes. A really frozen one takes three times as long to define, which
+    every process pays, and three times as long to make, which every kernel pays."""
+    made: Any = dataclass(slots=True, eq=False, repr=False)(plain)
+    names = [each.name for each in fields(made)]
+    values = attrgetter("__class__", *names)
+    made.__eq__ = lambda self, other: type(other) is made and values(self) == values(other)
+    made.__hash__ = lambda self: hash(values(self))
+    made.__repr__ = lambda self: f"{made.__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+    return made  # type: ignore[no-any-return]
+
 
 # ---- Expressions
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Const:
     """The same number in every lane."""
 
@@ -25,14 +42,14 @@ class Const:
     value: int | float
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Var:
     type: Type
     name: str
     mutable: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Op:
     """A lane-wise operation; `tilewright.compiler.ir.ops` lists them."""
 
@@ -41,7 +58,7 @@ class Op:
     args: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Pick:
     """Lanes of the sources laid end to end: extraction, splat, shuffle and concatenation in one."""
 
@@ -64,7 +81,7 @@ Expr: TypeAlias = Const | Var | Op | Pick
 # ---- Memory
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Buffer:
     """A flat array: a kernel parameter (global) or an allocation of one block (shared)."""
 
@@ -79,7 +96,7 @@ class Buffer:
     """If not 0, it is a table with rows of this length, and each access names a row."""
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class TensorMap:
     """A parameter through which TMA moves boxes, with the 128-byte swizzle."""
 
@@ -91,7 +108,7 @@ class TensorMap:
     """Whether f32 is rounded as it is loaded. The matrix cores would only truncate it."""
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Element:
     """An element of a buffer.
 
@@ -167,20 +184,20 @@ class Line(NamedTuple):
 NO_LINE = Line("", 0)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@_node
 class Statement:
-    line: Line = NO_LINE
+    line: Line = field(default=NO_LINE, kw_only=True)
 
 
 Block: TypeAlias = tuple[Statement, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Comment(Statement):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Let(Statement):
     """Declares a variable. Only a mutable one may start without a value."""
 
@@ -188,13 +205,13 @@ class Let(Statement):
     value: Expr | None
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Assign(Statement):
     var: Var
     value: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Load(Statement):
     """Declares `var` as consecutive elements. Masked-off lanes are zero, and touch no memory."""
 
@@ -203,7 +220,7 @@ class Load(Statement):
     mask: Expr | None
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Store(Statement):
     """Writes consecutive elements. As in a load, the mask has one lane, or as many as the value."""
 
@@ -212,7 +229,7 @@ class Store(Statement):
     mask: Expr | None
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class For(Statement):
     """Counts upward. `unroll` is a factor for the compiler: 1 forbids unrolling."""
 
@@ -224,25 +241,25 @@ class For(Statement):
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class If(Statement):
     condition: Expr
     then: Block
     otherwise: Block = ()
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Barrier(Statement):
     """All threads of the block synchronise, and see each other's earlier stores."""
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Call(Statement):
     instruction: Instruction
     args: tuple[Argument, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Role:
     name: str
     warpgroups: int
@@ -250,7 +267,7 @@ class Role:
     body: Block
 
 
-@dataclass(frozen=True, slots=True)
+@_node
 class Roles(Statement):
     """Warp specialisation: each role is some consecutive warpgroups, with a body and a register budget."""
 

@@ -92,6 +92,8 @@ def constant(number: int | float, dtype: DType, lanes: int = 1) -> Value:
 def _unify(args: Sequence[Number], lanes: int = 1) -> list[Value]:
     """Python numbers take the values' type, narrower integers widen, and scalars spread over the lanes."""
     values = [arg for arg in args if isinstance(arg, Value)]
+    if 1 <= len(values) <= 2 and (first := values[0]).type == values[-1].type and lanes in (1, first.lanes):
+        return [arg if isinstance(arg, Value) else constant(arg, first.dtype, first.lanes) for arg in args]
     dtype = max((value.dtype for value in values), key=lambda each: each.size)
     lanes = max(lanes, *(value.lanes for value in values))
     for value in values:
