@@ -75,7 +75,7 @@ def _exp_parts(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     return power, w.multiply_add(rest * rest, series, rest)
 
 
-def _exp2(w: KernelWriter, x: Value) -> Value:
+def exp2(w: KernelWriter, x: Value) -> Value:
     """2**x, or zero where that is subnormal."""
     if w.target.fast_functions and x.dtype is F32:
         return apply("fast_exp2", x)
@@ -112,24 +112,24 @@ def tanh(w: KernelWriter, x: Value) -> Value:
 
 
 def sigmoid(w: KernelWriter, x: Value) -> Value:
-    return _divide(w, 1.0, 1 + _exp2(w, x * -_LOG2_E))
+    return _divide(w, 1.0, 1 + exp2(w, x * -_LOG2_E))
 
 
 def silu(w: KernelWriter, x: Value) -> Value:
-    return _divide(w, x, 1 + _exp2(w, x * -_LOG2_E))
+    return _divide(w, x, 1 + exp2(w, x * -_LOG2_E))
 
 
 def gelu_tanh(w: KernelWriter, x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its accuracy in the negative tail.
     slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
-    return _divide(w, x, 1 + _exp2(w, x * w.multiply_add(x * x, slope * 0.044715, slope)))
+    return _divide(w, x, 1 + exp2(w, x * w.multiply_add(x * x, slope * 0.044715, slope)))
 
 
 def gelu(w: KernelWriter, x: Value) -> Value:
     pivot, fit = _NORMAL_TAIL[x.dtype]
     inverse = w.let("inverse", _divide(w, 1.0, abs(x) + pivot))
     series = _polynomial(w, w.let("mapped", w.multiply_add(inverse, -2 * pivot, 1)), fit)
-    tail = w.let("tail", series * inverse * _exp2(w, x * x * (-_LOG2_E / 2)))
+    tail = w.let("tail", series * inverse * exp2(w, x * x * (-_LOG2_E / 2)))
     return x * select(x < 0, tail, 1 - tail)
 
 
