@@ -36,8 +36,6 @@ _BLOCK_BYTES = 256 << 10
 """The most of B that a task takes. It stays in L2."""
 _MAX_STREAMS, _SMALL_B_BYTES = 8, 16 << 10
 """A B with no more rows, or no more bytes, gains nothing by being packed."""
-_AHEAD = (1, 0)
-"""The results that it prefetches lie so many tiles down and across."""
 _EFFICIENCY = 0.93
 _LATENCY_CYCLES = 4
 _TILE_CYCLES, _MASK_CYCLES = 20, 15
@@ -138,7 +136,7 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
     with w.loop("top", 0, rows, _ROWS) as top:
         w.comment("Past the edge, take the last row again: those results are not stored.")
         strip = [a.inside(ROWS, COLUMNS).at(minimum(top + row, rows - 1), 0) for row in range(_ROWS)]
-        below = w.let("below", minimum(top + _AHEAD[ROWS] * _ROWS, rows - _ROWS))
+        below = w.let("below", minimum(top + _ROWS, rows - _ROWS))
 
         def make_tile(column: Value, width: int, *unchecked: int) -> None:
             layout = Layout.spread((1, width), (1, 1), lanes)
@@ -148,7 +146,7 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
                     output.inside(ROWS, *unchecked).at(top + row, column).finish(accumulators)
 
         with w.loop("column", 0, whole, width) as column:
-            output.at(below, column + _AHEAD[COLUMNS] * width).prefetch(_ROWS, width)
+            output.at(below, column).prefetch(_ROWS, width)
             make_tile(column, width, COLUMNS)
         with w.loop("column", whole, columns, lanes) as column:
             if overlaps:
