@@ -96,7 +96,7 @@ def test_each_failed_host_allocation_raises_and_leaves_out_untouched():
             print(refusals)
 
         a, b, out = np.ones((1024, 128), "f4"), np.ones((128, 1024), "f4"), np.zeros((1024, 1024), "f4")
-        tw.plan(a, b)
+        tw.plan(a, b), tw.plan(out[:, :128], b)
         short_of_memory(lambda: tw.matmul(a, b, out=out), out, 128)
         short_of_memory(lambda: tw.matmul(a, b), None, 128)
         short_of_memory(lambda: tw.matmul(a, b, alpha=2, out=out), out, 256)

@@ -3,10 +3,11 @@
 import pytest
 from commands import assert_refused
 
+from tilewright.bench.cases import Row
 from tilewright.bench.shape_files import read_shapes
 
 PLAIN = "name,m,n,k,batch,trans_a,trans_b\ncafé,1,4224,128,1,0,1\nb,700,35,2560,2,1,0\n"
-ROWS = [("café", (1, 4224, 128), 1, ("nt",), True), ("b", (700, 35, 2560), 2, ("tn",), True)]
+ROWS = [Row("café", (1, 4224, 128), 1, ("nt",), True), Row("b", (700, 35, 2560), 2, ("tn",), True)]
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_every_spelling_gives_the_same_rows(read, content):
 
 @pytest.mark.parametrize("content", ["m,n,k\n3,1000000,5", "My shapes\n3 1000000 5\n", "k;m;n\n5;3;1.000.000\n"])
 def test_only_the_sizes_are_needed(read, content):
-    assert read(content) == [("", (3, 1000000, 5), 1, ("nn",), False)]
+    assert read(content) == [Row("", (3, 1000000, 5), 1, ("nn",), False)]
 
 
 @pytest.mark.parametrize("letters", ["((", "[(", "\u0301\u0316"], ids=["parentheses", "brackets", "accents"])
