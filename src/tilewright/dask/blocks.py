@@ -66,7 +66,14 @@ class BlockProduct:
 
     def _run(self, request: Request) -> Any:
         device = device_here(self.request.options.device, request.inputs, request.names)
-        return run(request._replace(options=request.options._replace(device=device)), None)
+        inputs = (*map(_as_if_sent, request.inputs[:2]), *request.inputs[2:])
+        return run(request._replace(options=request.options._replace(device=device), inputs=inputs), None)
+
+
+def _as_if_sent(block: Any) -> Any:
+    """A view with gaps reaches another worker compacted. Strides sway the schedule, and so the order of summation."""
+    has_gaps = isinstance(block, np.ndarray) and not block.flags.forc and 0 not in block.strides
+    return np.ascontiguousarray(block) if has_gaps else block
 
 
 @np.errstate(all="ignore")
