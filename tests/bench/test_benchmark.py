@@ -228,6 +228,8 @@ EVERY_FUNCTION = (
     "relu(acc) + leaky_relu(acc) + leaky_relu(acc, 0.2) + gelu(acc) + gelu(acc, tanh) + silu(acc) + sigmoid(acc)"
     " + tanh(acc) + log(sqrt(exp(abs(acc)))) + round(acc) + maximum(0.5, acc) + minimum(acc, -acc)"
     " + clip(acc, -1, 1) + where(acc > 0, acc, 2.0) + cast(cast(acc, f16), f32)"
+    " + sin(acc) + cos(acc) + erf(acc) + log1p(abs(acc)) + expm1(-abs(acc)) + rsqrt(abs(acc) + 1) + softplus(acc)"
+    " + floor(acc) + ceil(acc) + sign(acc) + isnan(acc)"
 )
 
 
@@ -245,9 +247,9 @@ def test_a_new_function_is_the_peers_of_the_same_name_or_is_refused(monkeypatch)
     def calling(name):
         return Expression(f"{name}(acc)", Term("call", name, (parse("acc").root,)), ())
 
-    monkeypatch.setattr(harness, "TILEWRIGHT", {**TILEWRIGHT, "sin": None, "mish": None})
-    result, acc = numpys_result(calling("sin"))
-    np.testing.assert_array_equal(result, np.sin(acc))
+    monkeypatch.setattr(harness, "TILEWRIGHT", {**TILEWRIGHT, "tan": None, "mish": None})
+    result, acc = numpys_result(calling("tan"))
+    np.testing.assert_array_equal(result, np.tan(acc))
     with pytest.raises(ValueError, match="NumPy has no function called mish"):
         numpys_result(calling("mish"))
 

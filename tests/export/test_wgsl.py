@@ -20,7 +20,7 @@ def spoilt(folder, name, old, new):
 
 
 def several_results(x, scale):
-    y = tw.tanh(x * scale / 16)
+    y = tw.tanh(x * scale / 16) * tw.cos(x)
     return tw.cast(y * 100, "i8"), tw.cast(tw.where(y > 0.25, tw.exp(y), y % 0.5), "bf16")
 
 

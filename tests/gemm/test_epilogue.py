@@ -251,7 +251,7 @@ def test_captured_arrays_may_come_first():
         (lambda x: max(x, 0), TypeError, "tw.maximum"),
         (lambda x: 0 < x < 1, TypeError, "&"),
         (math.exp, TypeError, "math module.*exp"),
-        (np.sin, TypeError, "numpy.sin.*tw.relu"),
+        (np.tan, TypeError, "numpy.tan.*tw.relu"),
         (lambda x: np.where(x > 0, x, 0), TypeError, "numpy.where.*where"),
         (lambda x: x - x.max(), TypeError, "x.max.*elementwise"),
         (lambda x: x[0], TypeError, "indexing"),

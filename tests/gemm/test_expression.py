@@ -31,7 +31,7 @@ def test_operands_are_in_order_of_first_appearance():
 @pytest.mark.parametrize(
     "text",
     [
-        *["", "acc +", "x = 1", "acc; acc", "acc\0", "acc.real", "tw.matmul(acc, acc)", "np.exp(acc)", "sin(acc)"],
+        *["", "acc +", "x = 1", "acc; acc", "acc\0", "acc.real", "tw.matmul(acc, acc)", "np.exp(acc)", "tan(acc)"],
         *["relu", "relu(acc)(acc)", "(lambda: acc)()", "acc[0]", "[acc]", "[x for x in acc]", "(x := acc)", "f'{acc}'"],
         *["'text'", "None", "1j", str(2**63), "acc @ acc", "acc << 1", "not acc", "acc and acc", "0 < acc < 1"],
         *["acc if acc else 0", "(acc, acc), acc", "relu()", "relu(acc, 1)", "relu(*acc)", "relu(x=acc)"],

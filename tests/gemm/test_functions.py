@@ -6,9 +6,29 @@ import operator
 
 import numpy as np
 import pytest
-from support import BF16, BOOL, F16, F32, F64, I8, I32, I64, WITHOUT_64_BITS, assert_equal, elementwise, require, wide
+from support import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    WITHOUT_64_BITS,
+    assert_equal,
+    elementwise,
+    normal,
+    require,
+    wide,
+)
 
 import tilewright as tw
+from tilewright.compiler.ir.types import as_dtype
+from tilewright.gemm.epilogue.bounds import Bounded, Evaluator
+from tilewright.gemm.epilogue.expression import parse
+from tilewright.gemm.epilogue.formula import Epilogue
+from tilewright.gemm.epilogue.trace import trace
 from tilewright.runtimes.registry import get_device
 
 SPECIAL = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan]
@@ -60,6 +80,13 @@ FUNCTIONS = {
     "log": (tw.log, np.log, None),
     "sqrt": (tw.sqrt, np.sqrt, None),
     "tanh": (tw.tanh, np.tanh, None),
+    "expm1": (tw.expm1, np.expm1, None),
+    "log1p": (tw.log1p, np.log1p, None),
+    "rsqrt": (tw.rsqrt, lambda x: 1 / np.sqrt(x), None),
+    "sin": (tw.sin, np.sin, None),
+    "cos": (tw.cos, np.cos, None),
+    "erf": (tw.erf, np.vectorize(math.erf), None),
+    "softplus": (tw.softplus, lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))), None),
     "sigmoid": (tw.sigmoid, logistic, abs),
     "silu": (tw.silu, lambda x: x * logistic(x), abs),
     "gelu": (tw.gelu, lambda x: x / 2 * np.vectorize(math.erfc)(-x * math.sqrt(0.5)), np.square),
@@ -103,6 +130,21 @@ def test_the_functions_work_on_numpy_arrays_and_numbers(name):
     assert function(2) == pytest.approx(float(formula(np.float64(2))))
 
 
+def test_sine_and_cosine_beside_their_zeros(anywhere):
+    """There the reduction cancels the most. No f32 is closer to a multiple of π/2 than the last one here."""
+    x = np.append(np.arange(-6000, 6000) * np.pi / 2, [2**13, 2**20, 2**20 - 1, 16367173 * 2.0**72])
+    for dtype in (F32, F64) if anywhere.target.has_f64 else (F32,):
+        sine, cosine = elementwise(lambda x: (np.sin(x), np.cos(x)), x.astype(dtype), device=anywhere)
+        assert_accurate("sin", sine, x.astype(dtype))
+        assert_accurate("cos", cosine, x.astype(dtype))
+
+
+def test_the_f64_that_is_closest_to_a_multiple_of_half_pi():
+    """The answer is mpmath's, since NumPy's may be 8 ulps out."""
+    cosine = elementwise(tw.cos, np.array([6381956970095103 * 2.0**797]), device="cpu")
+    np.testing.assert_allclose(cosine, -4.687165924254628e-19, rtol=5e-16)
+
+
 def pairs(values, dtype):
     return np.array(list(itertools.product(values, repeat=2)), dtype).T.copy()
 
@@ -135,6 +177,10 @@ def test_selection_and_rounding(device, dtype):
         (lambda x, _: tw.clip(x, high=1.5), lambda x, _: np.minimum(x, 1.5)),
         (lambda x, y: tw.where(x, y, 5), lambda x, y: np.where(x, y, 5)),
         (lambda x, _: tw.round(x), lambda x, _: np.rint(x)),
+        (lambda x, _: tw.floor(x), lambda x, _: np.floor(x)),
+        (lambda x, _: tw.ceil(x), lambda x, _: np.ceil(x)),
+        (lambda x, _: tw.sign(x), lambda x, _: np.sign(x)),
+        (lambda x, _: tw.isnan(x), lambda x, _: np.isnan(x)),
     ]
     arrays = pairs(ORDINARY, dtype)
     assert_all_equal(*zip(*cases, strict=True), arrays, device)
@@ -147,7 +193,7 @@ def test_comparisons(device, dtype):
 
 
 def test_float_arithmetic_is_numpys_to_the_bit(device, dtype):
-    single = [operator.add, operator.sub, operator.mul]
+    single = [operator.add, operator.sub, operator.mul, lambda x, _: np.square(x)]
     others = [operator.truediv, lambda x, y: 3 / x - abs(y), lambda x, y: -x * +y + 0.1, lambda x, y: (1 - x) * (y > 0)]
     x, y = pairs(ORDINARY, dtype)
     exact = single + others if is_ieee(device, dtype) else single
@@ -166,9 +212,9 @@ def test_float_floor_division_and_remainder(device, dtype):
 
 def test_zeros_keep_their_sign(device, dtype):
     functions = [operator.neg, abs, np.tanh, np.sqrt, np.rint, lambda x: x % 2, lambda x: x % -2]
+    functions += [np.sin, np.expm1, np.log1p, tw.erf, np.floor, np.ceil, np.sign]
     x = np.array([0.0, -0.0, 0.25, -0.25, 4, -4], dtype)
-    results = elementwise(lambda x: tuple(each(x) for each in functions), x, device=device)
-    for result, function in zip(results, functions, strict=True):
+    for result, function in zip(results_of(functions, [x], device), functions, strict=True):
         zero = function(x) == 0
         assert_equal(np.signbit(result[zero]), np.signbit(function(x)[zero]))
 
@@ -198,6 +244,11 @@ def test_integer_arithmetic_is_numpys(device):
     functions = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, *COMPARISONS]
     functions += [operator.and_, operator.or_, operator.xor, np.maximum, np.minimum]
     functions += [lambda x, y: abs(x) + ~y, lambda x, y: -(x**3) + 5 % y]
+    functions += [
+        lambda x, y: np.floor(x) - np.ceil(y),
+        lambda x, y: np.sign(x) + np.square(y),
+        lambda x, _: np.isnan(x),
+    ]
     values = [0, 1, -1, 2, -2, 7, -7, 2**31, 2**53 + 1, 2**63 - 1, -(2**63)]
     if device in WITHOUT_64_BITS:
         values = [*values[:7], 2**16, 2**24 + 1, 2**31 - 1, -(2**31)]
@@ -207,7 +258,14 @@ def test_integer_arithmetic_is_numpys(device):
 
 
 def test_logic(device):
-    functions = [operator.and_, operator.or_, operator.xor, operator.eq, lambda x, y: ~x & True]
+    functions = [
+        operator.and_,
+        operator.or_,
+        operator.xor,
+        operator.eq,
+        lambda x, y: ~x & True,
+        lambda x, _: np.isnan(x),
+    ]
     assert_all_equal(functions, functions, pairs([False, True], BOOL), device, dtype=F32)
 
 
@@ -217,6 +275,39 @@ def test_integers_enter_float_functions(device):
     for result, expected in zip(results, [x / 2, 1 / x, x**2.0, np.tanh(x / 1)], strict=True):
         assert result.dtype == F32
         np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+def test_bools_count_as_numbers(device):
+    x = np.array([False, True])
+    functions = [tw.floor, tw.ceil, tw.sign, np.square, tw.expm1]
+    for result, function in zip(results_of(functions, [x], device, dtype=F32), functions, strict=True):
+        np.testing.assert_allclose(result, function(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", [np.sin, np.cos])
+def test_the_bounds_of_a_wave_hold_its_crests_and_no_more(function):
+    random, double = np.random.default_rng(0), as_dtype(F64, "dtype")
+    middle, reach = random.uniform(-1e4, 1e4, 500), random.uniform(0, 7, 500)
+    epilogue = Epilogue.typed(trace(1, 0, None, function, ()).formula, double, [], [double])
+    (bounded,) = Evaluator(epilogue, ()).results([Bounded(middle, middle - reach, middle + reach)], [])
+    samples = function(middle + reach * np.linspace(-1, 1, 1001)[:, None])
+    assert ((bounded.low <= samples) & (samples <= bounded.high)).all()
+    is_narrow = 2 * reach < np.pi
+    np.testing.assert_allclose((bounded.high - bounded.low)[is_narrow], np.ptp(samples, axis=0)[is_narrow], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sin(acc * 1e6), cos(acc) + erf(acc) + softplus(acc)",
+        "log1p(acc), expm1(acc * 30), rsqrt(acc), where(isnan(sqrt(acc)), floor(acc), ceil(acc) * sign(acc))",
+    ],
+)
+def test_the_check_passes_right_results_and_fails_wrong_ones(anywhere, text):
+    a, b, same = normal((13, 16)), normal((16, 24)), {"epilogue": parse(text), "device": anywhere}
+    *others, last = tw.matmul(a, b, **same)
+    assert tw.check((*others, last), a, b, **same)
+    assert not tw.check((*others, last + 0.01), a, b, **same)
 
 
 def test_float_remainders_are_exact_whatever_the_quotient(device):

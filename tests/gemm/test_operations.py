@@ -21,11 +21,11 @@ A, B = normal((13, 19)), normal((19, 37))
 EXPECTED = np.log1p(np.exp(product(A, B)))
 
 
-def softplus(x):
-    return operations.call("softplus", x)
+def smooth_relu(x):
+    return operations.call("smooth_relu", x)
 
 
-def lower_softplus(w, x):
+def lower_smooth_relu(w, x):
     """max(x, 0) + log(1 + e), with e = exp(-|x|). The logarithm is the series for 2 atanh(e / (2 + e))."""
     e = w.let("small", elementary.exp(w, -abs(x)))
     ratio, series = w.let("ratio", e / (2 + e)), 0
@@ -37,7 +37,7 @@ def lower_softplus(w, x):
 @pytest.fixture(autouse=True)
 def defined():
     record = operations.Operation(
-        "softplus", 1, "real", lambda x: np.logaddexp(x, 0), lower_softplus, softplus, cost=20, ulps=8
+        "smooth_relu", 1, "real", lambda x: np.logaddexp(x, 0), lower_smooth_relu, smooth_relu, cost=20, ulps=8
     )
     with patch.dict(operations.OPERATIONS), patch.dict(operations.FUNCTIONS):
         operations.define(record)
@@ -45,7 +45,7 @@ def defined():
 
 
 def test_it_runs_and_is_checked_on_every_device(device):
-    same = {"epilogue": softplus, "device": device}
+    same = {"epilogue": smooth_relu, "device": device}
     result = tw.matmul(A, B, **same)
     assert_close(result, EXPECTED)
     assert_close(tw.reference(A, B, **same), EXPECTED, 1e-12)
@@ -55,33 +55,33 @@ def test_it_runs_and_is_checked_on_every_device(device):
 
 def test_it_makes_floats_of_integers_and_works_on_arrays():
     ones = np.ones((1, 2), np.int8)
-    result = tw.matmul(ones, ones.T, epilogue=softplus)
+    result = tw.matmul(ones, ones.T, epilogue=smooth_relu)
     assert result.dtype == F32
-    assert_close(result, softplus(np.array([[2.0]])))
+    assert_close(result, smooth_relu(np.array([[2.0]])))
 
 
 def test_text_may_call_it_and_messages_list_it():
-    assert_close(tw.matmul(A, B, epilogue=parse("softplus(acc) * 2")), EXPECTED * 2)
-    with pytest.raises(ValueError, match="softplus takes 1 argument"):
-        parse("softplus(acc, 2)")
-    with pytest.raises(ValueError, match=r"not allowed.*softplus"):
-        parse("sin(acc)")
-    with pytest.raises(TypeError, match=r"numpy\.sin.*tw\.softplus"):
-        tw.matmul(A, B, epilogue=np.sin)
+    assert_close(tw.matmul(A, B, epilogue=parse("smooth_relu(acc) * 2")), EXPECTED * 2)
+    with pytest.raises(ValueError, match="smooth_relu takes 1 argument"):
+        parse("smooth_relu(acc, 2)")
+    with pytest.raises(ValueError, match=r"not allowed.*smooth_relu"):
+        parse("tan(acc)")
+    with pytest.raises(TypeError, match=r"numpy\.tan.*tw\.smooth_relu"):
+        tw.matmul(A, B, epilogue=np.tan)
 
 
 def test_the_fuzzer_draws_it():
     cpu = get_device("cpu")
     cases = (draw_case(0, index, cpu) for index in range(0, 10_000, 5))
-    case = next(case for case in cases if "softplus" in (case.arithmetic.epilogue or "") and min(case.sizes[1:]) > 1)
+    case = next(case for case in cases if "smooth_relu" in (case.arithmetic.epilogue or "") and min(case.sizes[1:]) > 1)
     assert run_case(case, cpu).failure is None
 
 
 @pytest.mark.slow
 def test_an_exported_page_checks_it(tmp_path):
-    same = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=1, k0=1), "epilogue": softplus}
-    assert Export(tmp_path / "right", A, B, **same).manifest["computes"] == ["d = softplus((a @ b))"]
-    operations.define(operations.OPERATIONS["softplus"]._replace(reference=lambda x: np.maximum(x, 0)))
+    same = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=1, k0=1), "epilogue": smooth_relu}
+    assert Export(tmp_path / "right", A, B, **same).manifest["computes"] == ["d = smooth_relu((a @ b))"]
+    operations.define(operations.OPERATIONS["smooth_relu"]._replace(reference=lambda x: np.maximum(x, 0)))
     Export(tmp_path / "wrong", A, B, **same)
     report = browse(tmp_path, {"pages": ["right", "wrong"]})
     assert report["right"]["result"] == "passed" and "481 elements" in report["right"]["check"], report

@@ -27,16 +27,20 @@ _PERIOD = 1_048_573
 """Of the random values. It is prime, so rows do not repeat."""
 
 
+def _erf(x: Any) -> Any:
+    return importlib.import_module("scipy.special").erf(x)
+
+
 def _gelu(x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + importlib.import_module("scipy.special").erf(x * math.sqrt(0.5)))
+    return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
 
 
 def _needs_erf(case: Case) -> bool:
-    """For the exact GELU. NumPy has none, and its users take SciPy's."""
+    """By name, or for the exact GELU. NumPy has none, and its users take SciPy's."""
     terms = [term for each in (case.epilogue, case.gate) if each for term in each.root.walk()]
-    return any(term.head == "gelu" and Term("constant", "tanh") not in term.args for term in terms)
+    return any(term.head in ("erf", "gelu") and Term("constant", "tanh") not in term.args for term in terms)
 
 
 # As a NumPy user would write them, in the array's own type.
@@ -46,6 +50,9 @@ _NOT_IN_NUMPY: dict[str, Any] = {
     "gelu": _gelu,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": _erf,
     "cast": lambda x, dtype: x.astype(dtype.numpy, copy=False),
 }
 

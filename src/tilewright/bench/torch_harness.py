@@ -14,6 +14,7 @@ from tilewright.bench.cases import Case, Inputs, OperandSpec
 from tilewright.bench.cpu_harness import CpuHarness
 from tilewright.bench.harness import Harness, Implementation, peer_functions
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, I8, DType
+from tilewright.gemm.epilogue import tensors
 from tilewright.gemm.epilogue.expression import PRODUCT, Term
 from tilewright.runtimes.base import Device
 from tilewright.tuning.samples import Random
@@ -26,19 +27,13 @@ _USES_GELU = {Term("call", "relu", (_ACC,)): False, Term("call", "gelu", (_ACC, 
 """For each activation that cuBLASLt can fuse."""
 
 
-def _extreme(pairwise: Callable[..., Any], bound: str, x: Any, y: Any) -> Any:
-    """`torch.maximum` and `torch.minimum` take no numbers."""
-    x, y = (x, y) if torch.is_tensor(x) else (y, x)
-    return pairwise(x, y) if torch.is_tensor(y) else x.clamp(**{bound: y})
-
-
 _FUNCTIONS = peer_functions(
     "PyTorch",
     torch.nn.functional,
     torch,
     gelu=lambda x, approximate="none": torch.nn.functional.gelu(x, approximate=approximate),
-    maximum=partial(_extreme, torch.maximum, "min"),
-    minimum=partial(_extreme, torch.minimum, "max"),
+    maximum=tensors.maximum,
+    minimum=tensors.minimum,
     cast=lambda x, dtype: x.to(torch_dtype(dtype)),
 )
 

@@ -111,6 +111,8 @@ _EXACT_EPILOGUES = (
     "maximum(acc, matrix) * single",
     "clip(acc - row, -90, 110) * 0.5",
     "round(acc * 0.25) - abs(column)",
+    "floor(acc * 0.25) + ceil(row * 0.5) * sign(acc)",
+    "where(isnan(acc), row, acc)",
     "cast(acc, bf16) + row",
     "acc, relu(acc + row)",
     "acc + matrix, acc > column",

@@ -17,6 +17,7 @@ _LN2_PARTS = {F32: (0.693359375, -2.1219444005469058e-4), F64: (0.69314718036912
 # Enough terms of each Taylor series that the first one left out is below half an ulp.
 _EXP_TERMS = {F32: 7, F64: 13}
 _LOG_TERMS = {F32: 5, F64: 11}
+_ERF_TERMS = {F32: 10, F64: 18}
 # A pivot c, and a Chebyshev fit to (x + c) exp(x²/2) Φ(-x) in powers of (x - c) / (x + c). It holds
 # from x = 0 until Φ(-x) underflows, with a relative error of 2e-8 in f32 and 4e-16 in f64.
 _NORMAL_TAIL = {
@@ -35,7 +36,7 @@ _NORMAL_TAIL = {
 }  # fmt: skip
 
 
-def _polynomial(w: KernelWriter, x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(w: KernelWriter, x: Value, coefficients: Sequence[float]) -> Value:
     total = constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         total = w.multiply_add(total, x, coefficient)
@@ -48,7 +49,7 @@ def _clamp(w: KernelWriter, x: Value, low: float, high: float) -> Value:
     return w.let("clamped", select(x > high, high, x))
 
 
-def _nearest(w: KernelWriter, x: Value) -> tuple[Value, Value]:
+def nearest(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     """The nearest whole number, as a float and as an integer. Adding a large constant does the rounding."""
     dtype, integer = x.dtype, SIGNED[x.dtype.bits]
     shifter = constant(1.5 * 2**dtype.fraction_bits, dtype)
@@ -65,13 +66,13 @@ def _two_to_the(power: Value) -> Value:
 
 def _exp_parts(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     """n and q such that exp(x) = 2**n * (1 + q)."""
-    whole, power = _nearest(w, x * _LOG2_E)
+    whole, power = nearest(w, x * _LOG2_E)
     high, low = _LN2_PARTS[x.dtype]
     rough = w.multiply_add(whole, -high, x)
     if w.target.reassociates:  # A clamp that never acts keeps a shader compiler from adding the parts first.
         rough = _clamp(w, w.let("rough", rough), -1, 1)
     rest = w.let("rest", w.multiply_add(whole, -low, rough))
-    series = _polynomial(w, rest, [1 / math.factorial(n) for n in range(2, _EXP_TERMS[x.dtype] + 1)])
+    series = polynomial(w, rest, [1 / math.factorial(n) for n in range(2, _EXP_TERMS[x.dtype] + 1)])
     return power, w.multiply_add(rest * rest, series, rest)
 
 
@@ -80,9 +81,9 @@ def exp2(w: KernelWriter, x: Value) -> Value:
     if w.target.fast_functions and x.dtype is F32:
         return apply("fast_exp2", x)
     x = _clamp(w, w.let("exponent", x), -x.dtype.exponent_bias, x.dtype.exponent_bias + 1)
-    whole, power = _nearest(w, x)
+    whole, power = nearest(w, x)
     terms = [_LN2**n / math.factorial(n) for n in range(_EXP_TERMS[x.dtype] + 1)]
-    return _polynomial(w, w.let("rest", x - whole), terms) * _two_to_the(power)
+    return polynomial(w, w.let("rest", x - whole), terms) * _two_to_the(power)
 
 
 def _divide(w: KernelWriter, x: Value | float, y: Value) -> Value:
@@ -90,25 +91,44 @@ def _divide(w: KernelWriter, x: Value | float, y: Value) -> Value:
     return x * apply("fast_reciprocal", y) if w.target.fast_functions and y.dtype is F32 else x / y
 
 
-def _with_sign_of(magnitude: Value, x: Value) -> Value:
+def with_sign_of(magnitude: Value, x: Value) -> Value:
     bits = UNSIGNED[x.dtype.bits]
     return (magnitude.bitcast(bits) | x.bitcast(bits) & 1 << (bits.bits - 1)).bitcast(x.dtype)
 
 
-def exp(w: KernelWriter, x: Value) -> Value:
-    reach = (x.dtype.exponent_bias + x.dtype.fraction_bits + 2) * _LN2
-    power, excess = _exp_parts(w, _clamp(w, x, -reach, reach))
+def _exp_reach(x: Value) -> float:
+    """Beyond this on either side, exp(x) rounds to zero or to infinity."""
+    return (x.dtype.exponent_bias + x.dtype.fraction_bits + 2) * _LN2
+
+
+def _exp_of_parts(w: KernelWriter, power: Value, excess: Value) -> Value:
     # Scaling in two halves overflows to infinity, and underflows gradually, by itself.
     half = w.let("half", power >> 1)
     return (excess + 1) * _two_to_the(half) * _two_to_the(power - half)
 
 
-def tanh(w: KernelWriter, x: Value) -> Value:
-    # e / (e + 2) with e = exp(2|x|) - 1, which is formed without cancellation.
-    power, excess = _exp_parts(w, _clamp(w, w.let("twice", abs(x) * 2), 0, 40))
+def _expm1_of_parts(w: KernelWriter, power: Value, excess: Value) -> Value:
+    """Without cancellation, for a power that is a normal number's."""
     scale = w.let("scale", _two_to_the(power))
-    grown = w.let("grown", w.multiply_add(excess, scale, scale - 1))
-    return _with_sign_of(select(abs(x) > 20, 1, grown / (grown + 2)), x)
+    return w.let("grown", w.multiply_add(excess, scale, scale - 1))
+
+
+def exp(w: KernelWriter, x: Value) -> Value:
+    return _exp_of_parts(w, *_exp_parts(w, _clamp(w, x, -_exp_reach(x), _exp_reach(x))))
+
+
+def expm1(w: KernelWriter, x: Value) -> Value:
+    power, excess = _exp_parts(w, _clamp(w, x, -40, _exp_reach(x)))
+    excess = w.let("excess", excess)
+    # Past 40, the one is below half an ulp. Near zero, a shader compiler might add it and take it off again.
+    moderate = select(power.equals(0), excess, _expm1_of_parts(w, power, excess))
+    return with_sign_of(select(x > 40, _exp_of_parts(w, power, excess), moderate), x)
+
+
+def tanh(w: KernelWriter, x: Value) -> Value:
+    # e / (e + 2) with e = exp(2|x|) - 1.
+    grown = _expm1_of_parts(w, *_exp_parts(w, _clamp(w, w.let("twice", abs(x) * 2), 0, 40)))
+    return with_sign_of(select(abs(x) > 20, 1, grown / (grown + 2)), x)
 
 
 def sigmoid(w: KernelWriter, x: Value) -> Value:
@@ -125,27 +145,53 @@ def gelu_tanh(w: KernelWriter, x: Value) -> Value:
     return _divide(w, x, 1 + exp2(w, x * w.multiply_add(x * x, slope * 0.044715, slope)))
 
 
-def gelu(w: KernelWriter, x: Value) -> Value:
+def _normal_tail(w: KernelWriter, x: Value) -> Value:
+    """Φ(-|x|)."""
     pivot, fit = _NORMAL_TAIL[x.dtype]
     inverse = w.let("inverse", _divide(w, 1.0, abs(x) + pivot))
-    series = _polynomial(w, w.let("mapped", w.multiply_add(inverse, -2 * pivot, 1)), fit)
-    tail = w.let("tail", series * inverse * exp2(w, x * x * (-_LOG2_E / 2)))
+    series = polynomial(w, w.let("mapped", w.multiply_add(inverse, -2 * pivot, 1)), fit)
+    return w.let("tail", series * inverse * exp2(w, x * x * (-_LOG2_E / 2)))
+
+
+def gelu(w: KernelWriter, x: Value) -> Value:
+    tail = _normal_tail(w, x)
     return x * select(x < 0, tail, 1 - tail)
 
 
-def log(w: KernelWriter, x: Value) -> Value:
+def erf(w: KernelWriter, x: Value) -> Value:
+    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(_ERF_TERMS[x.dtype])]
+    near = abs(x) * polynomial(w, w.let("square", x * x), terms)
+    far = w.multiply_add(_normal_tail(w, w.let("deviations", x * math.sqrt(2))), -2, 1)
+    return with_sign_of(select(abs(x) < 1, near, far), x)
+
+
+def log(w: KernelWriter, x: Value, excess: Value | None = None) -> Value:
+    """`excess` is x - 1, where the caller knows that to more digits than x holds."""
     dtype, integer, shift = x.dtype, SIGNED[x.dtype.bits], x.dtype.fraction_bits
     subnormal = w.let("subnormal", x < 2.0 ** (1 - dtype.exponent_bias))
     bits = w.let("bits", select(subnormal, x * 2.0**shift, x).bitcast(integer))
     # x = 2**power * mantissa, with the mantissa between √½ and √2.
     power = w.let("power", (bits - constant(math.sqrt(0.5), dtype).bitcast(integer)) >> shift)
     mantissa = w.let("mantissa", (bits - (power << shift)).bitcast(dtype))
-    ratio = w.let("ratio", (mantissa - 1) / (mantissa + 1))
-    series = _polynomial(w, w.let("square", ratio * ratio), [2 / (2 * n + 1) for n in range(_LOG_TERMS[dtype])])
+    if excess is None:
+        ratio = w.let("ratio", (mantissa - 1) / (mantissa + 1))
+    else:
+        excess = w.let("excess", select(power.equals(0), excess, mantissa - 1))
+        ratio = w.let("ratio", excess / (excess + 2))
+    series = polynomial(w, w.let("square", ratio * ratio), [2 / (2 * n + 1) for n in range(_LOG_TERMS[dtype])])
     whole = w.let("whole", select(subnormal, power - shift, power).cast(dtype))
     high, low = _LN2_PARTS[dtype]
     regular = w.multiply_add(whole, high, w.multiply_add(ratio, series, whole * low))
     return select((x > 0) & (x < math.inf), regular, select(x.equals(0), -math.inf, select(x < 0, math.nan, x)))
+
+
+def log1p(w: KernelWriter, x: Value) -> Value:
+    is_tiny = abs(x) < 2.0 ** -(x.dtype.fraction_bits + 1)  # The series halves x, which could underflow.
+    return select(is_tiny, x, log(w, w.let("successor", x + 1), x))
+
+
+def softplus(w: KernelWriter, x: Value) -> Value:
+    return select(x > 0, x, 0) + log1p(w, w.let("decay", exp(w, w.let("negative", -abs(x)))))
 
 
 def power(w: KernelWriter, x: Value, y: Value) -> Value:
@@ -154,7 +200,7 @@ def power(w: KernelWriter, x: Value, y: Value) -> Value:
     magnitude = w.let("magnitude", exp(w, w.let("exponent", log(w, wide) * y.cast(wide.dtype))).cast(x.dtype))
     whole = w.let("whole", apply("floor", y).equals(y))
     odd = whole & apply("floor", y * 0.5).differs(y * 0.5)
-    signed = select(odd, _with_sign_of(magnitude, x), magnitude)
+    signed = select(odd, with_sign_of(magnitude, x), magnitude)
     is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf))
     return select(is_one, 1, select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed))
 
@@ -172,7 +218,7 @@ def _remainder_by_long_division(w: KernelWriter, x: Value, y: Value) -> Value:
     scaled = w.let("scaled", rest.cast(F32).bitcast(I32) + ((y_bits >> 23) - 150 << 23))
     bits = select(x_bits < y_bits, x_bits, select(rest.equals(0) | (scaled < 0), 0, scaled))
     is_undefined = (x_bits >= 0x7F800000) | (y_bits > 0x7F800000) | (y_bits < 0x800000)
-    return _with_sign_of(select(is_undefined, 0x7FC00000, bits).bitcast(F32), x)
+    return with_sign_of(select(is_undefined, 0x7FC00000, bits).bitcast(F32), x)
 
 
 def floor_divmod(w: KernelWriter, x: Value, y: Value) -> tuple[Value, Value]:
@@ -188,7 +234,7 @@ def floor_divmod(w: KernelWriter, x: Value, y: Value) -> tuple[Value, Value]:
     step_down = w.let("step_down", rest.differs(0) & ((rest < 0) ^ (y < 0)))
     if x.dtype.is_float:
         quotient = select(y.equals(0), x / y, apply("round", (x - rest) / y))
-        rest = w.let("rest", select(rest.equals(0), _with_sign_of(abs(rest), y), rest))
+        rest = w.let("rest", select(rest.equals(0), with_sign_of(abs(rest), y), rest))
     else:
         quotient = select(divisor.equals(y), x // divisor, x * y)
     return quotient - step_down.cast(x.dtype), select(step_down, rest + y, rest)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.compiler.ir.types import BOOL, E4M3, F64, DType
 from tilewright.gemm.epilogue.formula import Epilogue, Node
-from tilewright.gemm.epilogue.operations import OPERATIONS, Operation
+from tilewright.gemm.epilogue.operations import OPERATIONS, Function, Operation
 
 _E4M3_RANGE = (-448, 448)
 
@@ -85,6 +85,8 @@ class Evaluator:
         if node.op == "pow":  # A negative base has only whole powers.
             points[1].append(args[1].value)
         corners = [value, *itertools.starmap(apply, itertools.product(*points)), *_jumps(operation, dtype, args, value)]
+        if operation.slope:
+            corners += _crests(operation.slope, args[0], value)
         if node.op in ("eq", "ne"):
             nearest = np.clip(args[1].low, args[0].low, args[0].high)
             corners.append(apply(nearest, np.clip(nearest, args[1].low, args[1].high)))
@@ -136,6 +138,12 @@ def _ends(x: Bounded) -> list[Any]:
 
 def _nearest(x: Bounded, point: float) -> Any:
     return np.clip(point, x.low, x.high)
+
+
+def _crests(slope: Function, x: Bounded, value: Any) -> list[Any]:
+    """A wave's 1 and -1, where the interval may hold them. Its slope finds them even where multiples of π round."""
+    is_wide, first, last = x.high - x.low >= np.pi, slope(x.low), slope(x.high)
+    return [np.where(is_wide | ((first * crest > 0) & (last * crest < 0)), crest, value) for crest in (1, -1)]
 
 
 def _jumps(operation: Operation, dtype: DType, args: list[Bounded], value: Any) -> list[Any]:

@@ -7,14 +7,15 @@ needs its docstring and its record here, and its name in `tilewright/__init__.py
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.compiler.ir.types import as_dtype
-from tilewright.compiler.writer import elementary
-from tilewright.compiler.writer.values import Value, apply, select
+from tilewright.compiler.ir.types import BOOL, as_dtype
+from tilewright.compiler.writer import elementary, trigonometry
+from tilewright.compiler.writer.values import Value, apply, constant, select
 from tilewright.gemm.epilogue import host
 
 Function: TypeAlias = Callable[..., Any]
@@ -50,6 +51,8 @@ class Operation(NamedTuple):
     """The argument at whose zero it is unbounded."""
     is_sigmoidal: bool = False
     """Whether it scales its argument first, so that its tails magnify a rounding, and may flush a tiny factor."""
+    slope: Function | None = None
+    """The derivative of a wave between -1 and 1, whose turning points are π apart and too many to list."""
 
 
 class Symbolic:
@@ -72,11 +75,20 @@ def as_scalar(value: Any) -> int | float | None:
     return None
 
 
+def _has_tensor(*args: Any) -> bool:
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    return torch is not None and any(isinstance(arg, torch.Tensor) for arg in args)
+
+
 def call(name: str, *args: Any) -> Any:
-    """Records the operation if an argument is traced. Given NumPy arrays or numbers, it computes at once."""
+    """Records the operation if an argument is traced. Given arrays, tensors or numbers, it computes at once."""
     for arg in args:
         if isinstance(arg, Symbolic):
             return arg.tracer.record(name, args)
+    if _has_tensor(*args):
+        from tilewright.gemm.epilogue import tensors
+
+        return tensors.compute(name, OPERATIONS[name].result == "real", *args)
     return OPERATIONS[name].reference(*args)
 
 
@@ -110,6 +122,11 @@ def sigmoid(x: Any) -> Any:
     return call("sigmoid", x)
 
 
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)), which never overflows."""
+    return call("softplus", x)
+
+
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
     return call("tanh", x)
@@ -120,14 +137,44 @@ def exp(x: Any) -> Any:
     return call("exp", x)
 
 
+def expm1(x: Any) -> Any:
+    """exp(x) - 1, accurate near zero."""
+    return call("expm1", x)
+
+
 def log(x: Any) -> Any:
     """The natural logarithm."""
     return call("log", x)
 
 
+def log1p(x: Any) -> Any:
+    """log(1 + x), accurate near zero."""
+    return call("log1p", x)
+
+
 def sqrt(x: Any) -> Any:
     """The square root."""
     return call("sqrt", x)
+
+
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return call("rsqrt", x)
+
+
+def sin(x: Any) -> Any:
+    """The sine of x radians."""
+    return call("sin", x)
+
+
+def cos(x: Any) -> Any:
+    """The cosine of x radians."""
+    return call("cos", x)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return call("erf", x)
 
 
 def maximum(x: Any, y: Any) -> Any:
@@ -158,9 +205,33 @@ def round(x: Any) -> Any:
     return call("round", x)
 
 
+def floor(x: Any) -> Any:
+    """The greatest whole number that is at most x."""
+    return call("floor", x)
+
+
+def ceil(x: Any) -> Any:
+    """The least whole number that is at least x."""
+    return call("ceil", x)
+
+
+def sign(x: Any) -> Any:
+    """-1, 0 or 1; NaN if x is."""
+    return call("sign", x)
+
+
+def isnan(x: Any) -> Any:
+    """Whether x is NaN."""
+    return call("isnan", x)
+
+
 def cast(x: Any, dtype: Any) -> Any:
     """x rounded to `dtype`; integers saturate. As an epilogue's last step, it sets that result's type."""
     target = as_dtype(dtype, "dtype")
+    if _has_tensor(x):
+        from tilewright.gemm.epilogue import tensors
+
+        return tensors.cast(x, target)
     return x.tracer.record("cast", (x,), target) if isinstance(x, Symbolic) else host.cast(x, target)[()]
 
 
@@ -200,9 +271,20 @@ def _extreme(function: Function, ufunc: np.ufunc, wins: Function) -> Operation:
     return Operation(function.__name__, 2, "exact", ufunc, lower, function, ufunc=ufunc)
 
 
-def _elementary(function: Function, ufunc: np.ufunc, lower: Function | None, **rest: Any) -> Operation:
-    name, reference = function.__name__, host.in_f64(ufunc)  # NumPy would compute those of 8-bit integers in f16.
-    return Operation(name, 1, "real", reference, lower, function, ufunc=ufunc, cost=10, ulps=4, **rest)
+def _elementary(function: Function, formula: Function, lower: Function | None, **rest: Any) -> Operation:
+    reference = host.in_f64(formula)  # NumPy would compute those of 8-bit integers in f16.
+    usual: dict[str, Any] = {"ufunc": formula if isinstance(formula, np.ufunc) else None, "cost": 10, "ulps": 4}
+    return Operation(function.__name__, 1, "real", reference, lower, function, **usual | rest)
+
+
+def _rounding(function: Function, ufunc: np.ufunc, of_float: Callable[[Value], Value]) -> Operation:
+    def reference(x: Any) -> Any:
+        return x if np.asarray(x).dtype.kind in "iub" else ufunc(x)
+
+    def lower(_: Any, x: Value) -> Value:
+        return of_float(x) if x.dtype.is_float else x
+
+    return Operation(function.__name__, 1, "exact", reference, lower, function, ufunc=ufunc)
 
 
 def _activation(name: str, reference: Function, lower: Function, minimum_at: float | None, **rest: Any) -> Operation:
@@ -227,8 +309,16 @@ def _relu(x: Any) -> Any:
     return np.maximum(x, np.zeros((), np.asarray(x).dtype))
 
 
-def _round(x: Any) -> Any:
-    return x if np.asarray(x).dtype.kind in "iub" else np.rint(x)
+def _sign(x: Any) -> Any:
+    return x if np.asarray(x).dtype.kind == "b" else np.sign(x)
+
+
+def _lower_sign(_: Any, x: Value) -> Value:
+    return select(x > 0, 1, select(x < 0, -1, abs(x)))
+
+
+def _lower_isnan(_: Any, x: Value) -> Value:
+    return x.differs(x) if x.dtype.is_float else constant(0, BOOL, x.lanes)
 
 
 define(
@@ -259,14 +349,24 @@ define(
     _elementary(log, np.log, elementary.log, turning_points=(0,)),
     _elementary(sqrt, np.sqrt, None, turning_points=(0,)),
     _elementary(tanh, np.tanh, elementary.tanh),
+    _elementary(expm1, np.expm1, elementary.expm1),
+    _elementary(log1p, np.log1p, elementary.log1p, turning_points=(-1,)),
+    _elementary(rsqrt, lambda x: 1 / np.sqrt(x), lambda _, x: 1 / apply("sqrt", x), pole=0),
+    _elementary(sin, np.sin, trigonometry.sin, cost=20, slope=np.cos),
+    _elementary(cos, np.cos, trigonometry.cos, cost=20, slope=lambda x: -np.sin(x)),
+    _elementary(erf, np.vectorize(math.erf, [np.float64]), elementary.erf, cost=20),
+    _elementary(softplus, lambda x: np.logaddexp(x, 0), elementary.softplus, cost=20, ulps=8),
     _activation("sigmoid", _sigmoid, elementary.sigmoid, minimum_at=None, function=sigmoid),
     _activation("silu", lambda x: x * _sigmoid(x), elementary.silu, minimum_at=-1.278464543, function=silu),
     _activation("gelu", _gelu, elementary.gelu, minimum_at=-0.751791525, function=gelu),
     _activation("gelu_tanh", _gelu_tanh, elementary.gelu_tanh, minimum_at=-0.752461422),
     Operation("relu", 1, "exact", _relu, lambda _, x: select(x < 0, 0, x), relu),
-    Operation(
-        "round", 1, "exact", _round, lambda _, x: apply("round", x) if x.dtype.is_float else x, round, ufunc=np.rint
-    ),
+    _rounding(round, np.rint, lambda x: apply("round", x)),
+    _rounding(floor, np.floor, lambda x: apply("floor", x)),
+    _rounding(ceil, np.ceil, lambda x: -apply("floor", -x)),
+    Operation("sign", 1, "exact", _sign, _lower_sign, sign, ufunc=np.sign),
+    Operation("isnan", 1, "comparison", np.isnan, _lower_isnan, isnan, ufunc=np.isnan),
+    Operation("square", 1, "exact", np.square, lambda _, x: x * x, ufunc=np.square, ulps=1, turning_points=(0,)),
     Operation("where", 3, "selection", np.where, lambda _, *args: select(*args), where),
     Operation("float", 1, "real", lambda x: x * 1.0, lambda _, x: x, cost=10, ulps=1),
     Operation("cast", 1, "exact", host.cast, function=cast),  # Its node states the type, and `Output` converts to that.
