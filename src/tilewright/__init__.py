@@ -36,6 +36,7 @@ from tilewright.gemm.epilogue.operations import (
     tanh,
     where,
 )
+from tilewright.gemm.epilogue.reductions import argmax, argmin, column_index, logsumexp, max, min, row_index, sum, topk
 from tilewright.lazy import lazy_names
 from tilewright.runtimes.cpu.threads import get_num_threads, set_num_threads
 from tilewright.runtimes.registry import devices
@@ -77,10 +78,13 @@ __all__ = [
     "Plan",
     "Report",
     "UnavailableError",
+    "argmax",
+    "argmin",
     "cast",
     "ceil",
     "check",
     "clip",
+    "column_index",
     "cos",
     "devices",
     "erf",
@@ -96,8 +100,11 @@ __all__ = [
     "load_weights",
     "log",
     "log1p",
+    "logsumexp",
     "matmul",
+    "max",
     "maximum",
+    "min",
     "minimum",
     "pack",
     "plan",
@@ -105,6 +112,7 @@ __all__ = [
     "reference",
     "relu",
     "round",
+    "row_index",
     "rsqrt",
     "run_lanes",
     "schedules",
@@ -115,8 +123,10 @@ __all__ = [
     "sin",
     "softplus",
     "sqrt",
+    "sum",
     "tanh",
     "to_device",
+    "topk",
     "tune",
     "watch_memory",
     "where",

@@ -85,15 +85,15 @@ class PlanCache:
             if outs:
                 plan.launch(addresses, scalars)
                 kind.written(outs)
-                return outs if plan.returns_tuple else outs[0]
+                return plan.returned(outs) if plan.returned else outs[0]
             for allocate in plan.allocators:
                 result, address = allocate()
                 addresses += (address,)
                 outs += (result,)
             plan.launch(addresses, scalars)
-            if not plan.shape:
+            if plan.has_scalar_result:
                 outs = tuple(kind.present(result, inputs[0]) for result in outs)
-            return outs if plan.returns_tuple else outs[0]
+            return plan.returned(outs) if plan.returned else outs[0]
         except UnfitError as error:
             if plan is not latest or isinstance(error, OverlapError):
                 return None
@@ -116,7 +116,10 @@ class PlanCache:
     def learn(self, key: Key, plan: LaunchPlan, arrays: int, is_gated: bool) -> None:
         """From now on, `run` finds the plan."""
         self._entries.put(key, plan)
-        if not plan.template.planner.device.max_multiply_adds and (for_any_m := key.without_m(arrays, is_gated)):
+        may_vary = (
+            plan.template.resolved.epilogue.formula.is_rowwise and not plan.template.planner.device.max_multiply_adds
+        )
+        if may_vary and (for_any_m := key.without_m(arrays, is_gated)):
             self._entries.put(for_any_m, plan.template)
 
     def clear(self) -> None:

@@ -24,6 +24,7 @@ from tilewright.api.request import Options, Request, make_request
 from tilewright.api.rules import fit_to_device, resolve
 from tilewright.compiler.ir.types import I32, U8, U32
 from tilewright.compiler.layout import dense_strides
+from tilewright.gemm.epilogue.formula import flattened
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.planner.planner import Planner
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
@@ -72,9 +73,10 @@ class Call:
     def __init__(self, request: Request, out: Any, cache: PlanCache = PLANS) -> None:
         self.request, self._cache = request, cache
         self.inputs = [view_of(array, name) for array, name in zip(request.inputs, request.names, strict=True)]
-        self.out_arrays = () if out is None else tuple(out) if isinstance(out, tuple) else (out,)
+        self.out_arrays = () if out is None else flattened(out)
         self.outs = [KINDS[type(array)].view_to_write(array) for array in self.out_arrays]
-        resolved = resolve(request, self.inputs, None if out is None else self.outs)
+        given_outs = None if out is None else self.outs
+        resolved = resolve(request, self.inputs, given_outs)
         require_same_labels(request, self.inputs)
         for pair in itertools.combinations(zip(self.out_arrays, self.outs, strict=True), 2):
             # The view of a NumPy array may be of a copy.
@@ -84,7 +86,7 @@ class Call:
 
         self.arrays, self.views = request.inputs + self.out_arrays, self.inputs + self.outs
         self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))
-        self.resolved = fit_to_device(resolved, request, self.inputs, self.device)
+        self.resolved = fit_to_device(resolved, request, self.inputs, given_outs, self.device)
         self.place = None if self.device.is_host else self.device
         arrays = (each for each in zip(self.views, self.arrays, strict=True) if type(each[1]) is not Packed)
         residents = [(view, x) for view, x in arrays if view.place is self.place]
@@ -95,8 +97,8 @@ class Call:
 
     def staged(self) -> list[Strided]:
         """The layouts and alignments that the inputs and the results would have on the device. Nothing is moved."""
-        shape, dtypes = self.resolved.shape, () if self.outs else self.resolved.dtypes
-        fresh = [Strided(self.place, 0, shape, dense_strides(shape), dtype, None) for dtype in dtypes]
+        results = () if self.outs else zip(self.resolved.shapes, self.resolved.dtypes, strict=True)
+        fresh = [Strided(self.place, 0, shape, dense_strides(shape), dtype, None) for shape, dtype in results]
         return [view if view.place is self.place else view.compacted() for view in self.views] + fresh
 
     def _key(self, views: list[Strided]) -> Key:
@@ -108,7 +110,8 @@ class Call:
     def template(self, views: list[Strided]) -> tuple[Template, int]:
         """And its M, for the inputs and the results as they are on the device."""
         options, key = self.request.options, self._key(views)
-        for_any_m = None if isinstance(views[0], PackedView) else key.without_m(len(views), options.is_gated)
+        may_vary = self.request.formula.is_rowwise and not isinstance(views[0], PackedView)
+        for_any_m = key.without_m(len(views), options.is_gated) if may_vary else None
 
         def make() -> Template:
             roles = self.request.roles + (Role.OUTPUT,) * len(self.resolved.dtypes)
@@ -145,7 +148,7 @@ class Call:
             home.check_results(first, resolved.dtypes if self.request.states_result_types else ())
             results = [
                 allocate()[0]
-                for allocate in result_allocators(home, resolved.shape, resolved.dtypes, self.inputs[lead].place)
+                for allocate in result_allocators(home, resolved.shapes, resolved.dtypes, self.inputs[lead].place)
             ]
         targets = self.outs or [view_of(result, "the result") for result in results]
         with in_order_with(self.inputs + targets, self.device, self.stream):
@@ -156,7 +159,7 @@ class Call:
             KINDS[type(array)].written((array,))
         self.learn(options)
         presented = self.out_arrays or tuple(home.present(result, first) for result in results)
-        return presented if self.request.formula.returns_tuple else presented[0]
+        return self.request.formula.returned(presented)
 
     def _resident_inputs(self) -> list[Strided]:
         """What is never read is not copied."""

@@ -12,6 +12,7 @@ from functools import cached_property
 from tilewright.api.arrays.kinds import Kind, Recogniser
 from tilewright.api.lowering import alignments_of
 from tilewright.api.memory import result_allocators, workspace_allocator
+from tilewright.api.reduction_rules import result_shapes
 from tilewright.api.rules import Resolved, require_scalars_fit
 from tilewright.compiler.ir.types import F32, F64, DType
 from tilewright.compiler.sizes import any_size, evaluate
@@ -57,6 +58,7 @@ class Template:
         self.default_device = None if named or self.place else default_device()
         """The setting that chose the device, if one did. Its plans are good for as long as that stands."""
         self.stream = kind.stream_reader(self.place)
+        self.reduces = bool(planner.problem.reduced)
         self.scalars = tuple(resolved.epilogue.scalars.items())
         problem = planner.problem.with_rows(any_size(2, 2**62)) if planner.m_may_vary else planner.problem
         self.hazards = _hazards(problem, planner.device.shares_buffers) if has_outs else []
@@ -73,14 +75,17 @@ class LaunchPlan:
     recognise: Recogniser | None = None
 
     def __init__(self, template: Template, m: int, shape: tuple[int, ...]) -> None:
-        """Compiles, if need be. `m` counts all the rows that share a B, and `shape` is that of each result."""
+        """Compiles, if need be. `m` counts all the rows that share a B, and `shape` is the product's."""
         self.template, self.m, self.shape = template, m, shape
         kind, place, resolved = template.kind, template.place, template.resolved
-        self.planned = None if 0 in shape else template.planner.load(m)
+        formula = resolved.epilogue.formula
+        shapes = result_shapes(formula, shape) if template.reduces else [shape] * len(resolved.dtypes)
+        self.planned = None if 0 in shape and all(0 in each for each in shapes) else template.planner.load(m)
         size = evaluate(self.planned.general.workspace_bytes, m) if self.planned else 0
         self._workspace = workspace_allocator(kind, size, place) if size else None
-        self.allocators = [] if template.has_outs else result_allocators(kind, shape, resolved.dtypes, place)
-        self.returns_tuple, self.default_device = resolved.epilogue.formula.returns_tuple, template.default_device
+        self.allocators = [] if template.has_outs else result_allocators(kind, shapes, resolved.dtypes, place)
+        self.has_scalar_result, self.default_device = () in shapes, template.default_device
+        self.returned = formula.returned if formula.returns_tuple else None
         self.threads = _threads_that_matter(template.planner, self.planned)
         self._is_square = bool(self.planned) and m == resolved.n
 
@@ -138,10 +143,11 @@ def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int
     zero is harmless, because each element is read by the thread that then writes it."""
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
     in_use, hazards = (problem.a + problem.b if problem.k else []) + read, []
-    for out in problem.outputs:
+    for out in problem.results:
         for other in in_use:
             (first, end), (other_first, other_end) = out.reach(problem.batch), other.reach(problem.batch)
-            meeting = other_first - end, other_end - first, other.role is Role.EPILOGUE and other.layout == out.layout
+            may_be_in_place = (other.role, out.role) == (Role.EPILOGUE, Role.OUTPUT) and other.layout == out.layout
+            meeting = other_first - end, other_end - first, may_be_in_place
             if not shares_buffers:
                 meeting = -SAME_BUFFER, SAME_BUFFER, False
             hazards.append((problem.slots.index(out.name), problem.slots.index(other.name), *meeting))

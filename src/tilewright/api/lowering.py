@@ -1,15 +1,17 @@
 """From arrays of any rank to a `Problem`: matrices under as few batch axes as will do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.api.arrays.packed_views import DenseView, QuantisedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.rules import Resolved
-from tilewright.compiler.layout import COLUMNS, ROWS
+from tilewright.compiler.ir.types import I32, I64
+from tilewright.compiler.layout import COLUMNS, ROWS, dense_strides
 from tilewright.compiler.program import Slot
-from tilewright.gemm.operand import VECTOR_BYTES, Operand, Role
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES
+from tilewright.gemm.operand import VECTOR_BYTES, Operand, Reduced, Role
 from tilewright.gemm.problem import Problem
 
 
@@ -48,18 +50,53 @@ def lower(resolved: Resolved, roles: Sequence[Role], views: Sequence[Strided], a
         Role.EPILOGUE: (f"operand{number}" for number in range(len(views))),
         Role.OUTPUT: (f"d{number}" if len(resolved.dtypes) > 1 else "d" for number in range(len(views))),
     }
-    arrays = tuple(
-        as_operand(resolved, role, view, next(names[role]), alignment)
-        for role, view, alignment in zip(roles, views, alignments, strict=True)
+    inputs = len(views) - len(resolved.dtypes)
+    arrays = []
+    for number, (role, view, alignment) in enumerate(zip(roles, views, alignments, strict=True)):
+        if role is Role.OUTPUT and resolved.reduced_axes[number - inputs] is not None:
+            arrays.append(_as_reduced(resolved, number - inputs, view, next(names[role]), alignment))
+        else:
+            arrays.append(as_operand(resolved, role, view, next(names[role]), alignment))
+    problem = Problem(
+        (*arrays, *_indices(resolved)), resolved.acc, resolved.epilogue, resolved.batch, resolved.precision
     )
-    problem = Problem(arrays, resolved.acc, resolved.epilogue, resolved.batch, resolved.precision)
     problem = _fold_batch_into_rows(_merge_batch_axes(problem))
     # A broadcast operand's zero strides save loads and edge checks. One shaped like the result may be the
     # result, and then threads past the edge must not read it.
-    return problem.with_arrays(
-        each if each.role is Role.EPILOGUE and view.shape != resolved.shape else each.without_idle_strides()
-        for each, view in zip(problem.arrays, views, strict=True)
-    )
+    broadcast = {x.name for x, view in zip(arrays, views, strict=True) if view.shape != resolved.shape}
+    return problem.map(lambda x: x if x.role is Role.EPILOGUE and x.name in broadcast else x.without_idle_strides())
+
+
+def _as_reduced(resolved: Resolved, number: int, view: Strided, name: str, alignment: int) -> Operand:
+    formula, axes, rank = resolved.epilogue.formula, resolved.reduced_axes[number], len(resolved.batch)
+    reduction = formula.reduction(formula.results[number])
+    assert reduction and axes is not None
+    strides = list(view.strides)
+    for axis in axes if len(view.shape) < len(resolved.shape) else ():
+        strides.insert(axis, 0)
+    view = replace(view, shape=reduction.detail.result_shape(resolved.shape, axes, True), strides=tuple(strides))
+    rows = not resolved.vectors[0] and rank in axes
+    columns = not rows if resolved.vectors[1] else len(resolved.shape) - 1 in axes
+    reduced = Reduced(rows, columns, batch=rank > 0 and 0 in axes, ranks=reduction.detail.k or 1)
+    return as_operand(resolved, Role.REDUCED, view, name, alignment)._replace(reduced=reduced)
+
+
+def _indices(resolved: Resolved) -> Iterator[Operand]:
+    """Those that the epilogue asks for, and one for each result whose reduction ranks its elements."""
+    formula, shape = resolved.epilogue.formula, resolved.shape
+    counted: dict[str, tuple[int, ...]] = {
+        INDEX_NAMES[axis]: (len(shape) + axis,) for axis in formula.leaves("index").values()
+    }
+    reduced_axes = (axes for axes in resolved.reduced_axes if axes is not None)
+    for number, (reduction, axes) in enumerate(zip(formula.reductions, reduced_axes, strict=True)):
+        if reduction.is_index or reduction.detail.k:
+            counted[f"index{number}"] = axes
+    for name, axes in counted.items():
+        own_shape = tuple(extent if axis in axes else 1 for axis, extent in enumerate(shape))
+        dtype = I32 if math.prod(own_shape) <= I32.limits[1] else I64
+        if dtype.size > resolved.epilogue.integer.size:
+            raise ValueError(f"epilogue: the indices of {shape} need 64 bits, which the device does not have")
+        yield as_operand(resolved, Role.INDEX, Strided(None, 0, own_shape, dense_strides(own_shape), dtype, None), name)
 
 
 def _without_axis(problem: Problem, axis: int) -> Problem:
@@ -86,6 +123,8 @@ def _merge_batch_axes(problem: Problem) -> Problem:
 def _fold_batch_into_rows(problem: Problem) -> Problem:
     """A stack of matrices times one matrix is one tall product, if the stack's rows are evenly spaced."""
     if not (problem.batch and problem.m) or problem.a[0].is_packed or any(b.batch_strides[-1] for b in problem.b):
+        return problem
+    if any(each.reduced and each.reduced.rows != each.reduced.batch for each in problem.reduced):
         return problem
     m, stacked = problem.m, [each for each in problem.arrays if each.role is not Role.B]
     if m > 1 and any(each.batch_strides[-1] != m * each.strides[ROWS] for each in stacked):

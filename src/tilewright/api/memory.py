@@ -17,12 +17,13 @@ _HOST_ALIGNMENT = 64
 
 
 def result_allocators(
-    kind: Kind, shape: tuple[int, ...], dtypes: Sequence[DType], place: Device | None
+    kind: Kind, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[DType], place: Device | None
 ) -> list[Allocator]:
     """Nothing is refused until one is called: a plan may be made for results that only an `out` could hold."""
-    what = f"the result, {shape} of {' and '.join([dtype.name for dtype in dtypes])},"
-    size = prod(shape) * sum([dtype.size for dtype in dtypes])
-    return [_guarded(kind.allocator(shape, dtype, place), size, place, what) for dtype in dtypes]
+    results = list(zip(shapes, dtypes, strict=True))
+    what = f"the result, {' and '.join([f'{shape} of {dtype.name}' for shape, dtype in results])},"
+    size = sum([prod(shape) * dtype.size for shape, dtype in results])
+    return [_guarded(kind.allocator(shape, dtype, place), size, place, what) for shape, dtype in results]
 
 
 def workspace_allocator(kind: Kind, size: int, place: Device | None) -> Callable[[int], tuple[Any, int]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
+from tilewright.api.reduction_rules import reduced_axes, require_indices_fit, result_shapes
 from tilewright.api.request import Request
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, DType, as_dtype
 from tilewright.errors import MissingTypeError
@@ -29,9 +30,11 @@ class Resolved(NamedTuple):
     m: int
     n: int
     k: int
-    """0 when alpha is, so that A and B go unread."""
+    """0 when alpha is, or when an empty product is reduced, so that A and B go unread."""
     shape: tuple[int, ...]
-    """Of each result: without M if A is a vector, and without N if B is."""
+    """Of the product: without M if A is a vector, and without N if B is."""
+    reduced_axes: tuple[tuple[int, ...] | None, ...]
+    """Of that shape, for each result that is reduced."""
     vectors: tuple[bool, bool]
     """Whether A is one, and whether B is."""
     acc: DType
@@ -40,9 +43,15 @@ class Resolved(NamedTuple):
     precision: str
     """As asked for, if it applies to these types, and otherwise full."""
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return result_shapes(self.epilogue.formula, self.shape)
 
-def resolve(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided] | None) -> Resolved:
-    """Checks every argument, and raises an error that names the wrong one."""
+
+def resolve(
+    request: Request, inputs: Sequence[Strided], outs: Sequence[Strided] | None, integer: DType = I64
+) -> Resolved:
+    """Checks every argument, and raises an error that names the wrong one. `integer` is for indices and counts."""
     options, formula = request.options, request.formula
     if options.precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, but is {options.precision!r}")
@@ -57,15 +66,17 @@ def resolve(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided]
             raise ValueError(f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}")
     for name, view in (*operands, *(("out", out) for out in outs or ())):
         as_dtype(view.dtype.numpy, name)  # It refuses the formats that can only be multiplied.
+    axes = reduced_axes(formula, shape, len(batch))
     if outs is not None:
-        _check_outs(outs, shape, len(formula.results))
+        _check_outs(outs, result_shapes(formula, shape))
 
     is_quantised = any(isinstance(each, QuantisedView) for each in multiplied)
     input_types = _beside_packed(multiplied, request) if is_quantised else [each.dtype for each in multiplied]
     operand_types = [each.dtype for _, each in operands]
     promoted = _promote(input_types, request.names)
     acc = _accumulator(input_types, promoted, options.acc_dtype)
-    dtypes = _result_types(request, _usual_result(multiplied, promoted), acc, operand_types, outs)
+    dtypes = _result_types(request, _usual_result(multiplied, promoted), acc, operand_types, outs, integer)
+    require_indices_fit(formula, shape, axes, dtypes)
     epilogue = Epilogue.typed(formula.with_blas_rules(acc, operand_types, k), acc, operand_types, dtypes)
     if options.precision in QUANTISING_PRECISIONS:
         if not is_quantised:
@@ -76,15 +87,21 @@ def resolve(request: Request, inputs: Sequence[Strided], outs: Sequence[Strided]
     else:
         precision = options.precision if {acc, *input_types} == {F32} and not is_quantised else "full"
     vectors = len(multiplied[0].shape) == 1, len(multiplied[1].shape) == 1
-    return Resolved(batch, m, n, k if options.reads_a_and_b else 0, shape, vectors, acc, dtypes, epilogue, precision)
+    reads_a_and_b = options.reads_a_and_b and not (0 in shape and formula.reductions)
+    return Resolved(batch, m, n, k if reads_a_and_b else 0, shape, axes, vectors, acc, dtypes, epilogue, precision)
 
 
-def fit_to_device(resolved: Resolved, request: Request, inputs: Sequence[Strided], device: Device) -> Resolved:
+def fit_to_device(
+    resolved: Resolved, request: Request, inputs: Sequence[Strided], outs: Sequence[Strided] | None, device: Device
+) -> Resolved:
     """Refuses the types that the device lacks. Where it has no 64-bit arithmetic, the epilogue runs in 32."""
-    target, epilogue = device.target, resolved.epilogue
+    target = device.target
     _require_affordable(resolved, request, device)
     if target.has_f64 and target.has_i64:
         return resolved
+    if not target.has_i64 and request.formula.reductions:
+        resolved = resolve(request, inputs, outs, I32)
+    epilogue = resolved.epilogue
     used = [(name, view.dtype) for name, view in zip(request.names, inputs, strict=True)]
     used += [("the result", dtype) for dtype in resolved.dtypes]
     used += [("epilogue: a cast", dtype) for dtype in epilogue.formula.leaves("cast").values()]
@@ -140,10 +157,10 @@ def _product_shape(
     return batch, (*rows, 1)[0], (*columns, 1)[0], a[-1], batch + rows + columns
 
 
-def _check_outs(outs: Sequence[Strided], shape: tuple[int, ...], results: int) -> None:
-    if len(outs) != results:
-        raise ValueError(f"out: there are {results} results, but {len(outs)} arrays to hold them")
-    for out in outs:
+def _check_outs(outs: Sequence[Strided], shapes: Sequence[tuple[int, ...]]) -> None:
+    if len(outs) != len(shapes):
+        raise ValueError(f"out: there are {len(shapes)} results, but {len(outs)} arrays to hold them")
+    for out, shape in zip(outs, shapes, strict=True):
         if out.shape != shape:
             raise ValueError(f"out has shape {out.shape}, but the result's is {shape}")
         if not out.writable:
@@ -202,7 +219,12 @@ def _accumulator(dtypes: Sequence[DType], promoted: DType, wanted: Any) -> DType
 
 
 def _result_types(
-    request: Request, promoted: DType, acc: DType, arrays: Sequence[DType], outs: Sequence[Strided] | None
+    request: Request,
+    promoted: DType,
+    acc: DType,
+    arrays: Sequence[DType],
+    outs: Sequence[Strided] | None,
+    integer: DType,
 ) -> tuple[DType, ...]:
     formula, wanted = request.formula, request.options.out_dtype
     if isinstance(wanted, tuple) and len(wanted) != len(formula.results):
@@ -211,8 +233,10 @@ def _result_types(
     for place, result in enumerate(formula.results):
         own = wanted[place] if isinstance(wanted, tuple) else wanted
         claims = {"the epilogue's cast": formula.final_cast(result), "out": outs[place].dtype if outs else None}
-        # One out_dtype for several results is for those that have no cast of their own.
-        if own is not None and not (formula.final_cast(result) and formula.returns_tuple and own is wanted):
+        reduction = formula.reduction(result)
+        # One out_dtype for several results is for those that are no indices, and have no cast of their own.
+        has_own_type = formula.final_cast(result) or (reduction and reduction.is_index)
+        if own is not None and not (has_own_type and formula.returns_tuple and own is wanted):
             claims["out_dtype"] = as_dtype(own, "out_dtype")
         stated = {source: dtype for source, dtype in claims.items() if dtype is not None}
         if len(set(stated.values())) > 1:
@@ -220,5 +244,7 @@ def _result_types(
         default = BOOL if kinds[result] == "bool" else promoted
         if kinds[result] == "float" and promoted.is_integer and formula.has_epilogue:
             default = F64 if acc.size == 8 else F32
+        if kinds[result] == "int" and reduction and (reduction.is_index or reduction.op == "sum" or promoted.is_float):
+            default = U64 if acc is U64 and not reduction.is_index else integer
         dtypes.append(next(iter(stated.values()), default))
     return tuple(dtypes)

@@ -23,6 +23,21 @@ VECTOR_BYTES = 16
 
 class Role(Enum):
     A, B, EPILOGUE, OUTPUT = range(4)
+    REDUCED = 4
+    """A result that is reduced."""
+    INDEX = 5
+    """It has no memory: each element is its own offset, so indices stay right however a problem is cut or swapped."""
+    RUNNING = 6
+    """A field of a reduction's state, in the workspace, from one piece of a problem to the next."""
+
+    @property
+    def is_supplied(self) -> bool:
+        """Whether each call gives its address."""
+        return self not in (Role.INDEX, Role.RUNNING)
+
+    @property
+    def is_result(self) -> bool:
+        return self in (Role.OUTPUT, Role.REDUCED)
 
     @property
     def axes(self) -> tuple[Axis, Axis]:
@@ -38,6 +53,27 @@ class Role(Enum):
         return self.axes.index("k")
 
 
+class Reduced(NamedTuple):
+    """The axes of the product that an array lacks. Its stride along them is 0, or steps through a top-k's ranks."""
+
+    rows: bool
+    columns: bool
+    batch: bool
+    ranks: int = 1
+
+    def covers(self, axis: Axis) -> bool:
+        return self.batch if isinstance(axis, int) else {"m": self.rows, "n": self.columns, "k": False}[axis]
+
+    @property
+    def own_axis(self) -> int:
+        """The one along which a product's kernel reduces. Any other is left to the merge."""
+        return COLUMNS if self.columns else ROWS
+
+    @property
+    def transposed(self) -> Reduced:
+        return self._replace(rows=self.columns, columns=self.rows)
+
+
 class OperandType(NamedTuple):
     """What a kernel knows of an operand when it is written."""
 
@@ -50,6 +86,7 @@ class OperandType(NamedTuple):
     """Runs of this many elements along the contiguous axis are aligned, and wholly inside or outside."""
     quantisation: Quantisation | None = None
     in_panels: bool = False
+    reduced: Reduced | None = None
 
     @property
     def format(self) -> Format:
@@ -86,6 +123,11 @@ class Operand(NamedTuple):
     """If it has one, its type is f32. Its stride is 1 along the groups, and a panel's words along the other axis."""
     in_panels: bool = False
     """Whether it is dense, and packed for a CPU. Its stride is 1 down a panel, and a panel's elements across them."""
+    reduced: Reduced | None = None
+    """Its shape is still the product's."""
+    follows: bool = False
+    precedes: bool = False
+    """If it is reduced: whether an earlier piece of the problem shares its elements, and whether a later one does."""
 
     @property
     def is_packed(self) -> bool:
@@ -95,7 +137,8 @@ class Operand(NamedTuple):
     @property
     def transposed(self) -> Operand:
         role = Role.B if self.role is Role.A else Role.A if self.role is Role.B else self.role
-        return self._replace(role=role, shape=self.shape[::-1], strides=self.strides[::-1])
+        reduced = self.reduced and self.reduced.transposed
+        return self._replace(role=role, shape=self.shape[::-1], strides=self.strides[::-1], reduced=reduced)
 
     @property
     def layout(self) -> tuple[int, ...]:
@@ -107,14 +150,18 @@ class Operand(NamedTuple):
         base = self.base._replace(offset=self.base.offset + offset)
         return self._replace(base=base, alignment=gcd(self.alignment, divisor(offset)))
 
-    def part(self, axis: Axis, start: int, length: int) -> Operand:
-        if isinstance(axis, int):
-            return self.moved(start * self.batch_strides[axis])
-        if axis not in self.role.axes:
+    def part(self, axis: Axis, start: int, length: int, ends_early: bool = False) -> Operand:
+        """`ends_early`: another part comes after it."""
+        if self.reduced and self.reduced.covers(axis):
+            moved = self._replace(follows=self.follows or start > 0, precedes=self.precedes or ends_early)
+        elif isinstance(axis, int):
+            moved = self.moved(start * self.batch_strides[axis])
+        elif axis in self.role.axes:
+            moved = self.moved(self.offset(self.role.axes.index(axis), start))
+        else:
             return self
-        own = self.role.axes.index(axis)
-        shape = (length, self.shape[COLUMNS]) if own == ROWS else (self.shape[ROWS], length)
-        return self.moved(self.offset(own, start))._replace(shape=shape)
+        rows, columns = (length if own == axis else x for own, x in zip(self.role.axes, self.shape, strict=True))
+        return moved._replace(shape=(rows, columns))
 
     def offset(self, own_axis: int, start: int) -> int:
         """In elements, of the row or column `start`, which is a multiple of the grain."""
@@ -144,6 +191,9 @@ class Operand(NamedTuple):
             length = self.quantisation.panel_lines(k) * PANEL_ROWS if self.quantisation else panel_length(self.dtype, k)
             panels = ceil_div(n, PANEL_ROWS)
             shape = (length, panels) if self.contiguous_axis == ROWS else (panels, length)
+        if reduced := self.reduced:
+            shape = tuple(reduced.ranks if covers else x for covers, x in zip(reduced, self.shape, strict=False))
+            batch = (1,) * len(batch) if reduced.batch else batch
         names = (*range(len(batch)), *self.role.axes)
         return dict(zip(names, zip(batch + shape, self.batch_strides + self.strides, strict=True), strict=True))
 
@@ -165,12 +215,14 @@ class Operand(NamedTuple):
 
     def distinct_bytes(self, batch: tuple[int, ...]) -> int:
         """Of its elements, counting those that are broadcast once."""
+        if not self.role.is_supplied:
+            return 0
         axes = self.axes(batch).values()
         return self.dtype.size * prod(extent if stride else min(extent, 1) for extent, stride in axes)
 
     def without_idle_strides(self) -> Operand:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular type."""
-        if self.is_packed:
+        if self.is_packed or self.reduced or self.role is Role.INDEX:
             return self
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
         if columns <= 1:
@@ -205,6 +257,8 @@ class Operand(NamedTuple):
         if axis is None or not self.has_aligned_lines or (divisor(self.shape[axis]) % vector and not self.quantisation):
             vector = 1
         steps = row_step, column_step
+        if self.reduced or self.role is Role.INDEX:
+            return OperandType(self.name, self.role, self.dtype, steps, 1, reduced=self.reduced)
         return OperandType(self.name, self.role, self.dtype, steps, vector, self.quantisation, self.in_panels)
 
     @property
@@ -214,7 +268,8 @@ class Operand(NamedTuple):
     def arguments(self, batch: tuple[int, ...]) -> dict[str, LaunchArgument]:
         strides = {"row": self.strides[ROWS], "column": self.strides[COLUMNS]}
         strides |= {f"batch{axis}": stride for axis, stride in enumerate(self.batch_strides)}
-        base = self.base._replace(reach=self.reach(batch))
+        is_index = self.role is Role.INDEX
+        base = self.base.offset // self.dtype.size if is_index else self.base._replace(reach=self.reach(batch))
         return {self.name: base, **{f"{self.name}_{axis}_stride": each for axis, each in strides.items()}}
 
 

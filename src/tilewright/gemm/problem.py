@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from tilewright.compiler.ir.types import F16, F32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import LaunchArgument, Slot
-from tilewright.compiler.sizes import most
+from tilewright.compiler.sizes import UndecidedError, ceil_div, most
 from tilewright.gemm.epilogue.formula import Epilogue
 from tilewright.gemm.operand import Axis, Operand, OperandType, Role
 from tilewright.gemm.quantised.format import Quantisation
@@ -20,6 +20,8 @@ _Array = TypeVar("_Array", Operand, OperandType)
 
 QUANTISING_PRECISIONS = ("int8", "fp8")
 """They permit quantising the array that meets a quantised operand."""
+_GRAINS = (256, 16, 1)
+"""Halves meet on the largest of these that fits, which keeps tiles whole and vectors aligned."""
 
 
 def accumulator_type(acc: DType) -> DType:
@@ -52,7 +54,31 @@ class _Product(Generic[_Array]):
 
     @cached_property
     def outputs(self) -> list[_Array]:
+        """The results that have the product's shape."""
         return self._with_role(Role.OUTPUT)
+
+    @cached_property
+    def reduced(self) -> list[_Array]:
+        return self._with_role(Role.REDUCED)
+
+    @cached_property
+    def results(self) -> list[_Array]:
+        """Of both sorts, in the epilogue's order."""
+        return [each for each in self.arrays if each.role.is_result]
+
+    @cached_property
+    def supplied(self) -> list[_Array]:
+        """The arrays whose addresses a call gives, in order."""
+        return [each for each in self.arrays if each.role.is_supplied]
+
+    @cached_property
+    def named(self) -> dict[str, _Array]:
+        return {each.name: each for each in self.arrays}
+
+    @property
+    def stores_by_rows(self) -> bool:
+        """Whether the first output is row-major, if there is one."""
+        return not self.outputs or self.outputs[0].contiguous_axis == COLUMNS
 
     @property
     def products(self) -> int:
@@ -81,7 +107,7 @@ class _Product(Generic[_Array]):
         """What each output is, for people."""
         products = [f"({a.name} @ {b.name})" for a in self.a for b in self.b]
         texts = self.epilogue.describe(products, [each.name for each in self.epilogue_operands])
-        return [f"{output.name} = {text}" for output, text in zip(self.outputs, texts, strict=True)]
+        return [f"{output.name} = {text}" for output, text in zip(self.results, texts, strict=True)]
 
     @cached_property
     def input_types(self) -> tuple[tuple[DType, ...], tuple[DType, ...]]:
@@ -127,21 +153,26 @@ class Problem(_Product[Operand]):
     @property
     def slots(self) -> tuple[str, ...]:
         """The names of the addresses and scalars that each call supplies, in order."""
-        return (*(each.name for each in self.arrays), *(f"scalar{number}" for number in self.epilogue.scalars))
+        return (*(each.name for each in self.supplied), *(f"scalar{number}" for number in self.epilogue.scalars))
 
     @property
     def may_be_in_place(self) -> bool:
-        """Whether a result might overwrite an operand, so that none may be computed twice."""
+        """Whether a result might overwrite an operand."""
 
         def layouts(operands: list[Operand]) -> set[object]:
             return {(each.without_idle_strides().strides, each.dtype.size) for each in operands}
 
         return bool(layouts(self.epilogue_operands) & layouts(self.outputs))
 
+    def may_overlap(self, *axes: Axis) -> bool:
+        """Whether tiles may overlap along these axes, so that some results are computed twice."""
+        is_counted = any(each.reduced and each.reduced.covers(axis) for each in self.reduced for axis in axes)
+        return not (is_counted or self.may_be_in_place)
+
     @property
     def may_be_symmetric(self) -> bool:
         """Whether the results are symmetric in a call that gives A and B one address, as `x.T @ x` does."""
-        if self.products > 1 or self.is_quantised or self.has_panels:
+        if self.products > 1 or self.is_quantised or self.has_panels or self.reduced or self.supplied != [*self.arrays]:
             return False
         a, b = self.a[0].transposed, self.b[0]
         is_uniform = not any(any(each.strides) for each in self.epilogue_operands)
@@ -153,13 +184,17 @@ class Problem(_Product[Operand]):
 
     @cached_property
     def signature(self) -> Signature:
-        types = tuple(each.type for each in self.arrays)
+        types = tuple(each.type for each in self.arrays if each.role is not Role.RUNNING)
         return Signature(types, self.acc, self.epilogue, len(self.batch), self.triangular)
 
     @property
     def unaligned_signature(self) -> Signature:
         """For a target whose vectors need no alignment."""
-        return replace(self.signature, arrays=tuple(each.type._replace(vector=1) for each in self.arrays))
+        return replace(self.signature, arrays=tuple(each._replace(vector=1) for each in self.signature.arrays))
+
+    @property
+    def result_axes(self) -> list[Axis]:
+        return [*range(len(self.batch)), "m", "n"]
 
     def extent(self, axis: Axis) -> int:
         return self.batch[axis] if isinstance(axis, int) else {"m": self.m, "n": self.n, "k": self.k}[axis]
@@ -175,14 +210,27 @@ class Problem(_Product[Operand]):
         return self.with_arrays(map(change, self.arrays))
 
     def part(self, axis: Axis, start: int, length: int) -> Problem:
+        """Reductions need the parts to be built in order."""
         batch = tuple(length if place == axis else extent for place, extent in enumerate(self.batch))
-        arrays, moves_diagonal = tuple(each.part(axis, start, length) for each in self.arrays), axis in ("m", "n")
-        triangular = self.triangular and not (moves_diagonal and start)
+        ends_early = bool(self.reduced) and axis != "k" and start + length < self.extent(axis)
+        arrays = tuple(each.part(axis, start, length, ends_early) for each in self.arrays)
+        triangular = self.triangular and not (axis in ("m", "n") and start)
         return replace(self, arrays=arrays, batch=batch, triangular=triangular)
+
+    def halves(self, axis: Axis) -> tuple[Problem, Problem]:
+        if not isinstance(extent := self.extent(axis), int):
+            raise UndecidedError
+        grain = lcm(self.grain(axis), next(grain for grain in _GRAINS if extent >= 2 * grain))
+        if grain >= extent:
+            raise ValueError(
+                f"shape: the device's limits are too small for {extent} quantised rows or columns at a time"
+            )
+        middle = ceil_div(extent, 2 * grain) * grain
+        return self.part(axis, 0, middle), self.part(axis, middle, extent - middle)
 
     def with_rows(self, m: int) -> Problem:
         """With another of the caller's M."""
-        return self.part("n" if self.swapped else "m", 0, m)
+        return self.map(lambda each: each.part("n" if self.swapped else "m", 0, m))
 
     @cached_property
     def largest(self) -> Problem:
@@ -203,8 +251,10 @@ class Problem(_Product[Operand]):
             swaps = not any(each.quantisation for each in self.b)
         elif self.in_panels or (self.a[0].in_panels and self.a[0].is_k_major):
             swaps = not self.in_panels
-        else:
+        elif self.outputs:
             swaps = self.outputs[0].contiguous_axis == ROWS
+        else:  # A top-k wants many of a line's elements in each thread.
+            swaps = not any(each.reduced and each.reduced.columns for each in self.reduced)
         return self.transposed if swaps and self.products == 1 else self
 
     @property
@@ -217,7 +267,7 @@ class Problem(_Product[Operand]):
         arguments: dict[str, LaunchArgument] = {"m": self.m, "n": self.n, "k": self.k}
         arguments |= batch_arguments(self.batch)
         arguments |= {f"scalar{number}": Slot(f"scalar{number}") for number in self.epilogue.scalars}
-        for operand in self.arrays:
+        for operand in (each for each in self.arrays if not each.reduced):
             arguments |= operand.arguments(self.batch)
         return arguments
 

@@ -72,7 +72,9 @@ def choose(
 ) -> Choice:
     """`wanted` is None, the name of a family or a preset, or one schedule. `tuning` adds the tuning-only configs."""
     whole, problem = problem.oriented, after_prologue(problem.oriented, target)
-    if whole.is_quantised and not problem.is_quantised:
+    if not problem.batches * problem.m * problem.n:  # Only reductions have results then.
+        wanted = Map()
+    elif whole.is_quantised and not problem.is_quantised:
         wanted = _with_nothing_to_decode(wanted, problem, target)
     costs: Costs = {}
     refusals: dict[str, str] = {}

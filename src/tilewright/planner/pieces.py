@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import lcm
 from typing import Any, cast
 
 from tilewright.compiler.ir.nodes import Buffer
 from tilewright.compiler.ir.rewrite import with_writable
 from tilewright.compiler.program import WORKSPACE, Launch, Program, ProgramBuilder, Slot
-from tilewright.compiler.sizes import UndecidedError, any_size, ceil_div, most
+from tilewright.compiler.sizes import UndecidedError, any_size, most
 from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.errors import UnavailableError
 from tilewright.gemm.operand import Axis
@@ -19,6 +18,7 @@ from tilewright.schedules.cpu.mirror import launch_mirror
 from tilewright.schedules.map_reduce import VECTORS_PER_BLOCK, partial_bytes
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack, build_unpacked
+from tilewright.schedules.reduction.launches import with_running_states
 from tilewright.schedules.split_k import MAX_GPU_PARTIAL_BYTES, SplitK, build_split_k, count_splits, equal_cuts, k_grain
 from tilewright.schedules.tile_scheduler import MAX_INDEX
 
@@ -30,8 +30,6 @@ _MAX_REACHES = 1024
 """No device holds more, and merely listing the pieces would take minutes."""
 _LONGEST_CHAIN = 1 << 20
 """Of additions into one accumulator. Past 2^24, f32 would not even count."""
-_GRAINS = (256, 16, 1)
-"""Cuts fall on the largest of these that fits, which keeps tiles whole and vectors aligned."""
 
 
 @dataclass(eq=False)
@@ -58,11 +56,10 @@ class Programs:
 
     def _build(self, m: int) -> Program:
         problem, target = self.problem.with_rows(m), self.target
-        if isinstance(target, CpuTarget) and not (problem.is_quantised or problem.has_panels or problem.triangular):
-            return self.schedule.program(problem, target)
         builder = ProgramBuilder(problem.slots)
         if isinstance(target, CpuTarget):
-            self.schedule.build(builder, after_prologue(problem, target, builder), target)
+            for piece in _pieces(builder, problem, target):
+                self.schedule.build(builder, piece, target)
             if problem.triangular:
                 launch_mirror(builder, problem, target)
             return builder.finish()
@@ -71,11 +68,11 @@ class Programs:
             raise ValueError(
                 f"shape: {most(problem.m)}×{most(problem.n)}×{problem.k} takes {most(size):,} bytes, and {reach}"
             )
-        problem = after_prologue(problem, target, builder)
-        if isinstance(self.schedule, Unpack):
-            build_unpacked(builder, problem, target, _Cutter(builder, self.schedule.inner, target).build)
-        else:
-            _Cutter(builder, self.schedule, target).build(problem)
+        for piece in _pieces(builder, problem, target):
+            if isinstance(self.schedule, Unpack):
+                build_unpacked(builder, piece, target, _Cutter(builder, self.schedule.inner, target).build)
+            else:
+                _Cutter(builder, self.schedule, target).build(piece)
         program = builder.finish()
         for launch in program.launches:
             if (buffers := sum(isinstance(each, Buffer) for each in launch.kernel.parameters)) > target.max_buffers:
@@ -87,6 +84,14 @@ class Programs:
         return program
 
 
+def _pieces(builder: ProgramBuilder, problem: Problem, target: Target) -> Iterator[Problem]:
+    """What the schedule is to build, in order."""
+    problem = after_prologue(problem, target, builder)
+    for piece in with_running_states(builder, problem, target) if problem.reduced else (problem,):
+        with builder.scope():
+            yield piece
+
+
 def _with_one_workspace_usage(launch: Launch) -> Launch:
     """WebGPU refuses a dispatch that writes one part of a buffer, and binds another part as read-only."""
     buffers = (each for each in launch.kernel.parameters if isinstance(each, Buffer))
@@ -94,15 +99,6 @@ def _with_one_workspace_usage(launch: Launch) -> Launch:
     read_only = frozenset(each for each in temporaries if not each.writable)
     is_mixed = 0 < len(read_only) < len(temporaries)
     return launch._replace(kernel=with_writable(launch.kernel, read_only)) if is_mixed else launch
-
-
-def _halves(problem: Problem, axis: Axis) -> tuple[Problem, Problem]:
-    extent = problem.extent(axis)
-    grain = lcm(problem.grain(axis), next(grain for grain in _GRAINS if extent >= 2 * grain))
-    if grain >= extent:
-        raise ValueError(f"shape: the device's limits are too small for {extent} quantised rows or columns at a time")
-    middle = ceil_div(extent, 2 * grain) * grain
-    return problem.part(axis, 0, middle), problem.part(axis, middle, extent - middle)
 
 
 class _Cutter:
@@ -127,7 +123,7 @@ class _Cutter:
         if axis in (None, "k"):
             batch_axes = [axis for axis, extent in enumerate(problem.batch) if extent > 1]
             axis = batch_axes[0] if batch_axes else "m" if problem.m > problem.n else "n"
-        for half in _halves(problem, axis):
+        for half in problem.halves(axis):
             self.build(half)
 
     def _fits_grid(self, launch: Launch) -> bool:
@@ -135,7 +131,7 @@ class _Cutter:
 
     def _reaches(self, problem: Problem) -> Iterator[dict[Axis, int]]:
         """For each array, the bytes that it stretches along each axis."""
-        for each in problem.arrays:
+        for each in problem.supplied:
             if 0 not in each.shape:
                 axes = each.axes(problem.batch).items()
                 yield {axis: abs(stride) * (extent - 1) * each.dtype.size for axis, (extent, stride) in axes}
@@ -158,7 +154,7 @@ class _Cutter:
         too_far = any(each.get("k", 0) > _DEEPEST_SHARE * self.reach for each in self._reaches(problem))
         if not too_far and problem.k <= self.max_k:
             return [problem]
-        return [slab for half in _halves(problem, "k") for slab in self._slabs(half)]
+        return [slab for half in problem.halves("k") for slab in self._slabs(half)]
 
     def _build_in_slabs(self, problem: Problem) -> bool:
         """Split-K, with a split for each slab. Says whether their partial sums fit."""

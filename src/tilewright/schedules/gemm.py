@@ -28,7 +28,7 @@ def operand_view(
     w: KernelWriter, operand: OperandType, batch: Sequence[Value], extents: tuple[Value | None, Value | None]
 ) -> View:
     name, offset_type = operand.name, w.target.offset_type
-    buffer = w.buffer(name, operand.format.storage, writable=operand.role is Role.OUTPUT)
+    buffer = w.buffer(name, operand.format.storage, writable=operand.role.is_result)
     row_stride, column_stride = (
         w.scalar(f"{name}_{axis}_stride", offset_type) if step is None else step
         for axis, step in zip(("row", "column"), operand.steps, strict=True)
@@ -76,14 +76,14 @@ class Gemm:
         """Such as hopper_bf16_nt_128x256x64. `n` is row-major, `t` column-major and `s` neither."""
         signature = self.signature
         inputs = signature.a + signature.b
-        types = "_".join(dict.fromkeys(each.type_name for each in inputs + signature.outputs))
+        types = "_".join(dict.fromkeys(each.type_name for each in inputs + signature.results))
         majors = "".join({COLUMNS: "n", ROWS: "t", None: "s"}[each.contiguous_axis] for each in inputs)
         fusion = "_gated" if signature.products > 1 else "_fused" if signature.epilogue.work else ""
         return f"{family}_{types}_{majors}_{shape}{fusion}"
 
     def summary(self, method: str) -> str:
         formulas = "; ".join(self.signature.formulas())
-        types = ", ".join(f"{each.name} is {each.type_name}" for each in self.signature.arrays)
+        types = ", ".join(f"{each.name} is {each.type_name}" for each in self.signature.supplied)
         if self.signature.a[0].name != "a":
             types += ". A and B are swapped: it sees every array transposed, and its m is the caller's N"
         return f"Computes {formulas}, for an m by n result over k. Accumulators are {self.acc}; {types}.\n{method}"

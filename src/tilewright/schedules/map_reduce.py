@@ -23,6 +23,8 @@ from tilewright.schedules.gemm import Gemm, begin_with_pdl
 from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import bandwidth
 from tilewright.schedules.portable.patch import widest_run
+from tilewright.schedules.reduction.launches import partial_states, within_budget
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import MAX_INDEX, batch_indices
 
 VECTORS_PER_BLOCK = 128
@@ -54,7 +56,8 @@ class Map(Schedule[Any]):
         return map_reduce_seconds(problem, 0, target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: Target) -> None:
-        launch_map_reduce(builder, problem, target, Slot(WORKSPACE), 0)
+        for piece in within_budget(problem, target, Cell(1, 1)):
+            launch_map_reduce(builder, piece, target, Slot(WORKSPACE), 0)
 
 
 def _results(problem: Problem) -> int:
@@ -87,14 +90,18 @@ def launch_map_reduce(builder: ProgramBuilder, problem: Problem, target: Target,
     else:
         signature, lanes, threads = problem.signature, widest_run(divisor(problem.n), acc), 1
     padded = problem.batches * round_up(problem.n, lanes) * problem.m
-    arguments = {**problem.arguments(), "partials": partials, "splits": splits, "results": _results(problem)}
     per_block = VECTORS_PER_BLOCK * lanes
     if threads > 1:  # Even few results may have many partial sums each, so every thread gets a share.
         share = ceil_div(most(padded), threads)
         per_block = round_up(min(share, max(per_block, share // _MOST_BLOCKS_A_THREAD)), lanes)
     kernel, blocks = _kernel(signature, lanes, splits > 0, target), ceil_div(padded, per_block)
-    arguments |= {"padded_results": padded, "per_block": per_block}
-    builder.launch(kernel, blocks, arguments, workers=derive(min, threads, blocks), assists=splits > 0)
+    sizes = {"splits": splits, "results": _results(problem), "padded_results": padded, "per_block": per_block}
+    with partial_states(builder, problem, target, Cell(1, lanes)) as arguments:
+        if most(blocks):
+            workers = derive(min, threads, blocks)
+            builder.launch(
+                kernel, blocks, arguments | sizes | {"partials": partials}, workers=workers, assists=splits > 0
+            )
 
 
 @lru_cache(KERNELS_KEPT)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
-from tilewright.compiler.ir.types import BOOL, U8, DType
+from tilewright.compiler.ir.types import BOOL, I32, I64, U8, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Index, Value, apply
+from tilewright.compiler.writer.values import Index, Value, apply, constant, join, maximum, minimum
 from tilewright.gemm.epilogue.formula import Node
 from tilewright.gemm.epilogue.operations import OPERATIONS
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS
 from tilewright.gemm.problem import accumulator_type
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.place import Place, counting
+from tilewright.schedules.reduction.partial import Partial, Total
+from tilewright.schedules.reduction.state import Cell, Reduction, reductions_of
 
 Operands: TypeAlias = dict[int, Tile]
 
@@ -28,7 +33,10 @@ class Output:
     gemm: Gemm
     operands: dict[int, View]
     results: tuple[View | None, ...]
-    """None for a result that the schedule stores by other means."""
+    """Those with the product's shape. None for one that the schedule stores by other means."""
+    place: Place
+    partials: Mapping[Reduction, Partial] = field(default_factory=dict)
+    """The reductions whose state is being kept from one tile to the next."""
 
     @staticmethod
     def open(gemm: Gemm, batch: Sequence[Value], stored_elsewhere: Sequence[int] = ()) -> Output:
@@ -38,11 +46,12 @@ class Output:
             None if number in stored_elsewhere else gemm.view(output, batch)
             for number, output in enumerate(signature.outputs)
         )
-        return Output(gemm, operands, results)
+        return Output(gemm, operands, results, Place(gemm, batch))
 
-    def _moved(self, move: Callable[[View], View]) -> Output:
+    def _moved(self, move: Callable[[Any], Any]) -> Output:
         operands = {number: move(view) for number, view in self.operands.items()}
-        return replace(self, operands=operands, results=tuple(view and move(view) for view in self.results))
+        results = tuple(view and move(view) for view in self.results)
+        return replace(self, operands=operands, results=results, place=move(self.place))
 
     def at(self, row: Index, column: Index) -> Output:
         return self._moved(lambda view: view.at(row, column))
@@ -62,6 +71,23 @@ class Output:
                     for column in (*range(0, columns, _LINE_BYTES // view.buffer.dtype.size), columns - 1):
                         view.prefetch(row, column)
 
+    @contextmanager
+    def in_cell(self, cell: Cell) -> Iterator[Output]:
+        """The tiles that are finished in here, at constant distances from this origin, are reduced together."""
+        with self._gathering(reductions_of(self.gemm.signature), cell) as output:
+            yield output
+
+    @contextmanager
+    def _gathering(self, reductions: list[Reduction], cell: Cell) -> Iterator[Output]:
+        if not reductions:
+            yield self
+            return
+        place = self.place.anchored()
+        partials = {each: Partial.start(each, place, cell) for each in reductions}
+        yield replace(self, place=place, partials=partials)
+        for each in partials.values():
+            each.commit()
+
     def finish(self, accumulators: Sequence[Tile]) -> None:
         """Applies the epilogue to a tile of each product, and stores the results."""
         for number, result in enumerate(self.evaluate(accumulators, self.fetch(accumulators[0].layout))):
@@ -69,9 +95,11 @@ class Output:
 
     def finish_each(self, accumulators: Sequence[Tile]) -> None:
         """`finish`, one register at a time, for languages whose vectors are short."""
-        one = Layout((), (), accumulators[0].layout.run)
-        for place, (row, column) in enumerate(accumulators[0].layout.offsets):
-            self.at(row, column).finish([Tile(one, (tile.registers[place],)) for tile in accumulators])
+        layout = accumulators[0].layout
+        with self.in_cell(Cell.of(layout)) as output:
+            for number, (row, column) in enumerate(layout.offsets):
+                registers = [Tile(Layout((), (), layout.run), (tile.registers[number],)) for tile in accumulators]
+                output.at(row, column).finish(registers)
 
     def finish_rows(self, accumulators: Sequence[View], rows: Value, columns: Value, lanes: int, vectors: int) -> None:
         """`finish` for `rows`×`columns` results whose accumulators are in a CPU's L1.
@@ -80,11 +108,18 @@ class Output:
         """
         w, width = self.gemm.w, lanes * vectors
         whole = w.let("whole_columns", columns // width * width)
-        with w.loop("out_row", 0, rows) as row:
-            for unchecked, first, last, step in (((ROWS, COLUMNS), 0, whole, width), ((ROWS,), whole, columns, lanes)):
+        along_rows = [x for x in reductions_of(self.gemm.signature) if x.reduced.columns and not x.is_top_k]
+        with (
+            w.loop("out_row", 0, rows) as row,
+            self.inside(ROWS).at(row, 0)._gathering(along_rows, Cell(1, width)) as line,
+        ):
+            for total in line.partials.values():
+                assert isinstance(total, Total)
+                total.carry(lanes)
+            for unchecked, first, last, step in (((COLUMNS,), 0, whole, width), ((), whole, columns, lanes)):
                 layout = Layout.spread((1, step), (1, 1), lanes)
                 with w.loop("out_column", first, last, step) as column:
-                    here = self.inside(*unchecked).at(row, column)
+                    here = line.inside(*unchecked).at(0, column)
                     here.finish([view.at(row, column).load(layout) for view in accumulators])
 
     # `finish` in three steps, for a schedule that fetches ahead or stores in its own way.
@@ -93,7 +128,7 @@ class Output:
         return {number: view.load(layout) for number, view in self.operands.items()}
 
     def evaluate(self, accumulators: Sequence[Tile], operands: Operands) -> list[Tile]:
-        """The results, not yet rounded to their types."""
+        """The results that have the product's shape, not yet rounded to their types. It reduces the others."""
         w, epilogue = self.gemm.w, self.gemm.signature.epilogue
         formula, layout, lanes = epilogue.formula, accumulators[0].layout, accumulators[0].joined().lanes
         values: dict[int, Value] = {}
@@ -107,11 +142,14 @@ class Output:
             elif node.op == "scalar":
                 scalar = w.scalar(f"scalar{node.detail[0]}", epilogue.scalars[node.detail[0]])
                 values[number] = convert(w, scalar, epilogue.dtypes[number]).splat(lanes)
-            else:
+            elif node.op == "index":
+                values[number] = w.let("index", self._indices(INDEX_NAMES[node.detail], layout))
+            elif node.op not in REDUCTIONS and not formula.reduction(number):
                 values[number] = w.let(f"{node.op}_result", self._lower(number, node, values))
+        for reduction in reductions_of(self.gemm.signature):
+            self._reduce(reduction, Tile.split(layout, self._as(values[reduction.argument], reduction.reducer.dtype)))
         # The store rounds to a final cast's type anyway.
-        uncast = [formula.nodes[each].args[0] if formula.final_cast(each) else each for each in formula.results]
-        return [Tile.split(layout, values[number]) for number in uncast]
+        return [Tile.split(layout, values[formula.uncast(x)]) for x in formula.results if not formula.reduction(x)]
 
     def store(self, number: int, result: Tile) -> None:
         w, view, dtype = self.gemm.w, self.results[number], self.gemm.signature.outputs[number].dtype
@@ -119,11 +157,26 @@ class Output:
         rounded = convert(w, w.let("result", result.joined()), dtype)
         view.store(Tile.split(result.layout, w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded)))
 
+    def _reduce(self, reduction: Reduction, tile: Tile) -> None:
+        """Outside `in_cell`, the tile is a cell by itself."""
+        with self._gathering([] if reduction in self.partials else [reduction], Cell.of(tile.layout)) as output:
+            output.partials[reduction].add(output.place, tile)
+
+    def _indices(self, name: str, layout: Layout) -> Value:
+        rows = join([constant(row, I32, layout.run) for row, _ in layout.offsets])
+        columns = join([counting(column, layout.run, I32) for _, column in layout.offsets])
+        return self.place.index_value(name, rows, columns).splat(rows.lanes)
+
     def _lower(self, number: int, node: Node, values: dict[int, Value]) -> Value:
         w, epilogue, operation = self.gemm.w, self.gemm.signature.epilogue, OPERATIONS[node.op]
         dtype = epilogue.compared_in(node) if operation.result == "comparison" else epilogue.dtypes[number]
         if node.op == "cast":
             return self._as(w.let("rounded", convert(w, values[node.args[0]], node.detail)), dtype)
+        indices = [values[arg] for arg in node.args if epilogue.formula.nodes[arg].op == "index"]
+        if operation.result == "comparison" and dtype is I64 and len(indices) == 1 and indices[0].dtype is I32:
+            # No index is negative or I32's greatest, so clamping the other side keeps the answer.
+            narrow = (x if x is indices[0] else _clamped(self._as(x, I64)) for x in (values[arg] for arg in node.args))
+            return apply(node.op, *narrow)
         types = (BOOL, dtype, dtype) if operation.result == "selection" else (dtype,) * operation.arity
         args = [self._as(values[arg], wanted) for arg, wanted in zip(node.args, types, strict=True)]
         return operation.lower(w, *args) if operation.lower else apply(node.op, *args)
@@ -134,3 +187,7 @@ class Output:
             return value
         integers = value.dtype.is_integer and dtype.is_integer
         return self.gemm.w.let("widened", value.cast(dtype) if integers else convert(self.gemm.w, value, dtype))
+
+
+def _clamped(x: Value) -> Value:
+    return minimum(maximum(x, -1), I32.limits[1]).cast(I32)

@@ -11,6 +11,7 @@ from tilewright.compiler.program import LaunchArgument
 from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
+from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.gemm import Gemm
 
@@ -115,10 +116,10 @@ class ClusterScheduler:
     def arguments(
         problem: Problem, tile: tuple[int, int], tiles: int, steps: int, raster_group: int, grains: tuple[int, int]
     ) -> dict[str, LaunchArgument]:
-        """A tile that an edge would cut moves back, to a multiple of its grain, unless the product may be in place."""
+        """A tile that an edge would cut moves back, to a multiple of its grain, if tiles may overlap."""
         last_row, last_column = (
-            MAX_INDEX if problem.may_be_in_place else round_up(derive(max, extent - size, 0), grain)
-            for extent, size, grain in zip((problem.m, problem.n), tile, grains, strict=True)
+            round_up(derive(max, problem.extent(axis) - size, 0), grain) if problem.may_overlap(axis) else MAX_INDEX
+            for axis, size, grain in zip(Role.OUTPUT.axes, tile, grains, strict=True)
         )
         walk = {"num_tiles": tiles, "total_steps": steps, "raster_group": raster_group}
         return {**walk, "last_row": last_row, "last_column": last_column}

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.compiler.ir.types import BF16, F16, F32, F64, I8, I32
 from tilewright.compiler.isa.arithmetic import chained, rounded_once
+from tilewright.compiler.isa.common import define
 from tilewright.compiler.isa.matrix import Fragment, MatrixInstruction
 from tilewright.compiler.layout import COLUMNS, ROWS, Digit
 
@@ -24,6 +25,15 @@ _CDNA2 = (
     (16, 4, "f64", "f64", "f64"),
 )
 _CDNA3 = ((32, 16, "i32", "i8", "_i8"), (16, 32, "i32", "i8", "_i8"), (16, 32, "f32", "fp8_fp8", "_fp8_fp8"))
+
+
+DS_BPERMUTE = define(
+    "ds_bpermute(out u32 d, u32 value, i32 lane)",
+    "The value of another lane of the wave.",
+    {"amdgcn": "$d = __builtin_amdgcn_ds_bpermute(4 * $lane, $value);"},
+    scope="warp",
+    effect=("shuffle_indexed",),
+)
 
 
 def _typedef(name: str, element: str, count: int) -> str:

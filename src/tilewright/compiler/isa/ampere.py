@@ -42,6 +42,13 @@ ROUND_E4M3 = ptx(
 
 
 @cache
+def extreme_or_nan(largest: bool) -> Instruction:
+    name, word = ("max", "greater") if largest else ("min", "lesser")
+    signature, text = f"{name}_or_nan(out f32 result, f32 x, f32 y)", f"{name}.NaN.f32 $result, $x, $y;"
+    return ptx(signature, f"The {word} of two floats, or NaN if either is.", text, effect=("extreme_or_nan", largest))
+
+
+@cache
 def shuffle_xor(dtype: DType, distance: int = 1) -> Instruction:
     return ptx(
         f"shuffle_xor_{distance}_{dtype}(out {dtype} result, {dtype} value)",

@@ -4,12 +4,13 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.ops import LAUNCH_VALUES
-from tilewright.compiler.ir.types import I32, DType, Type
+from tilewright.compiler.ir.types import I32, U32, DType, Type
 from tilewright.compiler.ir.verify import verify
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import Target
@@ -93,6 +94,11 @@ class KernelWriter:
         self._shared.append(ir.Buffer(self._fresh(name), dtype, "shared", True, length, offset, pitch))
         self.shared_bytes = offset + length * dtype.size
         return self._shared[-1]
+
+    @cached_property
+    def exchange(self) -> ir.Buffer:
+        """A word of shared memory for each thread, for the shuffles that no instruction makes."""
+        return self.shared("exchange", U32, self.threads)
 
     def _parameter(self, parameter: _Parameter) -> _Parameter:
         known = self._parameters.setdefault(parameter.name, parameter)

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 from tilewright.compiler.ir.types import BOOL, F32, F64, I64, U64, DType
 from tilewright.gemm.epilogue.operations import OPERATIONS, KindRule
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS
 
 _KINDS = ("bool", "int", "float")
 """From the narrowest to the widest."""
 
 
 class Node(NamedTuple):
-    """An operation on earlier nodes. The leaves are "product", "array" and "scalar"."""
+    """An operation on earlier nodes. The leaves are "product", "array", "scalar" and "index"."""
 
     op: str
     args: tuple[int, ...] = ()
     detail: Any = None
-    """A product's or an array's number, a scalar's (number, kind), or a cast's type."""
+    """A product's or an array's number, a scalar's (number, kind), an index's axis, a cast's type, or a reduction's
+    `Along`."""
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -29,7 +31,11 @@ class Node(NamedTuple):
         """Its type, unless that follows from the nodes around it."""
         if self.op == "array":
             return arrays[int(self.detail)]
-        return {"product": acc, "cast": self.detail}.get(self.op)
+        return I64 if self.is_index else {"product": acc, "cast": self.detail}.get(self.op)
+
+    @property
+    def is_index(self) -> bool:
+        return self.op == "index" or (self.op in REDUCTIONS and REDUCTIONS[self.op].result == "index")
 
 
 class Formula(NamedTuple):
@@ -43,6 +49,16 @@ class Formula(NamedTuple):
     times_alpha: int | None = None
     times_beta: int | None = None
     """The nodes that multiply by those, if any do. Each one's second argument is the scalar."""
+    pairs: tuple[int, ...] = ()
+    """The places in the returned tuple that hold a whole top-k, which is two results."""
+
+    def returned(self, results: tuple[Any, ...]) -> Any:
+        """One item for each result, arranged as the epilogue returned them."""
+        if not self.returns_tuple:
+            return results[0]
+        for place in self.pairs:
+            results = (*results[:place], results[place : place + 2], *results[place + 2 :])
+        return results
 
     def with_blas_rules(self, acc: DType, arrays: Sequence[DType], k: int) -> "Formula":
         """Where `alpha` and `beta` differ from an epilogue's numbers, which tracing could not know."""
@@ -78,6 +94,25 @@ class Formula(NamedTuple):
         node = self.nodes[result]
         return node.detail if node.op == "cast" else None
 
+    def uncast(self, result: int) -> int:
+        """The node before a result's final cast, if it has one."""
+        return self.nodes[result].args[0] if self.final_cast(result) else result
+
+    def reduction(self, result: int) -> Node | None:
+        """The one that a result ends with, but for a cast."""
+        node = self.nodes[self.uncast(result)]
+        return node if node.op in REDUCTIONS else None
+
+    @property
+    def reductions(self) -> list[Node]:
+        """One for each result that is reduced."""
+        return [node for node in map(self.reduction, self.results) if node]
+
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether a row's results are the same wherever it lies, and whatever axes lie before it."""
+        return -2 not in self.leaves("index").values() and all(node.detail.axis == -1 for node in self.reductions)
+
     def kinds(self, acc: DType, arrays: Sequence[DType]) -> list[str]:
         kinds: list[str] = []
         for node in self.nodes:
@@ -85,6 +120,9 @@ class Formula(NamedTuple):
                 kinds.append("int" if dtype.is_integer else dtype.kind)
             elif node.op == "scalar":
                 kinds.append(node.detail[1])
+            elif node.op in REDUCTIONS:
+                narrowest = {"real": "float", "total": "int"}.get(REDUCTIONS[node.op].result, "bool")
+                kinds.append(max(narrowest, kinds[node.args[0]], key=_KINDS.index))
             else:
                 kinds.append(_result_kind(OPERATIONS[node.op].result, [kinds[arg] for arg in node.values]))
         return kinds
@@ -108,12 +146,19 @@ def _node_dtypes(formula: Formula, acc: DType, arrays: Sequence[DType], real: DT
                 dtypes[number] = U64
             continue
         met = {dtypes[arg] for arg in node.values if arg not in adaptable} - {BOOL}
-        stays_unsigned = met == {U64} and not OPERATIONS[node.op].is_signed
+        stays_unsigned = met == {U64} and (node.op in REDUCTIONS or not OPERATIONS[node.op].is_signed)
         integer = U64 if stays_unsigned else I64
         common = real if real in (*met, dtypes[number]) else integer
         for each in (*adaptable.intersection(node.values), number):
             dtypes[each] = common if dtypes[each] is I64 else dtypes[each]
     return tuple(dtypes)
+
+
+def flattened(results: Any) -> tuple[Any, ...]:
+    """The reverse of `Formula.returned`."""
+    if not isinstance(results, tuple):
+        return (results,)
+    return tuple([each for item in results for each in (item if isinstance(item, tuple) else (item,))])
 
 
 PLAIN = Formula((Node("product", (), 0),), (0,))
@@ -133,7 +178,10 @@ class Epilogue:
         involved = [acc, *outputs, *(arrays[number] for number in formula.leaves("array").values())]
         involved += formula.leaves("cast").values()
         # f32 would lose digits of a wide integer on its way to a wide integer output.
-        wide_integers = acc.is_integer and any(each.is_integer and each.size >= 4 for each in outputs)
+        values = [
+            x for x, at in zip(outputs, formula.results, strict=False) if not formula.nodes[formula.uncast(at)].is_index
+        ]
+        wide_integers = acc.is_integer and any(each.is_integer and each.size >= 4 for each in values)
         real = F64 if F64 in involved or acc.size == 8 or wide_integers else F32
         return Epilogue(formula, _node_dtypes(formula, acc, arrays, real), real)
 
@@ -157,7 +205,8 @@ class Epilogue:
     def work(self) -> int:
         """Roughly how many instructions it spends on each element."""
         ops = [self.formula.nodes[number].op for number in self.formula.live()]
-        return ops.count("array") + sum(OPERATIONS[op].cost for op in ops if op in OPERATIONS)
+        records = (OPERATIONS.get(op) or REDUCTIONS.get(op) for op in ops)
+        return ops.count("array") + ops.count("index") + sum(each.cost for each in records if each)
 
     def describe(self, products: Sequence[str], arrays: Sequence[str]) -> list[str]:
         """Each result as a readable expression. One too long to read is cut short."""
@@ -167,8 +216,10 @@ class Epilogue:
             symbol = op in OPERATIONS and OPERATIONS[op].symbol
             if symbol:
                 text = f" {symbol} ".join(grouped[arg] for arg in args)
-            elif op == "cast":
-                text = f"cast({texts[args[0]]}, {detail})"
+            elif op == "cast" or op in REDUCTIONS:
+                text = f"{op}({texts[args[0]]}, {detail})"
+            elif op == "index":
+                text = INDEX_NAMES[detail]
             elif args:
                 text = f"{op}({', '.join(texts[arg] for arg in args)})"
             elif op == "scalar":

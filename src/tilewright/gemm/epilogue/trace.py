@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tilewright.errors import warn
-from tilewright.gemm.epilogue.formula import Formula, Node
-from tilewright.gemm.epilogue.operations import FUNCTIONS, OPERATIONS, UFUNCS, Symbolic, as_scalar
+from tilewright.gemm.epilogue import reductions
+from tilewright.gemm.epilogue.formula import Formula, Node, flattened
+from tilewright.gemm.epilogue.operations import FUNCTIONS, OPERATIONS, UFUNCS, Symbolic, as_scalar, clip, where
+from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS, REDUCTIONS, TopK
 
 Scalar = bool | int | float
 
@@ -39,11 +41,19 @@ class Tracer:
         self.arrays: list[Any] = []
         self.names: list[str] = []
         self.scalars: list[Scalar] = []
+        self.reduced: dict[int, str] = {}
+        """The reduction behind each node that has one."""
 
     def record(self, op: str, args: Sequence[Any] = (), detail: Any = None) -> Traced:
         node = Node(op, tuple([self.lift(arg).node for arg in args]), detail)
         if len(self.nodes) >= _MAX_NODES:
             raise ValueError(f"epilogue: it has more than {_MAX_NODES} operations, which is too many to fuse")
+        if self.reduced and (used := next(filter(None, map(self.reduced.get, node.args)), None)):
+            if op != "cast" or self.nodes[node.args[0]].op == "cast":
+                raise _used_again(used)
+            self.reduced[len(self.nodes)] = used
+        elif op in REDUCTIONS:
+            self.reduced[len(self.nodes)] = op.removesuffix("_indices")
         self.nodes.append(node)
         return Traced(self, len(self.nodes) - 1)
 
@@ -71,15 +81,37 @@ class Tracer:
             raise TypeError("epilogue: it returned a list; for several results, return a tuple")
         if several and not returned:
             raise ValueError("epilogue: it returned an empty tuple")
-        results = tuple([self.lift(each).node for each in (returned if several else (returned,))])
-        formula = Formula(tuple(self.nodes), results, several, has_epilogue, self.times_alpha, self.times_beta)
+        pairs = tuple([place for place, each in enumerate(returned) if type(each) is TopK]) if several else ()
+        if several and any(isinstance(each, tuple) and type(each) is not TopK for each in returned):
+            raise TypeError("epilogue: it returned a tuple inside a tuple; return one flat tuple")
+        results = tuple([self.lift(each).node for each in flattened(returned)])
+        formula = Formula(tuple(self.nodes), results, several, has_epilogue, self.times_alpha, self.times_beta, pairs)
         return Trace(formula, tuple(self.arrays), tuple(self.names), tuple(self.scalars))
 
 
 def _unsupported(what: str) -> TypeError:
-    functions = ", ".join(f"tw.{name}" for name in sorted(FUNCTIONS) if name != "abs")
+    functions = ", ".join(f"tw.{name}" for name in sorted(FUNCTIONS | REDUCING_FUNCTIONS) if name != "abs")
     supported = f"arithmetic, comparisons, abs, and {functions}"
-    return TypeError(f"epilogue: {what} cannot be fused. An epilogue is elementwise, and may use {supported}")
+    return TypeError(
+        f"epilogue: {what} cannot be fused. An epilogue is elementwise, up to a last reduction. It may use {supported}"
+    )
+
+
+def _used_again(name: str) -> TypeError:
+    return TypeError(
+        f"epilogue: it computes with the result of tw.{name}, but a reduction must be a result's last step, because no "
+        f"tile sees the whole of it. Return tw.{name}(...) itself, and do the rest on what tw.matmul returns; or pass "
+        "that to a second product, as in operands=(reduced[:, None],)"
+    )
+
+
+_ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.where: where,
+    np.clip: lambda a, a_min=None, a_max=None, *, min=None, max=None: clip(clip(a, a_min, a_max), min, max),
+    np.amax: reductions.max,
+    np.amin: reductions.min,
+    **{getattr(np, name): REDUCING_FUNCTIONS[name] for name in ("sum", "max", "min", "argmax", "argmin")},
+}
 
 
 def _refusal(what: str) -> Any:
@@ -129,8 +161,12 @@ class Traced(Symbolic):
     __float__ = __int__ = __index__ = _refusal("float(), int() or a function of the math module")
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal("a shift (write x * 2**n or x // 2**n)")
     __matmul__ = __rmatmul__ = _refusal("a second product")
-    __getitem__ = _refusal("indexing (give the operand its shape before the call, as in scale[:, None])")
     __array__ = _refusal("a conversion to an array")
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        if name := self.tracer.reduced.get(self.node):
+            raise _used_again(name)
+        raise _unsupported("indexing (give the operand its shape before the call, as in scale[:, None])")
 
     def __divmod__(self: Any, other: Any) -> tuple[Traced, Traced]:
         return self // other, self % other
@@ -138,6 +174,8 @@ class Traced(Symbolic):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or name == "shape":
             raise AttributeError(f"a traced value has no {name}: it stands for one element at a time")
+        if name == "mean":
+            raise TypeError("epilogue: x.mean cannot be fused; write tw.sum(x / n, axis), where n is the axis's length")
         raise _unsupported(f"x.{name}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -147,8 +185,13 @@ class Traced(Symbolic):
             return inputs[0] ** inputs[1]
         return self.tracer.record(UFUNCS[ufunc], inputs)
 
-    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        raise _unsupported(f"numpy.{function.__name__}")
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function not in _ARRAY_FUNCTIONS or (function is np.where and len(args) == 1):
+            raise _unsupported(f"numpy.{function.__name__}")
+        return _ARRAY_FUNCTIONS[function](*args, **options)
+
+    sum, max, min = reductions.sum, reductions.max, reductions.min
+    argmax, argmin, clip = reductions.argmax, reductions.argmin, _ARRAY_FUNCTIONS[np.clip]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.isa.amx import TILE_ROWS, TILE_SIZE, TILE_WORDS
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.operand import Operand
 from tilewright.gemm.panels import word_length
@@ -18,6 +18,7 @@ from tilewright.schedules.cpu import amx_kernel as kernel
 from tilewright.schedules.cpu import costs, prepack
 from tilewright.schedules.cpu.amx_kernel import SIDE
 from tilewright.schedules.cpu.costs import Tasks
+from tilewright.schedules.cpu.tasks import launch_tasks
 from tilewright.schedules.tile_scheduler import num_tiles
 
 _WORD_BYTES = 4
@@ -113,11 +114,10 @@ class Amx(Schedule[CpuTarget]):
     def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
         tasks = _tasks(self, problem.largest, target)
         rows = costs.evenly(problem.m, tasks.rows, SIDE)
-        sizes = {"task_rows": rows, "task_columns": tasks.columns, "block_depth": self.depth(problem, target)}
         variant = self.swapped, self.copies_b, self.prefetches_tiles
         written = kernel.amx_kernel(*variant, problem.unaligned_signature, target)
-        blocks = num_tiles(problem, rows, tasks.columns)
-        builder.launch(written, blocks, problem.arguments() | sizes, workers=derive(min, tasks.threads, blocks))
+        depth = self.depth(problem, target)
+        launch_tasks(builder, written, problem, target, (rows, tasks.columns), tasks.threads, block_depth=depth)
 
     def depth(self, problem: Problem, target: CpuTarget) -> int:
         """Of equal blocks, in words."""

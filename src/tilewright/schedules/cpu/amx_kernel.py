@@ -242,7 +242,7 @@ class _AmxWriter:
         rows = w.let("piece_rows", minimum(microtile.rows - piece, _PIECE_ROWS))
         columns = w.let("piece_columns", minimum(self.columns - microtile.column, self.width))
         output = self.output.at(microtile.row + piece, microtile.column)
-        if may_unroll and signature.epilogue.work <= _LIGHT_WORK and signature.outputs[0].contiguous_axis == COLUMNS:
+        if may_unroll and signature.epilogue.work <= _LIGHT_WORK and signature.stores_by_rows:
             layout = Layout.spread((_PIECE_ROWS, self.width), (1, 1), self.width)
             with w.when(rows.equals(_PIECE_ROWS) & columns.equals(self.width)):
                 output.inside(ROWS, COLUMNS).finish([each.load(layout) for each in products])

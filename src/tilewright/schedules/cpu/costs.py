@@ -50,7 +50,7 @@ def finish_cycles(problem: Problem, lanes: int, transposes: bool = False) -> flo
     """For one result. Unless the kernel transposes them, those that are not stored by rows go one at a time."""
     if transposes:
         return (4 + 2 * PACK_CYCLES[ROWS] + problem.epilogue.work) / lanes
-    return (4 + problem.epilogue.work) / lanes + (0 if problem.outputs[0].contiguous_axis == COLUMNS else 2)
+    return (4 + problem.epilogue.work) / lanes + (0 if problem.stores_by_rows else 2)
 
 
 def fetch_cycles(matrix: Operand, rows: int, columns: int) -> float:

@@ -10,10 +10,13 @@ from tilewright.compiler.sizes import ceil_div, derive, most, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Value, maximum, minimum
+from tilewright.gemm.operand import Axis
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.costs import Tasks
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.reduction.launches import launches
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import batch_indices
 
 _BLOCK_CYCLES = 200_000
@@ -28,12 +31,24 @@ def share_lines(lines: int, grain: int, cycles: float, target: CpuTarget) -> Tas
 
 
 def launch_lines(
-    builder: ProgramBuilder, kernel: Kernel, problem: Problem, lines: int, grain: int, tasks: Tasks, **more: int
+    builder: ProgramBuilder,
+    kernel: Kernel,
+    problem: Problem,
+    target: CpuTarget,
+    axis: Axis,
+    grain: int,
+    tasks: Tasks,
+    **more: int,
 ) -> None:
-    """`tasks` are those of the range's largest M."""
+    """The lines follow each other along `axis`. `tasks` are those of the range's largest M."""
+    lines = problem.batches * problem.extent(axis)
     run = costs.evenly(lines, min(tasks.rows, most(lines)), grain)
-    arguments, blocks = problem.arguments() | more | {"lines": lines, "lines_each": run}, ceil_div(lines, run)
-    builder.launch(kernel, blocks, arguments, workers=derive(min, tasks.threads, blocks))
+    length = 1 if problem.batch else run  # In a batch, a run may start at any line of a matrix.
+    cell = Cell(length, problem.n) if axis == "m" else Cell(problem.m, length)
+    for piece, arguments in launches(builder, problem, target, cell):
+        lines = piece.batches * piece.extent(axis)
+        blocks, arguments = ceil_div(lines, run), arguments | more | {"lines": lines, "lines_each": run}
+        builder.launch(kernel, blocks, arguments, workers=derive(min, tasks.threads, blocks))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from tilewright.compiler.ir.types import BF16, DType
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Problem
@@ -18,6 +18,7 @@ from tilewright.schedules.cpu import costs, packed_b, prepack
 from tilewright.schedules.cpu import packed_kernel as kernel
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.costs import Tasks
+from tilewright.schedules.cpu.tasks import launch_tasks
 from tilewright.schedules.tile_scheduler import num_tiles
 
 _USUAL_BLOCK_K = 256
@@ -168,13 +169,10 @@ class Packed(Schedule[CpuTarget]):
     def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
         tasks = _tasks(self, problem.largest, target)
         rows = costs.evenly(problem.m, tasks.rows, self.grains(problem, target)[ROWS])
-        count = num_tiles(problem, rows, tasks.columns)
-        sizes = {"task_rows": rows, "task_columns": tasks.columns, "tasks": count, "tasks_each": tasks.run}
-        sizes["block_depth"] = self.depth(problem, target)
         variant = kernel.Variant(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
         written = kernel.packed_kernel(variant, problem.unaligned_signature, target)
-        blocks = ceil_div(count, tasks.run)
-        builder.launch(written, blocks, problem.arguments() | sizes, workers=derive(min, tasks.threads, blocks))
+        shape, depth = (rows, tasks.columns), self.depth(problem, target)
+        launch_tasks(builder, written, problem, target, shape, tasks.threads, tasks.run, block_depth=depth)
 
     def depth(self, problem: Problem, target: CpuTarget) -> int:
         """Of equal blocks, in words."""

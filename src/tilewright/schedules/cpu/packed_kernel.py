@@ -63,7 +63,7 @@ def grain(rows: int) -> int:
 
 
 def stores_transposed(signature: Signature) -> bool:
-    return signature.outputs[0].contiguous_axis == ROWS and not signature.triangular
+    return not (signature.triangular or signature.reduced) and signature.outputs[0].contiguous_axis == ROWS
 
 
 @lru_cache(KERNELS_KEPT)

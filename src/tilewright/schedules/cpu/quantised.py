@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import F32
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive
+from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import CHUNK, PANEL_ROWS
@@ -19,7 +19,9 @@ from tilewright.schedules.cpu.dots import Dots, FloatDots
 from tilewright.schedules.cpu.records import Records
 from tilewright.schedules.cpu.staged_kernel import TALLEST_TASK, WIDEST_TASK, staged_kernel
 from tilewright.schedules.cpu.streaming_kernel import streaming_kernel
-from tilewright.schedules.tile_scheduler import num_tiles
+from tilewright.schedules.cpu.tasks import launch_tasks
+from tilewright.schedules.reduction.launches import within_budget
+from tilewright.schedules.reduction.state import Cell
 
 _TASKS_A_THREAD = (1, 2, 4, 8)
 _STREAMING_EFFICIENCY, _STAGED_EFFICIENCY = 0.9, 0.97
@@ -58,12 +60,12 @@ class _OnRecords(Schedule[CpuTarget]):
         return cycles / costs.CYCLES_PER_SECOND
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
-        arguments = problem.arguments() | self._records(problem, target).launch(builder, problem, self.rows)
-        tasks = self._tasks(problem.largest, target)
-        rows = costs.evenly(problem.m, tasks.rows, self.rows)
-        arguments |= {"task_rows": rows, "task_columns": tasks.columns}
-        blocks = num_tiles(problem, rows, tasks.columns)
-        builder.launch(self._kernel(problem, target), blocks, arguments, workers=derive(min, tasks.threads, blocks))
+        tasks, kernel = self._tasks(problem.largest, target), self._kernel(problem, target)
+        shape = costs.evenly(problem.m, tasks.rows, self.rows), tasks.columns
+        for piece in within_budget(problem, target, Cell(*shape)):  # Each has its own records.
+            with builder.scope():
+                records = self._records(piece, target).launch(builder, piece, self.rows)
+                launch_tasks(builder, kernel, piece, target, shape, tasks.threads, **records)
 
     def _shared_out(
         self, problem: Problem, target: CpuTarget, largest: tuple[int, int], chunk_cycles: Callable[[int], float]

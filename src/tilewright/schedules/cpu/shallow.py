@@ -13,7 +13,7 @@ from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
@@ -24,6 +24,7 @@ from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
 from tilewright.schedules.cpu.costs import LINE_BYTES, Tasks
 from tilewright.schedules.cpu.pack import pack
+from tilewright.schedules.cpu.tasks import launch_tasks
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
@@ -63,9 +64,7 @@ class Shallow(Schedule[CpuTarget]):
         tasks, signature = _tasks(problem.largest, target), problem.unaligned_signature
         rows = costs.evenly(problem.m, tasks.rows, _ROWS)
         kernel = _kernel(_packs_b(problem.largest), _overlaps(problem, target), signature, target)
-        arguments = problem.arguments() | {"task_rows": rows, "task_columns": tasks.columns}
-        blocks = num_tiles(problem, rows, tasks.columns)
-        builder.launch(kernel, blocks, arguments, workers=derive(min, tasks.threads, blocks))
+        launch_tasks(builder, kernel, problem, target, (rows, tasks.columns), tasks.threads)
 
 
 @lru_cache(16)
@@ -74,7 +73,7 @@ def _tasks(problem: Problem, target: CpuTarget) -> Tasks:
     acc, products, (lanes, width) = accumulator_type(problem.acc), problem.products, _widths(problem.signature, target)
     rate = _EFFICIENCY * Arithmetic.plain(acc, target).rate
     decoding = 0 if a.dtype is acc else 2 * _ROWS * products
-    finish = _ROWS * (problem.epilogue.work + (1 if problem.outputs[0].contiguous_axis == COLUMNS else 2 * lanes))
+    finish = _ROWS * (problem.epilogue.work + (1 if problem.stores_by_rows else 2 * lanes))
     b_pack = costs.PACK_CYCLES[b.contiguous_axis] * k / lanes if _packs_b(problem) else 0
 
     def tile(vectors: int) -> float:
@@ -118,7 +117,7 @@ def _widths(signature: Signature, target: CpuTarget) -> tuple[int, int]:
 
 def _overlaps(problem: Problem, target: CpuTarget) -> bool:
     """Whether a row's last vector may move back to end at the edge, and so need no mask."""
-    return not problem.may_be_in_place and problem.n >= _widths(problem.signature, target)[0]
+    return problem.may_overlap("m", "n") and problem.n >= _widths(problem.signature, target)[0]
 
 
 @lru_cache(KERNELS_KEPT)

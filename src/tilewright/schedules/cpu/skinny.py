@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import Schedule
@@ -14,7 +14,7 @@ from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Arithmetic
 from tilewright.schedules.cpu.costs import Tasks
 from tilewright.schedules.cpu.skinny_kernel import DOT_ROWS, WIDEST_TASK, block_depth, dot_streams, skinny_kernel
-from tilewright.schedules.tile_scheduler import num_tiles
+from tilewright.schedules.cpu.tasks import launch_tasks
 
 _ROWS = (1, 2, 4, 8, 16, 64)
 _EFFICIENCY = 0.78
@@ -55,9 +55,7 @@ class Skinny(Schedule[CpuTarget]):
         tasks, problem = self.tasks(problem.largest, target), problem.widened
         columns = costs.evenly(problem.n, tasks.columns, self._column_grain(problem, target))
         kernel = skinny_kernel(self.rows, problem.unaligned_signature, target)
-        blocks = num_tiles(problem, self.rows, columns)
-        arguments = problem.arguments() | {"task_columns": columns}
-        builder.launch(kernel, blocks, arguments, workers=derive(min, tasks.threads, blocks))
+        launch_tasks(builder, kernel, problem, target, (self.rows, columns), tasks.threads)
 
     @staticmethod
     def _column_grain(problem: Problem, target: CpuTarget) -> int:

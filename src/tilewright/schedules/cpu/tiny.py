@@ -57,7 +57,7 @@ class Tiny(Schedule[CpuTarget]):
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
         tasks, problem = self._tasks(problem.largest, target), self._oriented(problem)
         kernel = _kernel(operator.index(problem.n), problem.k, problem.unaligned_signature, target)
-        launch_lines(builder, kernel, problem, problem.batches * problem.m, _STRIP_ROWS, tasks)
+        launch_lines(builder, kernel, problem, target, "m", _STRIP_ROWS, tasks)
 
     def _oriented(self, problem: Problem) -> Problem:
         return problem.transposed if self.swapped else problem

@@ -67,7 +67,7 @@ class Vecdot(Schedule[CpuTarget]):
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
         tasks, (problem, a_pitches) = self._tasks(problem.largest, target), _as_one_row(problem)
         kernel = _kernel(self.dots, any(a_pitches.values()), problem.unaligned_signature, target)
-        launch_lines(builder, kernel, problem, problem.batches * problem.n, self.dots, tasks, **a_pitches)
+        launch_lines(builder, kernel, problem, target, "n", self.dots, tasks, **a_pitches)
 
     def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks:
         memory, acc = costs.stream_cycles(problem), accumulator_type(problem.acc)
@@ -90,7 +90,7 @@ def _load_cycles(matrix: Operand, lanes: int, acc: DType) -> float:
 def _as_one_row(problem: Problem) -> tuple[Problem, dict[str, int]]:
     """With the dots along N, and how far each A moves from one to the next. Those of a stack have an A each."""
     problem = problem.transposed if most(problem.m) > 1 else problem
-    if most(problem.n) > 1 or not problem.batch:
+    if most(problem.n) > 1 or not problem.batch or problem.reduced:
         return problem, {}
 
     def unstacked(operand: Operand) -> Operand:

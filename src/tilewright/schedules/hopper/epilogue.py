@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.compiler.ir import nodes as ir
@@ -20,6 +20,7 @@ from tilewright.gemm.operand import OperandType
 from tilewright.gemm.problem import Signature, accumulator_type
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.output import Operands, Output
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import WorkTile
 
 if TYPE_CHECKING:
@@ -65,6 +66,16 @@ def output_maps(w: KernelWriter, signature: Signature, tiling: Tiling) -> dict[i
     staged, box = staged_outputs(signature, tiling), (CHUNK, WARP_ROWS) + (1,) * signature.batch_rank
     mapped = staged.items() if stores_by_tma(staged) else ()
     return {number: w.tensor_map(f"{each.name}_map", each.dtype, box) for number, each in mapped}
+
+
+def warp_cell(tiling: Tiling, products: int) -> Cell:
+    """A warp's rows of a strip; or under split-K, one of their pieces."""
+    width = tiling.tile_n // products
+    return Cell.of(isa.warp_accumulator_layout(_piece_columns(width) if tiling.cluster_k > 1 else width))
+
+
+def _piece_columns(width: int) -> int:
+    return 8 if width % 16 else 16
 
 
 class WarpTile(NamedTuple):
@@ -125,18 +136,23 @@ class Epilogue:
 
     def _finish_chunks(self, tile: WarpTile, accumulators: Sequence[Value]) -> None:
         packed: dict[tuple[int, int, int], Value] = {}
-        for chunk, (row, column) in enumerate(self.chunks):
-            self.w.comment(f"Finish the chunk at row {row}, column {column}.")
-            tile = self._fetch(tile, finished=chunk, at_least=1)
-            layout, starts = self._layout(column), range(column // 2, self.tiling.tile_n // 2, self.width // 2)
-            strip, count = accumulators[row // WGMMA_M], layout.shape[COLUMNS] // 2
-            products = [Tile.split(layout, strip[at : at + count]) for at in starts]
-            here = tile.output.at(row, column)
-            for number, result in enumerate(here.evaluate(products, tile.fetched[chunk])):
-                if number in self.stores.outputs:
-                    self.stores.store(StoreChunk(number, row, column), result, tile.corner, packed)
-                else:
-                    here.store(number, result)
+        cell = warp_cell(self.tiling, self.gemm.signature.products)
+        for row, chunks in groupby(enumerate(self.chunks), key=lambda each: each[1][ROWS]):
+            with tile.output.at(row, 0).in_cell(cell) as output:
+                for chunk, (_, column) in chunks:
+                    self.w.comment(f"Finish the chunk at row {row}, column {column}.")
+                    tile, here = self._fetch(tile, finished=chunk, at_least=1), output.at(0, column)
+                    products = self._products(accumulators[row // WGMMA_M], column)
+                    for number, result in enumerate(here.evaluate(products, tile.fetched[chunk])):
+                        if number in self.stores.outputs:
+                            self.stores.store(StoreChunk(number, row, column), result, tile.corner, packed)
+                        else:
+                            here.store(number, result)
+
+    def _products(self, strip: Value, column: int) -> list[Tile]:
+        """Each one's chunk that starts there."""
+        layout, starts = self._layout(column), range(column // 2, self.tiling.tile_n // 2, self.width // 2)
+        return [Tile.split(layout, strip[at : at + layout.shape[COLUMNS] // 2]) for at in starts]
 
     def _fetch(self, tile: WarpTile, finished: int, at_least: int) -> WarpTile:
         # A finished chunk frees the registers of its accumulators, or half of them if its results are deferred.
@@ -311,7 +327,7 @@ class ClusterReduction:
     def __init__(self, w: KernelWriter, signature: Signature, tiling: Tiling) -> None:
         self.w, self.tiling, self.blocks = w, tiling, tiling.cluster_k
         self.width, self.acc = tiling.tile_n // signature.products, accumulator_type(signature.acc)
-        self.piece_columns = 8 if self.width % 16 else 16
+        self.piece_columns = _piece_columns(self.width)
         self.quads = self.piece_columns // 8 * signature.products
         self.warps, self.pieces_across = tiling.consumers * WARPGROUP_WARPS, self.width // self.piece_columns
         self.pieces_each = len(tiling.strips) * self.pieces_across

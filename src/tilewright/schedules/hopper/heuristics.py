@@ -12,7 +12,7 @@ from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.formats import compute_types
-from tilewright.gemm.operand import Operand, Role
+from tilewright.gemm.operand import Operand
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.gemm.quantised.format import Quantisation
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, stores_by_tma
@@ -71,7 +71,7 @@ class Prepared:
 
     @cached_property
     def read_bytes(self) -> int:
-        inputs = (each for each in self.problem.arrays if each.role is not Role.OUTPUT)
+        inputs = (each for each in self.problem.arrays if not each.role.is_result)
         return sum(each.distinct_bytes(self.problem.batch) for each in inputs)
 
 
@@ -187,7 +187,7 @@ def _has_lean_epilogue(problem: Problem) -> bool:
     """Whether it fits the few registers that the largest tiles leave."""
     operands = problem.signature.epilogue_operands
     simple = len(operands) <= 2 and all(each.vector > 1 or 0 in each.steps for each in operands)
-    return simple and len(problem.outputs) == 1 and problem.epilogue.work <= 24
+    return simple and len(problem.outputs) <= 1 and problem.epilogue.work <= 24
 
 
 # ---- The cost model: waves of tiles, each of steps, each as slow as its slowest resource

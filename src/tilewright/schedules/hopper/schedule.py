@@ -16,13 +16,14 @@ from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
 from tilewright.schedules.base import Schedule, splits_to_fill, why_not_sizes
 from tilewright.schedules.hopper import heuristics
-from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs
+from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, warp_cell
 from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.panels import panel_maps, scale_map
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
 from tilewright.schedules.hopper.tma import dense_maps
 from tilewright.schedules.quantised.activations import Quantising
+from tilewright.schedules.reduction.launches import Arguments, launches
 from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, num_tiles
 
 _MAX_BATCH_AXES = 3
@@ -169,7 +170,13 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         return repacking_seconds + heuristics.seconds(self, self._tiles(problem), prepared, target, costs)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
-        tiles, active = self._tiles(problem), max_active_clusters(self, target)
+        oriented, cell = problem.transposed if self.swapped else problem, warp_cell(self, problem.products)
+        for piece, arguments in launches(builder, oriented, target, cell):
+            self._launch(builder, Prepared(piece, self._arithmetic(problem), builder), arguments, target)
+
+    def _launch(self, builder: ProgramBuilder, prepared: Prepared, arguments: Arguments, target: GpuTarget) -> None:
+        problem = prepared.problem
+        tiles, active = self._tiles(problem.transposed if self.swapped else problem), max_active_clusters(self, target)
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
         if self.blocks_per_sm > 1:  # Memory is the limit, and a last wave of few blocks could not keep it busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
@@ -178,10 +185,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         low, high = (max(1, rows // (self.tile_m * self.cluster_m)) for rows in heights)
         raster_group = derive(lambda tiles, clusters: high if tiles > clusters else low, tiles, clusters)
 
-        prepared = Prepared(problem.transposed if self.swapped else problem, self._arithmetic(problem), builder)
         prepared.repacking.launch(target)
-        problem, tile = prepared.problem, (self.tile_m, self.tile_n // problem.products)
-        arguments = problem.arguments() | {"prefetch_steps": self.prefetch_steps}
+        tile = self.tile_m, self.tile_n // problem.products
+        arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
         arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, raster_group, grains)

@@ -9,13 +9,23 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile
 from tilewright.compiler.writer.values import Value, join, select
 from tilewright.schedules.output import Output
+from tilewright.schedules.reduction.state import Cell
 
 _SHUFFLED = Layout((Digit(COLUMNS, 2, 8), Digit(COLUMNS, 2, 4), Digit(ROWS, 8, 1)), (Digit(ROWS, 2, 8),), run=4)
 """Two of NVIDIA's 16×8 results side by side, after neighbouring lanes have shuffled half of each."""
 
 
+def warp_cell(instruction: MatrixInstruction, shape: tuple[int, int]) -> Cell:
+    """Shuffling halves first leaves the same lanes along each axis."""
+    return Cell(*shape, instruction.fragments["d"].tile_layout.threads)
+
+
 def finish(
-    output: Output, instruction: MatrixInstruction, accumulators: Mapping[tuple[int, int], Sequence[Value]], lane: Value
+    output: Output,
+    instruction: MatrixInstruction,
+    shape: tuple[int, int],
+    accumulators: Mapping[tuple[int, int], Sequence[Value]],
+    lane: Value,
 ) -> None:
     """`accumulators` has each product's result for each place in the warp's grid of instructions."""
     w, layout = output.gemm.w, instruction.fragments["d"].tile_layout
@@ -23,15 +33,15 @@ def finish(
     shuffles = narrow and instruction.arch.startswith("sm_") and instruction.acc_dtype.itemsize == 4
     if shuffles:
         w.comment("Neighbouring lanes shuffle halves first, so that stores fill whole sectors.")
-    output = output.at(*(_SHUFFLED if shuffles else layout).origin(lane))
-    for (down, across), totals in accumulators.items():
-        tiles = [Tile.split(layout, total) for total in totals]
-        if shuffles and across % 2:
-            continue
-        if shuffles:
-            rights = (Tile.split(layout, total) for total in accumulators[down, across + 1])
-            tiles = [_shuffled(w, left, right, lane) for left, right in zip(tiles, rights, strict=True)]
-        output.at(down * instruction.m, across * instruction.n).finish(tiles)
+    with output.at(*(_SHUFFLED if shuffles else layout).origin(lane)).in_cell(warp_cell(instruction, shape)) as own:
+        for (down, across), totals in accumulators.items():
+            tiles = [Tile.split(layout, total) for total in totals]
+            if shuffles and across % 2:
+                continue
+            if shuffles:
+                rights = (Tile.split(layout, total) for total in accumulators[down, across + 1])
+                tiles = [_shuffled(w, left, right, lane) for left, right in zip(tiles, rights, strict=True)]
+            own.at(down * instruction.m, across * instruction.n).finish(tiles)
 
 
 def _shuffled(w: KernelWriter, left: Tile, right: Tile, lane: Value) -> Tile:

@@ -44,6 +44,10 @@ class Tiling:
     def warps(self) -> int:
         return self.warps_m * self.warps_n
 
+    @property
+    def warp_shape(self) -> tuple[int, int]:
+        return self.tile_m // self.warps_m, self.tile_n // self.warps_n
+
     def allocate_stages(self, w: KernelWriter, signature: Signature) -> list[Buffer]:
         """They hold raw words, which are decoded on their way into fragments."""
         lines, depth = {Role.A: self.tile_m, Role.B: self.tile_n}, self.stages * self.tile_k
@@ -65,7 +69,7 @@ class _MmaWriter:
         self.gemm = gemm = Gemm(w, signature, I32)
         scheduler = TileScheduler(gemm, tiling.tile_m, tiling.tile_n, _RASTER_GROUP_ROWS // tiling.tile_m)
         self.work = work = scheduler.tile(w.block_id)
-        height, width = tiling.tile_m // tiling.warps_m, tiling.tile_n // tiling.warps_n
+        height, width = tiling.warp_shape
         warp = w.let("warp", w.thread_id // target.warp_lanes)
         self.lane = w.let("lane", w.thread_id & target.warp_lanes - 1)
         top = w.let("warp_top", warp % tiling.warps_m * height)
@@ -112,7 +116,8 @@ class _MmaWriter:
             w.assign(stage, next_stage)
         loader.leave()
         w.comment("Apply the epilogue, and store.")
-        finish(Output.open(gemm, self.work.batch).at(*self.corner), self.instruction, self.accumulators, self.lane)
+        output = Output.open(gemm, self.work.batch).at(*self.corner)
+        finish(output, self.instruction, tiling.warp_shape, self.accumulators, self.lane)
 
         shape = f"{tiling.tile_m}x{tiling.tile_n}x{tiling.tile_k}"
         method = (

@@ -16,8 +16,10 @@ from tilewright.gemm.formats import compute_types
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import Schedule, splits_to_fill
+from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
 from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second
+from tilewright.schedules.reduction.launches import launches
 from tilewright.schedules.repack import Packing, Repacking
 from tilewright.schedules.tile_scheduler import MAX_INDEX, num_tiles
 
@@ -136,7 +138,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
             for each in problem.signature.arrays
         )
         kernel = mma_kernel(self, replace(problem.signature, arrays=tuple(arrays)), target)
-        builder.launch(kernel, self._blocks(problem), problem.arguments())
+        cell = warp_cell(instructions(target.matrix_cores)[self.instruction], self.warp_shape)
+        for piece, arguments in launches(builder, problem, target, cell):
+            builder.launch(kernel, self._blocks(piece), arguments)
 
 
 def _repacking(problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:

@@ -19,6 +19,8 @@ from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import launch_seconds
 from tilewright.schedules.portable.patch import Patch, widest_run
+from tilewright.schedules.reduction.launches import launches
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import TileScheduler, num_tiles
 
 _LARGEST = 16
@@ -77,11 +79,11 @@ class Direct(Schedule[GpuTarget]):
             m0=int(min(self.m0, problem.m)),
             n0=int(min(self.n0, problem.n)),
             k0=min(self.k0, max(problem.k, 1)),
-            edges="partial" if problem.may_be_in_place else self.edges,
+            edges=self.edges if problem.may_overlap("m", "n") else "partial",
         )
         kernel = _kernel(fitted, problem.signature, target)
-        blocks = num_tiles(problem, *fitted._tile) // problem.batches
-        builder.launch(kernel, blocks, problem.arguments(), layers=problem.batches)
+        for piece, arguments in launches(builder, problem, target, Cell(fitted.m0, fitted.n0)):
+            builder.launch(kernel, num_tiles(piece, *fitted._tile) // piece.batches, arguments, layers=piece.batches)
 
 
 @lru_cache(KERNELS_KEPT)

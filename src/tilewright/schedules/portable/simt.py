@@ -9,7 +9,7 @@ from math import gcd
 from typing import ClassVar, Literal, Self, TypeAlias
 
 from tilewright.compiler.ir.nodes import Buffer, Kernel
-from tilewright.compiler.ir.types import F16, I32, DType
+from tilewright.compiler.ir.types import F16, I32, U32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Digit, Layout
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div
@@ -35,6 +35,8 @@ from tilewright.schedules.portable.stage import (
     quantised_patch_depth,
 )
 from tilewright.schedules.quantised.input import allocate_levels
+from tilewright.schedules.reduction.launches import launches
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import TileScheduler, num_tiles
 
 _Fragments: TypeAlias = list[list[Value]]
@@ -123,7 +125,11 @@ class Simt(Schedule[GpuTarget]):
         staged = (self.tile_m + self.tile_n * problem.products) * self.tile_k
         if self.thread_m * self.thread_n * problem.products > _MAX_ACCUMULATORS or staged > _MAX_STAGED * self.threads:
             return f"a thread may keep {_MAX_ACCUMULATORS} accumulators, and stage {_MAX_STAGED} elements of a step"
-        self._allocate_stages(w := KernelWriter(target), problem.signature)
+        self._allocate_stages(w := KernelWriter(target, self.threads), problem.signature)
+        if problem.reduced:
+            if self.threads.bit_count() > 1:
+                return "reductions shuffle, so its threads must number a power of two"
+            w.shared("exchange", U32, self.threads)
         if problem.quantisation:
             if self.tile_k not in (HALF // 2, HALF, CHUNK) or self.tile_n % MAX_LANES:
                 return f"for quantised weights, tile_k must be 8, 16 or 32, and tile_n a multiple of {MAX_LANES}"
@@ -161,7 +167,9 @@ class Simt(Schedule[GpuTarget]):
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         # A raster group's tiles are counted in 32 bits. The order of tiles matters only to the cache.
         fitted = self if self.band * ceil_div(problem.n, self.tile_n) <= I32.limits[1] else replace(self, band=1)
-        builder.launch(_kernel(fitted, problem.signature, target), self._blocks(problem), problem.arguments())
+        cell = Cell.of(self.layout(_accumulator_type(problem.signature, target)))
+        for piece, arguments in launches(builder, problem, target, cell):
+            builder.launch(_kernel(fitted, problem.signature, target), self._blocks(piece), arguments)
 
     def layout(self, acc: DType) -> Layout:
         run = widest_run(self.thread_n, acc) if self.vector_sums else 1

@@ -24,6 +24,8 @@ from tilewright.schedules.portable.costs import RESIDENT_THREADS, copies_that_fi
 from tilewright.schedules.portable.patch import MAX_LANES, Patch, widest_run
 from tilewright.schedules.portable.quantised import QuantisedStrip, clamped_columns, open_quantised
 from tilewright.schedules.quantised.input import allocate_levels
+from tilewright.schedules.reduction.launches import launches
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import TileScheduler, num_tiles
 
 _Accumulators: TypeAlias = list[list[Value]]
@@ -122,7 +124,10 @@ class Skinny(Schedule[GpuTarget]):
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         problem = _widened(problem)
-        builder.launch(_kernel(self, problem.signature, target), self._blocks(problem), problem.arguments())
+        for piece, arguments in launches(builder, problem, target, Cell(1, 1)):
+            builder.launch(
+                _kernel(self, problem.signature, target), num_tiles(piece, self.rows, self.columns), arguments
+            )
 
     def patch_shape(self, signature: Signature) -> tuple[int, int]:
         """One load's worth of B: a vector along the contiguous axis, if they are aligned."""

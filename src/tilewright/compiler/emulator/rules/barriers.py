@@ -48,7 +48,8 @@ def shuffle_xor(team: Team, distance: int, result: Var, value: Expr) -> None:
 
 
 def shuffle_indexed(team: Team, result: Var, value: Expr, lane: Expr) -> None:
-    team.give(result, team.each(value)[np.arange(len(team.acting)) & ~31 | team.each(lane)[:, 0] & 31])
+    last = team.warp_lanes - 1
+    team.give(result, team.each(value)[np.arange(len(team.acting)) & ~last | team.each(lane)[:, 0] & last])
 
 
 def pdl_wait(team: Team) -> None:

@@ -1,4 +1,4 @@
-"""Operations on the parts of a word: its bits, its bytes, and its two 16-bit floats."""
+"""Operations on the parts of a word: its bits, its bytes, and its two 16-bit floats. And extremes of floats."""
 
 import numpy as np
 
@@ -32,3 +32,7 @@ def fma_pairs(team: Team, dtype: DType, result: Var, *operands: Expr) -> None:
     """Subnormal numbers are kept."""
     x, y, z = (np.ascontiguousarray(team.each(each)).view(dtype.numpy) for each in operands)
     team.give(result, narrow_multiply_add(x, y, z).view(np.uint32))
+
+
+def extreme_or_nan(team: Team, largest: bool, result: Var, x: Expr, y: Expr) -> None:
+    team.give(result, (np.maximum if largest else np.minimum)(team.each(x), team.each(y)))

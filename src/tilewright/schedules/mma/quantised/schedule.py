@@ -15,8 +15,10 @@ from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import Schedule, splits_to_fill
 from tilewright.schedules.mma.quantised.costs import H100_COSTS, Costs, seconds
 from tilewright.schedules.mma.quantised.kernel import SM_REGISTERS, Tiling, quantised_kernel
-from tilewright.schedules.mma.quantised.product import TOKENS
+from tilewright.schedules.mma.quantised.product import RESULTS, TOKENS
 from tilewright.schedules.portable.costs import copies_that_fit
+from tilewright.schedules.reduction.launches import launches
+from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.repack import Packing, Repacking
 from tilewright.schedules.tile_scheduler import MAX_INDEX, num_tiles
 
@@ -107,7 +109,9 @@ class QuantisedMma(Tiling, Schedule[GpuTarget]):
         vector = VECTOR_BYTES // problem.a[0].dtype.size
         arrays = (each._replace(vector=vector) if each.role is Role.A else each for each in problem.signature.arrays)
         kernel = quantised_kernel(self, replace(problem.signature, arrays=tuple(arrays)), target)
-        builder.launch(kernel, self._blocks(problem), problem.arguments())
+        cell = Cell.of(RESULTS) if self.warps_k == 1 else Cell(1, RESULTS.run)
+        for piece, arguments in launches(builder, problem, target, cell):
+            builder.launch(kernel, self._blocks(piece), arguments)
 
 
 def _repacking(problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:
