@@ -96,7 +96,7 @@ def test_hoppers_tilings_count_a_ragged_edge_once(on_card, schedule, epilogue):
 @pytest.mark.parametrize("card", ["sm_80", "gfx942", "gfx1100"])
 def test_other_matrix_cores(card, epilogue):
     require_same(
-        *integers(70, 90, 32, np.float16), with_a_full_result(epilogue), device=f"emulate:{card}", schedule="mma"
+        *integers(70, 90, 32, np.float16), with_a_full_result(epilogue), device=f"emulator:{card}", schedule="mma"
     )
 
 

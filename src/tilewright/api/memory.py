@@ -21,7 +21,8 @@ def result_allocators(
 ) -> list[Allocator]:
     """Nothing is refused until one is called: a plan may be made for results that only an `out` could hold."""
     results = list(zip(shapes, dtypes, strict=True))
-    what = f"the result, {' and '.join([f'{shape} of {dtype.name}' for shape, dtype in results])},"
+    types = {shape: " and ".join([dtype.name for own, dtype in results if own == shape]) for shape in shapes}
+    what = f"the result, {' and '.join([f'{shape} of {names}' for shape, names in types.items()])},"
     size = sum([prod(shape) * dtype.size for shape, dtype in results])
     return [_guarded(kind.allocator(shape, dtype, place), size, place, what) for shape, dtype in results]
 

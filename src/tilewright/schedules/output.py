@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.compiler.ir.types import BOOL, I32, I64, U8, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
@@ -16,10 +16,15 @@ from tilewright.gemm.epilogue.formula import Node
 from tilewright.gemm.epilogue.operations import OPERATIONS
 from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS
 from tilewright.gemm.problem import accumulator_type
+from tilewright.lazy import LazyModule
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.place import Place, counting
-from tilewright.schedules.reduction.partial import Partial, Total
 from tilewright.schedules.reduction.state import Cell, Reduction, reductions_of
+
+if TYPE_CHECKING:
+    from tilewright.schedules.reduction import partial
+else:
+    partial = LazyModule("tilewright.schedules.reduction.partial")
 
 Operands: TypeAlias = dict[int, Tile]
 
@@ -35,7 +40,7 @@ class Output:
     results: tuple[View | None, ...]
     """Those with the product's shape. None for one that the schedule stores by other means."""
     place: Place
-    partials: Mapping[Reduction, Partial] = field(default_factory=dict)
+    partials: Mapping[Reduction, partial.Partial] = field(default_factory=dict)
     """The reductions whose state is being kept from one tile to the next."""
 
     @staticmethod
@@ -83,7 +88,7 @@ class Output:
             yield self
             return
         place = self.place.anchored()
-        partials = {each: Partial.start(each, place, cell) for each in reductions}
+        partials = {each: partial.Partial.start(each, place, cell) for each in reductions}
         yield replace(self, place=place, partials=partials)
         for each in partials.values():
             each.commit()
@@ -114,7 +119,7 @@ class Output:
             self.inside(ROWS).at(row, 0)._gathering(along_rows, Cell(1, width)) as line,
         ):
             for total in line.partials.values():
-                assert isinstance(total, Total)
+                assert isinstance(total, partial.Total)
                 total.carry(lanes)
             for unchecked, first, last, step in (((COLUMNS,), 0, whole, width), ((), whole, columns, lanes)):
                 layout = Layout.spread((1, step), (1, 1), lanes)

@@ -75,7 +75,7 @@ def as_scalar(value: Any) -> int | float | None:
     return None
 
 
-def _has_tensor(*args: Any) -> bool:
+def has_tensor(*args: Any) -> bool:
     torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
     return torch is not None and any(isinstance(arg, torch.Tensor) for arg in args)
 
@@ -85,7 +85,7 @@ def call(name: str, *args: Any) -> Any:
     for arg in args:
         if isinstance(arg, Symbolic):
             return arg.tracer.record(name, args)
-    if _has_tensor(*args):
+    if has_tensor(*args):
         from tilewright.gemm.epilogue import tensors
 
         return tensors.compute(name, OPERATIONS[name].result == "real", *args)
@@ -228,7 +228,7 @@ def isnan(x: Any) -> Any:
 def cast(x: Any, dtype: Any) -> Any:
     """x rounded to `dtype`; integers saturate. As an epilogue's last step, it sets that result's type."""
     target = as_dtype(dtype, "dtype")
-    if _has_tensor(x):
+    if has_tensor(x):
         from tilewright.gemm.epilogue import tensors
 
         return tensors.cast(x, target)

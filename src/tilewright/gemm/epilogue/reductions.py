@@ -1,8 +1,9 @@
 """The reductions that may end an epilogue's result, as records, and the public functions that apply them.
 
-Given arrays, the functions compute at once, in NumPy. Kernels have their own code, in `schedules/reduction`.
+Given arrays or tensors, the functions compute at once. Kernels have their own code, in `schedules/reduction`.
 """
 
+import importlib
 import operator
 from collections.abc import Callable
 from math import prod
@@ -11,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tilewright.gemm.epilogue.operations import Symbolic
+from tilewright.gemm.epilogue.operations import Symbolic, has_tensor
 
 AxisArgument: TypeAlias = int | tuple[int, ...] | None
 
@@ -68,12 +69,19 @@ def reduce(name: str, x: Any, along: Along) -> Any:
     """Records the reduction if `x` is traced. Given an array, it computes at once."""
     if isinstance(x, Symbolic):
         return x.tracer.record(name, (x,), along)
-    x = np.asarray(x)
-    axes = along.axes(x.shape, name.removesuffix("_indices"))
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    lines = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), prod(x.shape[axis] for axis in axes))
-    result = np.asarray(REDUCTIONS[name].reference(lines, along))
-    return np.moveaxis(result, -1, axes[0]) if along.k else result.reshape(along.result_shape(x.shape, axes))[()]
+    x = x if has_tensor(x) else np.asarray(x)
+    axes = along.axes(tuple(x.shape), name.removesuffix("_indices"))
+    last_axes, kept = (
+        tuple(range(x.ndim - len(axes), x.ndim)),
+        [n for axis, n in enumerate(x.shape) if axis not in axes],
+    )
+    library = importlib.import_module("torch") if has_tensor(x) else np
+    lines = library.moveaxis(x, axes, last_axes).reshape((*kept, prod(x.shape[axis] for axis in axes)))
+    if library is np:
+        result = np.asarray(REDUCTIONS[name].reference(lines, along))
+    else:
+        result = importlib.import_module("tilewright.gemm.epilogue.tensors").reduce(name, lines, along.k, along.largest)
+    return library.moveaxis(result, -1, axes[0]) if along.k else result.reshape(along.result_shape(x.shape, axes))[()]
 
 
 def _along(name: str, axis: Any, keepdims: Any) -> Along:
@@ -144,9 +152,12 @@ def column_index(acc: Any) -> Any:
 def _index(x: Any, axis: int) -> Any:
     if isinstance(x, Symbolic):
         return x.tracer.record("index", (), axis)
-    shape = np.shape(x)
+    shape = tuple(np.shape(x))
     require_index_axis(shape, axis)
-    return np.broadcast_to(np.arange(shape[axis]).reshape(-1, *(1,) * (-1 - axis)), shape)
+    indices = np.arange(shape[axis]).reshape(-1, *(1,) * (-1 - axis))
+    if has_tensor(x):
+        return importlib.import_module("torch").from_numpy(indices).to(x.device).expand(shape)
+    return np.broadcast_to(indices, shape)
 
 
 def require_index_axis(shape: tuple[int, ...], axis: int) -> None:

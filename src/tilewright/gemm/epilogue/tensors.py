@@ -50,6 +50,17 @@ def compute(name: str, is_real: bool, *args: Any) -> Any:
     return (_UNLIKE_TORCH.get(name) or getattr(torch, name))(*args)
 
 
+def reduce(name: str, x: Any, k: int, largest: bool) -> Any:
+    """Over the last axis."""
+    if not k:
+        x = x.to(torch.uint8) if x.dtype is torch.bool and name.startswith("arg") else x
+        return getattr(torch, {"max": "amax", "min": "amin"}.get(name, name))(x, -1)
+    # `torch.topk` breaks ties in any order, and ranks NaN only as the largest.
+    keys = x if largest else -x if x.is_floating_point() else ~x
+    indices = keys.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    return x.gather(-1, indices) if name == "topk" else indices
+
+
 def cast(x: Any, dtype: DType) -> Any:
     if dtype is E4M3:  # PyTorch would saturate what rounds past 448.
         x = torch.where(x.double().abs() > 464, torch.nan, x.double())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import TYPE_CHECKING
 
 from tilewright.compiler.layout import COLUMNS
 from tilewright.compiler.program import LaunchArgument, ProgramBuilder
@@ -12,8 +13,13 @@ from tilewright.compiler.sizes import ceil_div, most, round_up
 from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.operand import Axis, Operand, Role, stack_strides
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.reduction.merge import launch_clear, launch_merge
+from tilewright.lazy import LazyModule
 from tilewright.schedules.reduction.state import Cell, Reduction, States, reductions_of
+
+if TYPE_CHECKING:
+    from tilewright.schedules.reduction import merge
+else:
+    merge = LazyModule("tilewright.schedules.reduction.merge")
 
 _GPU_PARTIAL_BYTES, _CPU_PARTIAL_BYTES = 144 << 20, 16 << 20
 _RUNNING_SHARE = 4
@@ -53,13 +59,13 @@ def partial_states(builder: ProgramBuilder, problem: Problem, target: Target, ce
         }
         for each, states in partials.items():
             if isinstance(target, CpuTarget):
-                launch_clear(builder, each, states, target)
+                merge.launch_clear(builder, each, states, target)
             arguments |= states.arguments(each.names("partial"))
             arguments |= States.running(problem, each).arguments(each.names("running"))
             arguments[f"follows{each.number}"] = int(problem.reduced[each.number].follows)
         yield arguments
         for each, states in partials.items():
-            launch_merge(builder, problem, each, states, target)
+            merge.launch_merge(builder, problem, each, states, target)
 
 
 def with_running_states(builder: ProgramBuilder, problem: Problem, target: Target) -> Iterator[Problem]:

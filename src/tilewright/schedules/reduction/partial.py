@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -202,8 +203,14 @@ class TopK(Partial):
         bits = [(w.thread_id & bit).differs(0).cast(I32) << number for number, bit in enumerate(self._thread_bits())]
         slots, is_inside = self._slots(sum(bits))
         running = StateView.open(w, self.reduction, "running", place.batch, self._line_extent(), writable=False)
-        floors = running.fields[0].at(k - 1, place.origin[1 - self.axis])
-        is_first = w.let("is_first_piece", w.scalar(f"follows{self.reduction.number}", I32).equals(0))
+        follows, floors = (
+            w.scalar(f"follows{self.reduction.number}", I32),
+            running.fields[0].at(k - 1, place.origin[1 - self.axis]),
+        )
+        floors, is_first = (
+            replace(floors, extents=(follows, floors.extents[COLUMNS])),
+            w.let("is_first", follows.equals(0)),
+        )
         w.comment("Keep the elements that beat the k-th best so far.")
         with nullcontext() if is_inside is None else w.when(is_inside):
             line_floors = {line: floors.read(0, line, self._line_lanes(each)) for line, each in self.lines.items()}

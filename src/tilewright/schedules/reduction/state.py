@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.compiler.ir.types import BOOL, I32
 from tilewright.compiler.layout import COLUMNS, Digit, Layout
@@ -19,8 +19,13 @@ from tilewright.compiler.writer.values import Index, Value
 from tilewright.gemm.epilogue.formula import Epilogue, Node
 from tilewright.gemm.operand import Operand, OperandType, Reduced, Role, stack_strides
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
+from tilewright.lazy import LazyModule
 from tilewright.schedules.gemm import operand_view
-from tilewright.schedules.reduction.reducers import Extreme, LogSumExp, Ranking, Reducer, State, Sum
+
+if TYPE_CHECKING:
+    from tilewright.schedules.reduction import reducers
+else:
+    reducers = LazyModule("tilewright.schedules.reduction.reducers")
 
 
 class Reduction(NamedTuple):
@@ -30,7 +35,7 @@ class Reduction(NamedTuple):
     """That of its first result among the reduced ones."""
     argument: int
     """The node that it reduces."""
-    reducer: Reducer
+    reducer: reducers.Reducer
     reduced: Reduced
     is_top_k: bool
     results: tuple[tuple[str, bool], ...]
@@ -56,19 +61,19 @@ def reductions_of(product: Problem | Signature) -> list[Reduction]:
     return list(found.values())
 
 
-def _reducer(product: Problem | Signature, node: Node, number: int) -> Reducer:
+def _reducer(product: Problem | Signature, node: Node, number: int) -> reducers.Reducer:
     epilogue: Epilogue = product.epilogue
     dtype = epilogue.dtypes[node.args[0]]
     if node.op == "logsumexp":
-        return LogSumExp(epilogue.real)
+        return reducers.LogSumExp(epilogue.real)
     if node.op == "sum":
-        return Sum(epilogue.integer if dtype is BOOL else dtype)
+        return reducers.Sum(epilogue.integer if dtype is BOOL else dtype)
     if epilogue.formula.nodes[node.args[0]].op == "product":  # Comparing needs no wider type.
         dtype = accumulator_type(product.acc)
     dtype, largest = I32 if dtype is BOOL else dtype, node.detail.largest and node.op not in ("min", "argmin")
     if node.op in ("max", "min"):
-        return Extreme(dtype, largest)
-    return Ranking(dtype, largest, product.named[f"index{number}"].dtype)
+        return reducers.Extreme(dtype, largest)
+    return reducers.Ranking(dtype, largest, product.named[f"index{number}"].dtype)
 
 
 class Cell(NamedTuple):
@@ -158,9 +163,9 @@ class StateView(NamedTuple):
     def at(self, row: Index, line: Index) -> StateView:
         return StateView(tuple(each.at(row, line) for each in self.fields))
 
-    def read(self, row: Index, lanes: int) -> State:
+    def read(self, row: Index, lanes: int) -> reducers.State:
         return tuple(each.read(row, 0, lanes) for each in self.fields)
 
-    def write(self, row: Index, state: State) -> None:
+    def write(self, row: Index, state: reducers.State) -> None:
         for view, value in zip(self.fields, state, strict=True):
             view.write(row, 0, value)
