@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.compiler.ir.types import BOOL, E4M3, F64, DType
 from tilewright.gemm.epilogue.formula import Epilogue, Node
 from tilewright.gemm.epilogue.operations import OPERATIONS, Function, Operation
+from tilewright.gemm.epilogue.reductions import REDUCTIONS
 
 _E4M3_RANGE = (-448, 448)
 
@@ -46,7 +47,13 @@ class Evaluator:
     """For a driver that is not known. It gets four times the ulps, may regroup additions, and may give any number for
     a NaN or at a pole."""
 
-    def results(self, products: Sequence[Bounded], arrays: Sequence[Any]) -> list[Bounded]:
+    def results(
+        self, products: Sequence[Bounded], arrays: Sequence[Any], indices: Mapping[int, Any] | None = None
+    ) -> list[Bounded]:
+        """For a result that is reduced, the elements that go into its reduction. They may need broadcasting.
+
+        `indices` has the values of `row_index` and `column_index`, by their axes: -2 and -1.
+        """
         formula, nodes = self.epilogue.formula, dict[int, Bounded]()
         for number in formula.live():
             node, dtype = formula.nodes[number], self.epilogue.dtypes[number]
@@ -57,9 +64,21 @@ class Evaluator:
             elif node.op == "scalar":
                 exact = Bounded.exactly(_as_wide(self.scalars[node.detail[0]], dtype))
                 nodes[number] = self._as_real(exact) if dtype.is_float else exact
+            elif node.op == "index":
+                nodes[number] = Bounded.exactly(_as_wide((indices or {})[node.detail], dtype))
+            elif node.op in REDUCTIONS:
+                elements = nodes[node.args[0]]
+                nodes[number] = elements if node.is_index else self._converted(elements, dtype)
+            elif formula.reduction(number):  # Its cast comes after it, in `finished`.
+                nodes[number] = nodes[node.args[0]]
             else:
                 nodes[number] = self._apply(node, dtype, [nodes[arg] for arg in node.args])
         return [nodes[result] for result in formula.results]
+
+    def finished(self, result: int, reduced: Bounded) -> Bounded:
+        """A reduction's value after the final cast, if that result's node has one."""
+        formula, dtype = self.epilogue.formula, self.epilogue.dtypes[result]
+        return self._apply(formula.nodes[result], dtype, [reduced]) if formula.final_cast(result) else reduced
 
     def _apply(self, node: Node, dtype: DType, args: list[Bounded]) -> Bounded:
         operation, real = OPERATIONS[node.op], self.epilogue.real
