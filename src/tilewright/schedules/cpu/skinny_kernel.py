@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import TypeAlias
 
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
@@ -27,8 +28,11 @@ _MAX_STREAMS = 8
 """Lines of the matrix that are read side by side. They may all fall into one set of L1."""
 DOT_ROWS = 4
 """Dot products are taken with up to this many rows of A at a time."""
+_LONG_COLUMN_BYTES = 4096
 _CHUNK_DEPTH = 16384
 """Words of K that are summed apart. Added straight to a large total, products would lose their low bits."""
+_Stretch: TypeAlias = tuple[Index, Index, tuple[int, ...], bool]
+"""Of K: its start and end, the axes that need no check, and whether it prefetches."""
 
 
 def block_depth(rows: int, arithmetic: Arithmetic) -> int:
@@ -121,7 +125,11 @@ class _SkinnyWriter:
         streams = dot_streams(self.max_rows, self.target)
         w.comment(f"The columns of {b.view.buffer.name} are contiguous: take dot products with {streams} at a time.")
         whole, b = self._whole_depth(b, depth, lanes), b.transposed.inside(ROWS)
-        share = ceil_div(streams * self.strip, self.max_rows) if self.max_rows > self.strip else 0
+        share = ceil_div(streams * self.strip, self.max_rows)
+        stretches: list[_Stretch] = [(0, whole, (COLUMNS,), True), (whole, depth, (), False)]
+        if self.max_rows == self.strip:  # Memory is then the limit, and the processor fetches long columns unasked.
+            hinted = w.let("hinted", select(self.gemm.k * b.view.buffer.dtype.size < _LONG_COLUMN_BYTES, whole, 0))
+            stretches[:1] = [(0, hinted, (COLUMNS,), True), (hinted, whole, (COLUMNS,), False)]
         with w.loop("column", 0, self.columns, streams) as column, w.loop("strip", 0, self.rows, self.strip) as top:
             w.comment("Past the edge, take the last column again: those results are not stored.")
             lines = [b.at(minimum(column + line, self.columns - 1), 0) for line in range(streams)]
@@ -133,9 +141,9 @@ class _SkinnyWriter:
                 ahead.append(b.at(select(more, column + streams + own, own), select(more, 0, depth)))
             a = self.packed_a.at(top, 0)
             totals = [[w.variable("total", arithmetic.zeros()) for _ in lines] for _ in range(self.strip)]
-            for first, last, unchecked in ((0, whole, (COLUMNS,)), (whole, depth, ())):
+            for first, last, unchecked, prefetches in stretches:
                 with w.loop("p", first, last, lanes) as p:
-                    for line in ahead if unchecked else ():
+                    for line in ahead if prefetches else ():
                         line.prefetch(0, p)
                     ys = [line.inside(*unchecked).read(0, p, lanes) for line in lines]
                     for row, row_totals in enumerate(totals):
