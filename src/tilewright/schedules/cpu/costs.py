@@ -15,6 +15,8 @@ MAX_BLOCKS = 2**31 - 1
 CYCLES_PER_SECOND = 3e9
 TASK_CYCLES = 400
 """What it costs to claim and set up a task."""
+LATENCY_CYCLES = 4
+"""Of a multiply-add, and so the least that a step of K takes."""
 MEMORY_CYCLES_PER_BYTE = 1 / 4
 CACHE_CYCLES_PER_BYTE = 1 / 7
 """For one thread, from the cache that all share."""

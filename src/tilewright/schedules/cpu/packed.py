@@ -33,7 +33,6 @@ _EFFICIENCY = 0.97
 _BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
 """To start it, and to put its accumulators away."""
-_LATENCY_CYCLES = 4
 _LOAD_SHARE = 0.25
 """What loading an element of A costs, beside one multiply-add that uses it."""
 _DECODING_ROWS = {BF16: 0.5}
@@ -248,7 +247,7 @@ def _step_cycles(schedule: Packed, problem: Problem, arithmetic: Arithmetic, row
             cycles *= _PART_LINE_SLOWING
     if schedule.a_in_place and problem.a[0].strides[ROWS] * arithmetic.acc.size % _L1_WAY_BYTES == 0:
         cycles *= _ONE_SET_SLOWING
-    return max(cycles / _EFFICIENCY, _LATENCY_CYCLES)
+    return max(cycles / _EFFICIENCY, costs.LATENCY_CYCLES)
 
 
 @lru_cache(32)

@@ -23,7 +23,7 @@ from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
 from tilewright.schedules.cpu.costs import LINE_BYTES, Tasks
-from tilewright.schedules.cpu.pack import pack
+from tilewright.schedules.cpu.pack import pack, padded_pitch
 from tilewright.schedules.cpu.tasks import launch_tasks
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
@@ -38,7 +38,6 @@ _BLOCK_BYTES = 256 << 10
 _MAX_STREAMS, _SMALL_B_BYTES = 8, 16 << 10
 """A B with no more rows, or no more bytes, gains nothing by being packed."""
 _EFFICIENCY = 0.93
-_LATENCY_CYCLES = 4
 _TILE_CYCLES, _MASK_CYCLES = 20, 15
 _SHARED_LINE_CYCLES = 150
 """Where a cut crosses a row of the result, two threads write to one line."""
@@ -77,7 +76,7 @@ def _tasks(problem: Problem, target: CpuTarget) -> Tasks:
     b_pack = costs.PACK_CYCLES[b.contiguous_axis] * k / lanes if _packs_b(problem) else 0
 
     def tile(vectors: int) -> float:
-        step = products * max(_LATENCY_CYCLES, _ROWS * vectors / rate) + decoding
+        step = products * max(costs.LATENCY_CYCLES, _ROWS * vectors / rate) + decoding
         return _TILE_CYCLES + k * step + vectors * finish
 
     whole, single = tile(width // lanes), tile(1) + (0 if _overlaps(problem, target) else _ROWS * _MASK_CYCLES)
@@ -158,8 +157,8 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
 
 def _packed(gemm: Gemm, b: Input, columns: Value, lanes: int) -> Input:
     w, line = gemm.w, LINE_BYTES // gemm.acc.size
-    w.comment("Pack this block of B. An odd number of lines keeps its rows from falling into the same cache sets.")
-    pitch = w.let("pitch", (ceil_div(columns, 2 * line) * 2 + 1) * line)
+    w.comment("Pack this block of B.")
+    pitch = w.let("pitch", padded_pitch(columns, gemm.acc))
     copy = View(w, w.shared("packed_b", gemm.acc, _BLOCK_BYTES // gemm.acc.size + DEEPEST * 4 * line), (pitch, 1))
     pack(Words(b, 1), copy.at, (gemm.k, columns), lanes, lanes)
     return Input.of(copy, gemm.signature.b[0]._replace(dtype=gemm.acc), gemm.acc)
