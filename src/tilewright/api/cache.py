@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from tilewright.api.arrays.lookup import KINDS, NUMPY, probe_with_packed
 from tilewright.api.launch_plan import LAUNCHERS, LaunchPlan, OverlapError, Template, UnfitError, default_device
 from tilewright.api.lowering import alignments_of
+from tilewright.gemm.epilogue.formula import flattened
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.runtimes.base import BEFORE_EVICTION, BoundedDict
 from tilewright.runtimes.cpu.threads import LIMITS
@@ -22,31 +23,34 @@ class Key(NamedTuple):
     """For each array in turn: its shape, its strides, and whatever else its library needs to tell it apart."""
     alignments: tuple[int, ...]
 
-    def without_m(self, arrays: int, is_gated: bool) -> Key | None:
+    def without_m(self, inputs: int, outs: int, is_gated: bool) -> Key | None:
         """The key that is the same for every M. There is none unless the rows that meet one B are evenly spaced."""
-        layouts, width = list(self.layouts), len(self.layouts) // arrays
+        layouts, width = list(self.layouts), len(self.layouts) // (inputs + outs)
         rows, b_shape = layouts[0][:-1], layouts[width]
         if prod(rows) < 2 or len(b_shape) != 2 or min(b_shape) < 2:
             return None
         for at in (0, *range(width * (3 if is_gated else 2), len(layouts), width)):
             shape, strides = layouts[at : at + 2]
-            if shape[:-1] == rows:
-                if (row_stride := _row_stride(shape, strides)) is None:
+            is_out = at >= inputs * width
+            if shape[:-1] == rows or (is_out and shape == rows):  # A result may have one element for each row.
+                if (row_stride := _row_stride(shape, strides, len(rows))) is None:
                     return None
-                layouts[at : at + 2] = (None, shape[-1]), (row_stride, strides[-1])
-            elif prod(shape[:-1]) != 1 or len(shape) > len(rows) + 1:
+                layouts[at : at + 2] = (None, *shape[len(rows) :]), (row_stride, *strides[len(rows) :])
+            elif is_out or prod(shape[:-1]) != 1 or len(shape) > len(rows) + 1:
                 return None
         return Key(self.options, tuple(layouts), self.alignments)
 
 
-def _row_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+def _row_stride(shape: tuple[int, ...], strides: tuple[int, ...], row_axes: int) -> int | None:
     """None unless each row lies the same distance after the last, and clear of it."""
-    (extent, row_stride), *outer = [axis for axis in zip(shape[-2::-1], strides[-2::-1], strict=True) if axis[0] > 1]
+    axes = list(zip(shape, strides, strict=True))
+    (extent, row_stride), *outer = [axis for axis in axes[row_axes - 1 :: -1] if axis[0] > 1]
     for outer_extent, stride in outer:
         if stride != row_stride * extent:
             return None
         extent *= outer_extent
-    return row_stride if row_stride == 0 or row_stride > abs(strides[-1]) * (shape[-1] - 1) else None
+    row_length = abs(strides[-1]) * (shape[-1] - 1) if len(shape) > row_axes else 0
+    return row_stride if row_stride == 0 or row_stride > row_length else None
 
 
 class PlanCache:
@@ -60,7 +64,7 @@ class PlanCache:
         self, options: Hashable, inputs: tuple[Any, ...], scalars: tuple[Scalar, ...], out: Any, is_gated: bool = False
     ) -> Any:
         """Runs a product whose layouts are known, if only for another M. Otherwise it does nothing, and gives None."""
-        outs = () if out is None else out if type(out) is tuple and out else (out,)
+        outs = () if out is None else flattened(out) if isinstance(out, tuple) and out else (out,)
         arrays, kind = inputs + outs, KINDS[type(inputs[0])]
         plan = latest = None
         if kind.recognises:  # A model's layers take turns, so each shape of weight has a latest plan.
@@ -72,7 +76,7 @@ class PlanCache:
             layouts, addresses = probe
             key = (options, layouts, () if kind is NUMPY else alignments_of(addresses))
             if (plan := self._entries.get(key)) is None:
-                if (plan := self._for_new_m(Key(*key), len(arrays), is_gated)) is None:
+                if (plan := self._for_new_m(Key(*key), len(inputs), len(outs), is_gated)) is None:
                     return None
             elif plain and kind.recognises and not key[2]:
                 plan.recognise = plan.recognise or kind.recogniser(arrays)
@@ -100,11 +104,12 @@ class PlanCache:
         self._entries.pop(shortcut, None)  # It stands for the layouts alone.
         return self.run(options, inputs, scalars, out, is_gated)
 
-    def _for_new_m(self, key: Key, arrays: int, is_gated: bool) -> LaunchPlan | None:
-        template = self._entries.get(key.without_m(arrays, is_gated)) if self._takes_any_m else None
-        if template is None:
-            return None
+    def _for_new_m(self, key: Key, inputs: int, outs: int, is_gated: bool) -> LaunchPlan | None:
+        template = self._entries.get(key.without_m(inputs, outs, is_gated)) if self._takes_any_m else None
         rows = key.layouts[0][:-1]
+        # The key does not show A's rank, which decides what `axis=1` means.
+        if template is None or (template.reduces and not template.resolved.epilogue.formula.is_rowwise(len(rows) + 1)):
+            return None
         plan = LaunchPlan(template, prod(rows), (*rows, template.resolved.n))
         self._entries.put(key, plan)
         return plan
@@ -113,13 +118,12 @@ class PlanCache:
         found: _Entry = self._entries.get(key) or self._entries.put(key, make())
         return found
 
-    def learn(self, key: Key, plan: LaunchPlan, arrays: int, is_gated: bool) -> None:
+    def learn(self, key: Key, plan: LaunchPlan, inputs: int, outs: int, is_gated: bool) -> None:
         """From now on, `run` finds the plan."""
         self._entries.put(key, plan)
-        may_vary = (
-            plan.template.resolved.epilogue.formula.is_rowwise and not plan.template.planner.device.max_multiply_adds
-        )
-        if may_vary and (for_any_m := key.without_m(arrays, is_gated)):
+        planner = plan.template.planner
+        may_vary = planner.m_may_vary and not planner.device.max_multiply_adds
+        if may_vary and (for_any_m := key.without_m(inputs, outs, is_gated)):
             self._entries.put(for_any_m, plan.template)
 
     def clear(self) -> None:

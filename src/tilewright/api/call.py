@@ -110,8 +110,8 @@ class Call:
     def template(self, views: list[Strided]) -> tuple[Template, int]:
         """And its M, for the inputs and the results as they are on the device."""
         options, key = self.request.options, self._key(views)
-        may_vary = self.request.formula.is_rowwise and not isinstance(views[0], PackedView)
-        for_any_m = key.without_m(len(views), options.is_gated) if may_vary else None
+        may_vary = self.request.formula.is_rowwise(len(self.resolved.shape)) and not isinstance(views[0], PackedView)
+        for_any_m = key.without_m(len(self.inputs), len(self.resolved.dtypes), options.is_gated) if may_vary else None
 
         def make() -> Template:
             roles = self.request.roles + (Role.OUTPUT,) * len(self.resolved.dtypes)
@@ -138,14 +138,14 @@ class Call:
         layouts, addresses = probe
         if all(view.place is self.place and view.address == at for view, at in zip(self.views, addresses, strict=True)):
             key = Key(options, layouts, () if self.kind is NUMPY else alignments_of(addresses))
-            self._cache.learn(key, self.plan(), len(self.arrays), self.request.options.is_gated)
+            self._cache.learn(key, self.plan(), len(self.inputs), len(self.outs), self.request.options.is_gated)
 
     def run(self, options: Hashable) -> Any:
         lead, resolved = leading(self.request.inputs), self.resolved
         first = self.request.inputs[lead]
         home, results = KINDS[type(first)], list(self.out_arrays)
         if not results:
-            home.check_results(first, resolved.dtypes if self.request.states_result_types else ())
+            home.check_results(first, self.request.stated(resolved.dtypes))
             results = [
                 allocate()[0]
                 for allocate in result_allocators(home, resolved.shapes, resolved.dtypes, self.inputs[lead].place)

@@ -42,7 +42,7 @@ def matmul(
         c: An array or a number that broadcasts to the result. It is never read if `beta` is 0.
         alpha, beta: Real numbers. With `alpha=0`, neither `a` nor `b` is read.
         epilogue: An elementwise function, made of arithmetic and functions such as `tw.gelu`.
-            If it returns a tuple, so does this.
+            A result may end in a reduction, such as `tw.argmax`. If it returns a tuple, so does this.
         operands: Arrays or numbers for the epilogue, which broadcast to the result.
         out: Where to store the result. It may be `c`, or overlap any input.
         out_dtype: The result's type. By default it is the promoted type of `a` and `b`.

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.gemm.epilogue.formula import PLAIN, Formula
+from tilewright.compiler.ir.types import I64, DType
+from tilewright.gemm.epilogue.formula import PLAIN, Formula, flattened
 from tilewright.gemm.epilogue.trace import Scalar, trace
 from tilewright.gemm.operand import Role
 
@@ -38,9 +39,14 @@ class Request(NamedTuple):
     def with_options(self, **changes: Any) -> "Request":
         return self._replace(options=self.options._replace(**changes))
 
-    @property
-    def states_result_types(self) -> bool:
-        return self.options.out_dtype is not None or any(map(self.formula.final_cast, self.formula.results))
+    def stated(self, dtypes: Sequence[DType]) -> list[DType]:
+        """Of the results' types, those that the caller chose. A reduction's i64 stands for any integer that fits."""
+        formula, has_out_dtype = self.formula, self.options.out_dtype is not None
+        return [
+            dtype
+            for dtype, result in zip(dtypes, formula.results, strict=True)
+            if formula.final_cast(result) or (has_out_dtype and not (dtype is I64 and formula.reduction(result)))
+        ]
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -77,7 +83,7 @@ def make_request(
     formula, arrays, names, scalars = trace(alpha, beta, c, epilogue, operands, activation)
     multiplied, multiplied_names = ((a, b), ("a", "b")) if up is None else ((a, b, up), ("a", "gate", "up"))
     options = Options(
-        tuple(out_dtype) if isinstance(out_dtype, list) else out_dtype,
+        flattened(tuple(out_dtype)) if isinstance(out_dtype, list | tuple) else out_dtype,
         acc_dtype,
         precision,
         device,

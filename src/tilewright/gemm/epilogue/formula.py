@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.compiler.ir.types import BOOL, F32, F64, I64, U64, DType
 from tilewright.gemm.epilogue.operations import OPERATIONS, KindRule
-from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS, TopK
 
 _KINDS = ("bool", "int", "float")
 """From the narrowest to the widest."""
@@ -51,14 +51,16 @@ class Formula(NamedTuple):
     """The nodes that multiply by those, if any do. Each one's second argument is the scalar."""
     pairs: tuple[int, ...] = ()
     """The places in the returned tuple that hold a whole top-k, which is two results."""
+    is_pair: bool = False
+    """Whether the returned tuple is itself a top-k."""
 
     def returned(self, results: tuple[Any, ...]) -> Any:
         """One item for each result, arranged as the epilogue returned them."""
         if not self.returns_tuple:
             return results[0]
         for place in self.pairs:
-            results = (*results[:place], results[place : place + 2], *results[place + 2 :])
-        return results
+            results = (*results[:place], TopK(*results[place : place + 2]), *results[place + 2 :])
+        return TopK(*results) if self.is_pair else results
 
     def with_blas_rules(self, acc: DType, arrays: Sequence[DType], k: int) -> "Formula":
         """Where `alpha` and `beta` differ from an epilogue's numbers, which tracing could not know."""
@@ -108,10 +110,10 @@ class Formula(NamedTuple):
         """One for each result that is reduced."""
         return [node for node in map(self.reduction, self.results) if node]
 
-    @property
-    def is_rowwise(self) -> bool:
-        """Whether a row's results are the same wherever it lies, and whatever axes lie before it."""
-        return -2 not in self.leaves("index").values() and all(node.detail.axis == -1 for node in self.reductions)
+    def is_rowwise(self, rank: int) -> bool:
+        """Whether a row's results are the same wherever it lies, in a product with that many axes."""
+        last_axis = (-1, rank - 1, (-1,), (rank - 1,))
+        return -2 not in self.leaves("index").values() and all(x.detail.axis in last_axis for x in self.reductions)
 
     def kinds(self, acc: DType, arrays: Sequence[DType]) -> list[str]:
         kinds: list[str] = []

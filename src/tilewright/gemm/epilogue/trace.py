@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tilewright.errors import warn
-from tilewright.gemm.epilogue import reductions
 from tilewright.gemm.epilogue.formula import Formula, Node, flattened
 from tilewright.gemm.epilogue.operations import FUNCTIONS, OPERATIONS, UFUNCS, Symbolic, as_scalar, clip, where
 from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS, REDUCTIONS, TopK
@@ -57,6 +56,10 @@ class Tracer:
         self.nodes.append(node)
         return Traced(self, len(self.nodes) - 1)
 
+    def require_unreduced(self, value: Traced) -> None:
+        if name := self.reduced.get(value.node):
+            raise _used_again(name)
+
     def array(self, value: Any, name: str) -> Traced:
         self.arrays.append(value)
         self.names.append(name)
@@ -85,7 +88,8 @@ class Tracer:
         if several and any(isinstance(each, tuple) and type(each) is not TopK for each in returned):
             raise TypeError("epilogue: it returned a tuple inside a tuple; return one flat tuple")
         results = tuple([self.lift(each).node for each in flattened(returned)])
-        formula = Formula(tuple(self.nodes), results, several, has_epilogue, self.times_alpha, self.times_beta, pairs)
+        nodes, is_pair = tuple(self.nodes), type(returned) is TopK
+        formula = Formula(nodes, results, several, has_epilogue, self.times_alpha, self.times_beta, pairs, is_pair)
         return Trace(formula, tuple(self.arrays), tuple(self.names), tuple(self.scalars))
 
 
@@ -105,12 +109,34 @@ def _used_again(name: str) -> TypeError:
     )
 
 
+def _no_mean(what: str) -> TypeError:
+    return TypeError(f"epilogue: {what} cannot be fused; write tw.sum(x / n, axis), where n is the axis's length")
+
+
+_INSTEAD = {"dim": "write axis=", "keepdim": "write keepdims=", "dtype": "write tw.cast(..., dtype) around it"}
+_INSTEAD |= {"out": "pass out= to tw.matmul", "where": "mask its argument with tw.where"}
+
+
+def _as_in_numpy(name: str) -> Callable[..., Any]:
+    """A reduction as NumPy's function or method, whose other arguments are refused by name."""
+
+    def reduce(a: Any, axis: Any = None, *others: Any, keepdims: bool = False, **options: Any) -> Any:
+        if given := [option for option, value in options.items() if value is not None]:
+            advice = _INSTEAD.get(given[0], "it takes axis= and keepdims=")
+            raise TypeError(f"epilogue: {name} takes no {given[0]}= here; {advice}")
+        if any(each is not None for each in others):
+            raise TypeError(f"epilogue: {name} takes nothing after its axis here, but for keepdims=")
+        return REDUCING_FUNCTIONS[name](a, axis, keepdims=keepdims)
+
+    return reduce
+
+
 _ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: where,
     np.clip: lambda a, a_min=None, a_max=None, *, min=None, max=None: clip(clip(a, a_min, a_max), min, max),
-    np.amax: reductions.max,
-    np.amin: reductions.min,
-    **{getattr(np, name): REDUCING_FUNCTIONS[name] for name in ("sum", "max", "min", "argmax", "argmin")},
+    np.amax: _as_in_numpy("max"),
+    np.amin: _as_in_numpy("min"),
+    **{getattr(np, name): _as_in_numpy(name) for name in ("sum", "max", "min", "argmax", "argmin")},
 }
 
 
@@ -164,8 +190,7 @@ class Traced(Symbolic):
     __array__ = _refusal("a conversion to an array")
 
     def __getitem__(self, _: Any) -> NoReturn:
-        if name := self.tracer.reduced.get(self.node):
-            raise _used_again(name)
+        self.tracer.require_unreduced(self)
         raise _unsupported("indexing (give the operand its shape before the call, as in scale[:, None])")
 
     def __divmod__(self: Any, other: Any) -> tuple[Traced, Traced]:
@@ -174,24 +199,22 @@ class Traced(Symbolic):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or name == "shape":
             raise AttributeError(f"a traced value has no {name}: it stands for one element at a time")
-        if name == "mean":
-            raise TypeError("epilogue: x.mean cannot be fused; write tw.sum(x / n, axis), where n is the axis's length")
-        raise _unsupported(f"x.{name}")
+        raise _no_mean("x.mean") if name == "mean" else _unsupported(f"x.{name}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc not in UFUNCS:
-            raise _unsupported(f"numpy.{ufunc.__name__}")
+            raise _unsupported(f"numpy.{ufunc.__name__}.{method}".removesuffix(".__call__"))
         if ufunc is np.power and isinstance(inputs[0], Traced):
             return inputs[0] ** inputs[1]
         return self.tracer.record(UFUNCS[ufunc], inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function not in _ARRAY_FUNCTIONS or (function is np.where and len(args) == 1):
-            raise _unsupported(f"numpy.{function.__name__}")
+            raise (_no_mean if function is np.mean else _unsupported)(f"numpy.{function.__name__}")
         return _ARRAY_FUNCTIONS[function](*args, **options)
 
-    sum, max, min = reductions.sum, reductions.max, reductions.min
-    argmax, argmin, clip = reductions.argmax, reductions.argmin, _ARRAY_FUNCTIONS[np.clip]
+    sum, max, min, argmax, argmin = map(_as_in_numpy, ("sum", "max", "min", "argmax", "argmin"))
+    clip = _ARRAY_FUNCTIONS[np.clip]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
