@@ -28,9 +28,9 @@ from support import (
 )
 
 import tilewright as tw
-from tilewright.checking import answer as answers
-from tilewright.checking import verdict
-from tilewright.checking.answer import Blocks, stage
+from tilewright.checking import blocks, verdict
+from tilewright.checking.answer import stage
+from tilewright.checking.blocks import Blocks
 from tilewright.cli import main
 from tilewright.compiler.program import Slot
 from tilewright.gemm.operand import Operand, Role
@@ -99,7 +99,7 @@ def test_the_blas_rules():
 
 
 def test_blocks_of_any_size_give_the_same_answer(monkeypatch):
-    for module, name, value in [(answers, "_HOST_SIDE", 8), (answers, "_HOST_DEPTH", 5), (verdict, "_PIECE", 20)]:
+    for module, name, value in [(blocks, "_HOST_SIDE", 8), (blocks, "_HOST_DEPTH", 5), (blocks, "_PIECE", 20)]:
         monkeypatch.setattr(module, name, value)
     a, b, c = integers((2, 1, 13, 19)), integers((3, 19, 37)), integers((13, 1))
     result = (product(a, b) + c).astype(F32)
@@ -283,8 +283,8 @@ def test_the_reference_kernel_agrees_with_the_host(request, runtime, a_type, b_t
 @pytest.mark.gpu
 @pytest.mark.parametrize(("a_type", "b_type"), MIXES, ids=str)
 def test_cudas_reference_in_blocks(monkeypatch, a_type, b_type):
-    monkeypatch.setattr(answers, "_GPU_RESULTS", 5000)
-    monkeypatch.setattr(answers, "_GPU_COLUMNS", 100)
+    monkeypatch.setattr(blocks, "_GPU_RESULTS", 5000)
+    monkeypatch.setattr(blocks, "_GPU_COLUMNS", 100)
     a, b = data((2, 1, 67, 300), a_type), data((3, 300, 131), b_type)
     left, right = put(a, "cuda", "columns"), put(b, "cuda", "reversed")
     assert_close(tw.reference(left, right), tw.reference(a, b), 1e-12)

@@ -1,6 +1,7 @@
 """Compares stored results with the intervals in which their values must lie."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,18 @@ class Types(NamedTuple):
         return not np.can_cast(wanted.numpy, actual.numpy)
 
 
+class Finding(NamedTuple):
+    """The verdict on some elements of one result."""
+
+    severity: float
+    """The worst element's error, as a fraction of its tolerance."""
+    worst: str
+    totals: tuple[float, ...]
+    result: int = 0
+    at: Sequence[int] = ()
+    """The worst element's index."""
+
+
 class Comparison(NamedTuple):
     got: NDArray[Any]
     value: NDArray[Any]
@@ -42,7 +55,13 @@ class Comparison(NamedTuple):
     severity: NDArray[Any]
     """The error over the tolerance. Above 1 is wrong."""
 
-    def totals(self, counted: NDArray[Any]) -> tuple[Any, ...]:
+    def finding(self, counted: Any) -> tuple[Finding, tuple[Any, ...]]:
+        """And where the worst element is."""
+        at = np.unravel_index(np.argmax(self.severity), self.got.shape)
+        worst = f"is {self.got[at].item():.9g} and should be {self.value[at].item():.9g} ± {self.tolerance[at]:.3g}"
+        return Finding(float(self.severity[at]), worst, self.totals(counted)), at
+
+    def totals(self, counted: Any) -> tuple[Any, ...]:
         """How many elements are wrong, loosely bounded and counted; and the squared norms of error and answer."""
         counted = np.broadcast_to(counted, self.got.shape)
         wrong = counted & (self.severity > 1)
@@ -54,7 +73,7 @@ class Comparison(NamedTuple):
         return *(int(np.count_nonzero(each)) for each in (wrong, loose, counted)), errors, answers
 
 
-def compare(got: NDArray[Any], answer: Bounded, types: Types) -> Comparison:
+def compare(got: NDArray[Any], answer: Bounded, types: Types, max_strays: int | None = None) -> Comparison:
     answer, dtype = Bounded(*(np.broadcast_to(each, got.shape) for each in answer)), types.actual
     value, low, high = (each.astype(np.float64, copy=False) for each in answer[:3])
     error, bound = np.abs(got.astype(np.float64) - value), np.maximum(high - value, value - low)
@@ -66,7 +85,7 @@ def compare(got: NDArray[Any], answer: Bounded, types: Types) -> Comparison:
         # A type that nobody asked for is no excuse to overflow or to saturate.
         limiting = types.wanted if types.is_narrower else dtype
         permitted = Bounded(*(each[doubtful] for each in answer))
-        right = _is_rounding(got[doubtful], permitted, limiting, max_strays=got.size // 2)
+        right = _is_rounding(got[doubtful], permitted, limiting, got.size // 2 if max_strays is None else max_strays)
         known = np.nan_to_num(severity[doubtful], nan=np.inf, posinf=np.inf)
         severity[doubtful] = np.where(right, np.where(known <= 1, known, 0), np.maximum(known, 1.001))
         bound[answer.may_be_nan & np.isnan(got) & np.isfinite(value)] = np.inf

@@ -1,31 +1,34 @@
 """tw.check."""
 
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
-from tilewright.checking.answer import Block, Blocks, Selection, stage
-from tilewright.checking.comparison import Comparison, Types, compare
+from tilewright.checking.answer import stage
+from tilewright.checking.blocks import Block, Blocks, Region, comparing_threads
+from tilewright.checking.comparison import Comparison, Finding, Types, compare
+from tilewright.checking.lines import Lines, lines_of
+from tilewright.checking.reduced import LineJudge
 from tilewright.checking.rounding import SumBounds
 from tilewright.compiler.ir.types import DType
 from tilewright.gemm.epilogue.bounds import Bounded, Evaluator
+from tilewright.gemm.epilogue.formula import flattened
 from tilewright.gemm.operand import Role
 
 # What a full check may cost, in multiply-adds or results: some seconds' worth.
 _MAX_ON_HOST, _MAX_IN_INTEGERS, _MAX_ON_GPU, _MAX_RESULTS = 2**36, 2**31, 2**42, 2**28
 QUICK = 2**-7
 """The share of that for a check that is one of many, as in a benchmark."""
+_LINE_EFFORT = 64
+"""A line cannot be sampled, so a quick check may spend this many times its share on one."""
 _WORTH_GATHERING = 1 << 23
-_PIECE = 1 << 16
-"""Elements compared at a time, so that the temporaries stay in L2."""
 _TERMS_FOLLOWED = 1 << 15
 """At a time, for the elements of a piece that miss the usual bound."""
 
@@ -50,24 +53,18 @@ class Report:
         return self.text
 
 
-class _Finding(NamedTuple):
-    severity: float
-    """The worst element's error, as a fraction of its tolerance."""
-    worst: str
-    totals: tuple[float, ...]
-
-
 def check(result: Any, a: Any, b: Any, **same: Any) -> Report:
     """Compares `result` with `tw.reference(a, b, **same)`, within the error bound for its types and K.
 
-    A product too large to check in seconds is sampled, and the report says so. If the product was
+    A product too large to check in seconds is sampled, and the report says so. A reduction is sampled by
+    whole lines; if even one line is too long, the report is false and says "NOT CHECKED". If the product was
     stored in `c`, pass a copy of `c` from before.
     """
     return _check(result, stage(a, b, same), same.get("out"), 1)
 
 
 def quick_check(result: Any, a: Any, b: Any, **same: Any) -> Report:
-    """As `check`, but it starts to sample sooner."""
+    """As `check`, but it starts to sample sooner, and a line too long to check is no failure."""
     return _check(result, stage(a, b, same), same.get("out"), QUICK)
 
 
@@ -80,7 +77,7 @@ def _check(result: Any, call: Call, out: Any, effort: float) -> Report:
 
 
 def _views(arrays: Any, name: str) -> list[Strided]:
-    return [view_of(each, name) for each in (arrays if isinstance(arrays, tuple) else (arrays,))]
+    return [view_of(each, name) for each in flattened(arrays)]
 
 
 class Judge:
@@ -88,69 +85,79 @@ class Judge:
 
     def __init__(self, call: Call, effort: float, keeps_answer: bool = False) -> None:
         """With `keeps_answer`, the sums are computed once for any number of reports."""
-        self._call, self._blocks = call, Blocks(call)
-        self._selections = _selections(self._blocks, call.resolved.k, effort)
-        self._kept = [list(self._blocks.walk(each)) for each in self._selections] if keeps_answer else None
+        self._call, self._blocks, self._effort = call, Blocks(call), effort
         resolved, target = call.resolved, call.device.target
+        self._whole = [number for number, axes in enumerate(resolved.reduced_axes) if axes is None]
+        self._samples = _samples(self._blocks, effort) if self._whole else []
+        self._kept = [list(self._blocks.walk(each)) for each in self._samples] if keeps_answer else None
         operands = [each.dtype for each in call.request.with_role(call.inputs, Role.A, Role.B)]
-        self._bounds = SumBounds(resolved.acc, resolved.k, resolved.precision, operands, target)
+        is_exact = resolved.acc.is_integer or not resolved.k
+        self._bounds = None if is_exact else SumBounds(resolved.acc, resolved.k, resolved.precision, operands, target)
         self._evaluator = Evaluator(resolved.epilogue, call.request.scalars, True, target.flushes_subnormals)
+        self._line_judges = [
+            LineJudge(lines, self._blocks, self._bounds, self._evaluator, keeps_answer)
+            for lines in lines_of(resolved, self._blocks)
+        ]
 
     def report(self, results: list[Strided], wanted: tuple[DType, ...] = ()) -> Report:
         """`wanted` has the types that were asked for, if `out` gave them."""
-        selections, resolved = self._selections, self._call.resolved
-        types = [Types(*pair) for pair in zip((each.dtype for each in results), wanted or resolved.dtypes, strict=True)]
-        views = [self._blocks.as_stack(Role.OUTPUT, result) for result in results]
-        findings: list[_Finding] = []
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-            for number, selection in enumerate(selections):
-                seen = [rows for rows, columns in selections[:number] if len(columns) == resolved.n]
-                compare = partial(self._compare_piece, types, seen)
-                for block in self._kept[number] if self._kept else self._blocks.walk(selection):
-                    parts = [self._read(view.like(view.alias()[block.place])) for view in views]
-                    pieces = block._replace(arrays=block.arrays + parts).pieces(_PIECE)
-                    findings += [each for found in threads.map(compare, pieces) for each in found]
-        return _report(findings, types, sampled=len(selections) > 1)
+        wanted = wanted or self._call.resolved.dtypes
+        types = [Types(*pair) for pair in zip((each.dtype for each in results), wanted, strict=True)]
+        sampled = ["sampled rows and columns, every edge included"] if len(self._samples) > 1 else []
+        skipped: list[str] = []
+        with comparing_threads() as threads:
+            findings = self._whole_findings(results, types, threads)
+            for judge in self._line_judges:
+                lines = judge.lines
+                if not (samples := _line_samples(self._blocks, lines, self._effort)):
+                    skipped += [f"result {n} reduces {lines.length:,} elements at a time" for n in lines.reductions]
+                    continue
+                if samples != lines.samples():
+                    sampled.append("sampled whole lines, the first and the last included")
+                own = {n: judge.result(n, self._read(results[n]), types[n]) for n in lines.reductions}
+                findings += judge.findings(own, samples, threads)
+        report = _report(findings, types, "; ".join(dict.fromkeys(sampled)))
+        return _with_skipped(report, skipped, bool(findings), is_excused=self._effort < 1) if skipped else report
+
+    def _whole_findings(self, results: list[Strided], types: list[Types], threads: Executor) -> list[Finding]:
+        """For the results that are not reduced."""
+        views = [self._blocks.as_stack(Role.OUTPUT, results[number]) for number in self._whole]
+        findings: list[Finding] = []
+        for number, sample in enumerate(self._samples):
+            seen = [rows for *_, rows, columns in self._samples[:number] if len(columns) == self._call.resolved.n]
+            compare = partial(self._compare_piece, types, seen)
+            for block in self._kept[number] if self._kept else self._blocks.walk(sample):
+                parts = [self._read(view.like(view.alias()[block.place])) for view in views]
+                pieces = block._replace(arrays=block.arrays + parts).pieces(block.piece_shape())
+                findings += [each for found in threads.map(compare, pieces) for each in found]
+        return findings
 
     @np.errstate(all="ignore")
-    def _compare_piece(self, types: list[Types], seen: list[range], block: Block) -> list[_Finding]:
+    def _compare_piece(self, types: list[Types], seen: list[range], block: Block) -> list[Finding]:
         """The rows in `seen` were checked whole before, and are not counted again."""
         is_new = np.array([not any(row in rows for rows in seen) for row in block.ranges[1]])[:, None]
-        findings = []
-        for number, each in enumerate(self._comparisons(types, block)):
-            at = np.unravel_index(np.argmax(each.severity), each.got.shape)
-            name = f"result {number} at " if len(types) > 1 else ""
-            found = f"is {each.got[at].item():.9g} and should be {each.value[at].item():.9g} ± {each.tolerance[at]:.3g}"
-            worst = f"{name}{self._index(block, at)} {found}"
-            findings.append(_Finding(float(each.severity[at]), worst, each.totals(is_new)))
-        return findings
+        found = zip(self._whole, (each.finding(is_new) for each in self._comparisons(types, block)), strict=True)
+        return [finding._replace(result=number, at=self._index(block, at)) for number, (finding, at) in found]
 
     def _index(self, block: Block, at: tuple[Any, ...]) -> list[int]:
         """Of a block's element, in the caller's result."""
-        resolved = self._call.resolved
-        stack, *sides = (indices[place] for indices, place in zip(block.ranges, at, strict=True))
-        batch = [*block.outer, stack] if resolved.batch else []
-        return batch + [index for index, is_vector in zip(sides, resolved.vectors, strict=True) if not is_vector]
+        index = [*block.outer, *(indices[place] for indices, place in zip(block.ranges, at, strict=True))]
+        return [index[axis] for axis in self._blocks.axes]
 
     def _comparisons(self, types: list[Types], block: Block) -> list[Comparison]:
-        """For each result. It fails only once an element has missed the bound that its own terms give."""
-        resolved, results = self._call.resolved, block.arrays[-len(types) :]
+        """For each whole result. It fails only once an element has missed the bound that its own terms give."""
+        resolved, results = self._call.resolved, block.arrays[-len(self._whole) :]
 
         def within(products: list[Bounded]) -> list[Comparison]:
-            answers = self._evaluator.results(products, block.arrays)
-            return [compare(*each) for each in zip(results, answers, types, strict=True)]
+            answers = self._evaluator.results(products, block.arrays, self._blocks.indices(block))
+            return [compare(got, answers[n], types[n]) for n, got in zip(self._whole, results, strict=True)]
 
-        if resolved.acc.is_integer or not resolved.k:
+        if self._bounds is None:
             return within(list(map(Bounded.exactly, block.sums)))
         usual = [self._bounds.usual(*pair) for pair in zip(block.sums, block.magnitudes, strict=True)]
         errors, followed = list(usual), np.zeros(results[0].shape, bool)
         while True:
-            margins = (error + slack for error, slack in zip(errors, block.slacks, strict=True))
-            products = [
-                Bounded(sums, sums - by, sums + by, self._blocks.infinity_may_be_nan and np.isinf(sums))
-                for sums, by in zip(block.sums, margins, strict=True)
-            ]
-            comparisons = within(products)
+            comparisons = within(self._blocks.products(block, errors))
             severity = reduce(np.maximum, (each.severity for each in comparisons))
             missed = severity > 1
             if not missed.any() or missed[followed].any():
@@ -183,9 +190,9 @@ def _mismatch(results: list[Strided], wanted: tuple[DType, ...], call: Call) -> 
         raise ValueError(f"out: there are {len(resolved.dtypes)} results, but {len(wanted)} arrays to hold them")
     if len(results) != len(wanted):
         return f"there should be {len(wanted)} results, but there are {len(results)}"
-    for result, dtype in zip(results, wanted, strict=True):
-        if result.shape != resolved.shape:
-            return f"the result has shape {result.shape}, and should have {resolved.shape}"
+    for result, shape, dtype in zip(results, resolved.shapes, wanted, strict=True):
+        if result.shape != shape:
+            return f"the result has shape {result.shape}, and should have {shape}"
         if call.request.options.out_dtype is not None and result.dtype is not dtype:
             return f"the result is {result.dtype}, and should be {dtype}"
         if (result.dtype.is_float, result.dtype.is_integer) != (dtype.is_float, dtype.is_integer):
@@ -193,31 +200,53 @@ def _mismatch(results: list[Strided], wanted: tuple[DType, ...], call: Call) -> 
     return None
 
 
-def _selections(blocks: Blocks, k: int, effort: float) -> list[Selection]:
-    """Everything; or whole rows and whole columns at an odd spacing, counted from each of the four edges."""
-    m, n = blocks.shape[-2:]
+def _cost(blocks: Blocks, elements: int) -> float:
+    """Of checking so many elements of the product, as a share of what a full check may cost."""
     on_host = _MAX_IN_INTEGERS if blocks.needs_integer_loops else _MAX_ON_HOST
-    budget = _MAX_ON_GPU if blocks.on_gpu else on_host
-    excess = math.prod(blocks.shape) * max(k / budget, 1 / _MAX_RESULTS) / effort
+    return elements * max(blocks.k / (_MAX_ON_GPU if blocks.on_gpu else on_host), 1 / _MAX_RESULTS)
+
+
+def _samples(blocks: Blocks, effort: float) -> list[Region]:
+    """Everything; or whole rows and whole columns at an odd spacing, counted from each of the four edges."""
+    (m, n), excess = blocks.shape[-2:], _cost(blocks, math.prod(blocks.shape)) / effort
     if excess <= 1 or min(m, n) <= 4:
-        return [(range(m), range(n))]
+        return [blocks.region(range(m), range(n))]
     step = math.ceil(16 * excess) | 1
-    rows = [(range(start, m, step), range(n)) for start in sorted({0, (m - 1) % step, step // 2 % m})]
-    return rows + [(range(m), range(start, n, step)) for start in sorted({0, (n - 1) % step})]
+    rows = [blocks.region(range(start, m, step), range(n)) for start in sorted({0, (m - 1) % step, step // 2 % m})]
+    return rows + [blocks.region(range(m), range(start, n, step)) for start in sorted({0, (n - 1) % step})]
 
 
-def _report(findings: list[_Finding], types: list[Types], sampled: bool) -> Report:
+def _line_samples(blocks: Blocks, lines: Lines, effort: float) -> list[Region]:
+    """None at all, if one line costs too much."""
+    excess = _cost(blocks, math.prod(blocks.shape)) / effort
+    if excess <= 1:
+        return lines.samples()
+    return lines.samples(1 / (4 * excess)) if _cost(blocks, lines.length) <= min(1, _LINE_EFFORT * effort) else []
+
+
+def _with_skipped(report: Report, skipped: list[str], has_others: bool, is_excused: bool) -> Report:
+    text = f"NOT CHECKED: {' and '.join(skipped)}, which is too many to check. Check a smaller product."
+    if not report.ok:
+        return replace(report, text=f"{report.text} {text}", sampled=True)
+    if has_others:
+        return replace(report, ok=is_excused, text=f"{text} The rest is {report.text}", sampled=True)
+    return Report(is_excused, text, sampled=True)
+
+
+def _report(findings: list[Finding], types: list[Types], sampled: str) -> Report:
+    """`sampled` says how, if it was."""
     if not findings:
         return Report(True, "ok: the result is empty", 0.0)
     worst = max(findings, key=lambda finding: finding.severity)
     wrong, loose, checked, errors, answers = map(sum, zip(*(each.totals for each in findings), strict=True))
     relative = math.sqrt(errors / answers) if answers else math.sqrt(errors)
-    scope = f"{checked:,} elements" + (" (sampled rows and columns, every edge included)" if sampled else "")
+    scope = f"{checked:,} elements" + (f" ({sampled})" if sampled else "")
     sentences = [f"FAILED: {wrong:,} of {scope} are wrong." if wrong else f"ok: {scope} are within their bounds."]
     if loose:
         sentences.append(f"The bound is too loose to judge {loose:,} of them closely: only a gross error fails there.")
     for each in dict.fromkeys(types):
         if each.is_narrower:
             sentences.append(f"The result is {each.actual}, which is narrower than the product's {each.wanted}.")
-    sentences.append(f"The worst element: {worst.worst}. Relative error {relative:.2g}.")
-    return Report(not wrong, " ".join(sentences), relative, sampled, bool(loose))
+    name = f"result {worst.result} at " if len(types) > 1 else ""
+    sentences.append(f"The worst element: {name}{list(worst.at)} {worst.worst}. Relative error {relative:.2g}.")
+    return Report(not wrong, " ".join(sentences), relative, bool(sampled), bool(loose))

@@ -36,6 +36,10 @@ class Bounded(NamedTuple):
     def exactly(value: Any) -> "Bounded":
         return Bounded(value, value, value)
 
+    def widened(self, error: Any) -> "Bounded":
+        error = np.where(np.isfinite(error), error, 0)
+        return self._replace(low=self.low - error, high=self.high + error)
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -94,7 +98,7 @@ class Evaluator:
         if not self.with_bounds:
             return Bounded.exactly(value)
         if operation.is_sigmoidal:
-            args = [self._rounded(args[0], 2)]
+            args = [self.rounded(args[0], 2)]
         # Between these points every operation is monotonic, but for the cases below.
         points = [_ends(arg) for arg in args]
         turns = _E4M3_RANGE if node.detail is E4M3 else operation.turning_points
@@ -119,11 +123,11 @@ class Evaluator:
             low, high = np.where(unknown, -np.inf, result.low), np.where(unknown, np.inf, result.high)
             result = Bounded(value, low, high, unknown)
         terms = args if self.is_fast_math and node.op in ("add", "sub") else []
-        result = self._rounded(result, operation.ulps, *terms)
+        result = self.rounded(result, operation.ulps, *terms)
         if node.op == "pow":  # The exponential magnifies the rounding of the logarithm.
-            return _widened(result, np.abs(value * np.log(np.abs(value))) * 8 * unit_roundoff(real))
+            return result.widened(np.abs(value * np.log(np.abs(value))) * 8 * unit_roundoff(real))
         if operation.is_sigmoidal:
-            return _widened(result, 2.0 ** (3 - real.exponent_bias) * (1 + np.abs(args[0].value)))
+            return result.widened(2.0 ** (3 - real.exponent_bias) * (1 + np.abs(args[0].value)))
         return result
 
     def _converted(self, x: Bounded, dtype: DType) -> Bounded:
@@ -136,16 +140,16 @@ class Evaluator:
     def _as_real(self, x: Bounded) -> Bounded:
         """A scalar or an integer in the epilogue's type, which may hold it exactly."""
         is_exact = all(np.array_equal(end, end.astype(self.epilogue.real.numpy)) for end in (x.low, x.high))
-        return x if is_exact else self._rounded(x, 1)
+        return x if is_exact else self.rounded(x, 1)
 
-    def _rounded(self, x: Bounded, ulps: int, *terms: Bounded) -> Bounded:
+    def rounded(self, x: Bounded, ulps: int, *terms: Bounded) -> Bounded:
         """Allows for overflow, and for that many ulps of it or of any of the terms, in the kernel's arithmetic."""
         if not ulps or not self.with_bounds:
             return x
         real = self.epilogue.real
         size = reduce(np.maximum, (np.abs(end) for each in (x, *terms) for end in (each.low, each.high)))
         ulp = 2 * (unit_roundoff(real) * size + tiniest(real, self.flushes_subnormals))
-        x = _widened(x, (4 * ulps if self.is_fast_math else ulps) * ulp)
+        x = x.widened((4 * ulps if self.is_fast_math else ulps) * ulp)
         low, high = (np.asarray(end).astype(real.numpy).astype(np.float64) for end in (x.low, x.high))
         return x._replace(low=low, high=high)
 
@@ -179,11 +183,6 @@ def _jumps(operation: Operation, dtype: DType, args: list[Bounded], value: Any) 
         jumps = jumps | (reduce(np.fmin, quotients) < reduce(np.fmax, quotients))
         sides = [0, x.low, x.high]
     return [np.where(jumps, side, value) for side in sides]
-
-
-def _widened(x: Bounded, error: Any) -> Bounded:
-    error = np.where(np.isfinite(error), error, 0)
-    return x._replace(low=x.low - error, high=x.high + error)
 
 
 def _as_wide(x: Any, dtype: DType) -> Any:
