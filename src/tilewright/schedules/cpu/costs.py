@@ -22,6 +22,8 @@ CACHE_CYCLES_PER_BYTE = 1 / 7
 """For one thread, from the cache that all share."""
 PACK_CYCLES = {COLUMNS: 4, ROWS: 7, None: 16}
 """To pack a vector from L2, by the contiguous axis."""
+SHARED_LINE_CYCLES = 250
+"""Where a cut crosses a row of the result, two threads write to one line."""
 _PIECE_CYCLES = 40
 _CYCLES_WORTH_A_THREAD = 15_000
 _SHALLOWEST_SPLIT = 64
@@ -77,6 +79,13 @@ def piece_cycles(matrix: Operand, wait: float) -> float:
 def store_cycles(problem: Problem) -> float:
     """For one result."""
     return sum(each.dtype.size for each in problem.outputs) * MEMORY_CYCLES_PER_BYTE
+
+
+def cut_row_cycles(problem: Problem, columns: int, target: CpuTarget) -> float:
+    """For each row of a task of so many columns. Cuts fall between lines only if the rows start on one."""
+    pitches = (each.strides[ROWS] * each.dtype.size for each in problem.outputs if each.contiguous_axis == COLUMNS)
+    is_shared = target.threads > 1 and columns < problem.n and any(pitch % LINE_BYTES for pitch in pitches)
+    return SHARED_LINE_CYCLES if is_shared else 0
 
 
 def stream_cycles(problem: Problem) -> float:

@@ -39,8 +39,6 @@ _MAX_STREAMS, _SMALL_B_BYTES = 8, 16 << 10
 """A B with no more rows, or no more bytes, gains nothing by being packed."""
 _EFFICIENCY = 0.93
 _TILE_CYCLES, _MASK_CYCLES = 20, 15
-_SHARED_LINE_CYCLES = 150
-"""Where a cut crosses a row of the result, two threads write to one line."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def _tasks(problem: Problem, target: CpuTarget) -> Tasks:
         strip = columns // width * whole + ceil_div(columns % width, lanes) * single
         b_block = products * (costs.fetch_cycles(b, k, columns) + columns * b_pack)
         stream = costs.fetch_cycles(a, rows, k) + rows * columns * costs.store_cycles(problem)
-        stream += rows * _SHARED_LINE_CYCLES if columns < n else 0
+        stream += rows * costs.cut_row_cycles(problem, columns, target)
         return costs.TASK_CYCLES + b_block + costs.overlapped(ceil_div(rows, _ROWS) * strip, stream)
 
     threads = costs.useful_threads(problem.batches * cycles(m, n), target)

@@ -24,8 +24,8 @@ _STRIDED_SLOWING = 5
 """With no unit stride a patch is one vector, so each multiply-add loads and stores its accumulator."""
 _DOTS, _WIDEST_DOTS = (0.86, 4), (0.72, 10)
 """Dot products' efficiency, and the cycles to add up the lanes of one. AVX-512 shuffles on a multiplier's port."""
-_START_CYCLES, _SHARED_LINE_CYCLES = 2000, 250
-"""Among threads, a task's waits: for its first lines, and in each row for a line of results that a neighbour shares."""
+_START_CYCLES = 2000
+"""Among threads, a task's wait for its first lines."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class Skinny(Schedule[CpuTarget]):
         start = a_bytes * costs.MEMORY_CYCLES_PER_BYTE / 2
 
         threads = costs.useful_threads(passes * (n * per_column + per_task), target)
-        if dots and threads > 1:
-            per_task += _START_CYCLES + rows * _SHARED_LINE_CYCLES
+        if threads > 1:
+            per_task += dots * _START_CYCLES + rows * costs.SHARED_LINE_CYCLES
         columns_that_fit = target.l2_bytes // 8 // (rows * problem.products * arithmetic.acc.size)
         widest = min(WIDEST_TASK, max(1, columns_that_fit // grain) * grain)
         fewest, options = ceil_div(ceil_div(n, widest) * passes, threads), []
