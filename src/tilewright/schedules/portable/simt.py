@@ -12,7 +12,7 @@ from tilewright.compiler.ir.nodes import Buffer, Kernel
 from tilewright.compiler.ir.types import F16, I32, U32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Digit, Layout
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget, Target
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Index, Value, constant, maximum
@@ -93,7 +93,9 @@ class Simt(Schedule[GpuTarget]):
             # 128 accumulators a thread need a discrete GPU's 255 registers.
             sizes.insert(0, (128, 128, 8, 16, 8) if target.device_class == "discrete" else (64, 64, 8, 8, 8))
         if problem.quantisation and target.device_class == "discrete":
-            sizes.insert(0, (256, 128, HALF, 16, 8))  # Each decoded weight serves twice the rows.
+            # Each decoded weight serves twice the rows. Unless they are padding, an H100 runs this a fifth faster.
+            is_full = round_up(problem.m, 256) == round_up(problem.m, 128)
+            sizes[: 1 if is_full else 0] = [(256, 128, HALF, 16, 8)]
         for tile_m, tile_n, tile_k, thread_m, thread_n in sizes:
             split = problem.products if thread_n > 4 else 1
             tile = cls(
