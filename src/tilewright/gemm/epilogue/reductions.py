@@ -208,7 +208,7 @@ REDUCTIONS = {
         Reduction("sum", "total", _sum, cost=1, has_identity=True),
         Reduction("max", "element", _numpy(np.max), cost=2),
         Reduction("min", "element", _numpy(np.min), cost=2),
-        Reduction("logsumexp", "real", _logsumexp, cost=10, has_identity=True),
+        Reduction("logsumexp", "real", _logsumexp, cost=6, has_identity=True),
         Reduction("argmax", "index", _numpy(np.argmax), cost=6),
         Reduction("argmin", "index", _numpy(np.argmin), cost=6),
         Reduction("topk", "element", _top_values, cost=3),

@@ -195,8 +195,8 @@ class Packed(Schedule[CpuTarget]):
             packed_b.BLOCK_BYTES // (self.depth(problem, target) * column_bytes),
             kernel.ACCUMULATOR_BYTES // ((rows + self.rows) * column_bytes),
         ]
-        if kernel.stores_transposed(problem.signature):
-            limits.append(kernel.WIDEST_TRANSPOSED_TASK // problem.products)
+        if kernel.stores_transposed(problem.signature) or kernel.finishes_strips(problem.signature):
+            limits.append(kernel.WIDEST_HELD_TASK // problem.products)
         return min(limits) // columns * columns
 
 
@@ -276,6 +276,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
         rows, columns = min(rows, m), min(columns, n)
         results, accumulator_bytes = rows * columns, rows * columns * products * arithmetic.acc.size
         copy = rows * a_pack + round_up(columns, width) * products * b_pack + results * finish
+        copy += rows * costs.cut_row_cycles(problem, columns, target)
         if accumulator_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * accumulator_bytes * costs.CACHE_CYCLES_PER_BYTE / 2
         b_block = products * costs.fetch_cycles(b, block_k, columns)

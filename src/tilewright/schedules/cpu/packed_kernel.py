@@ -6,7 +6,7 @@ microkernel asks for the next strip and the next block as it goes, so it seldom 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import lcm
 from typing import NamedTuple
@@ -34,8 +34,9 @@ from tilewright.schedules.tile_scheduler import TileScheduler, TriangleScheduler
 
 ACCUMULATOR_BYTES = 2 << 20
 """Each thread's budget for accumulators between blocks of K, which bounds a task's area."""
-WIDEST_TRANSPOSED_TASK = 1024
-"""In columns of all the products together, where the result is stored by columns."""
+WIDEST_HELD_TASK = 1024
+"""In columns of all the products together, where finished sums wait for the rest of their rows."""
+_STRIP_PITCH, _STRIP_VECTORS = WIDEST_HELD_TASK + 16, 4
 DEEPEST_BLOCK = 1024
 DEPTH_GRAIN = 16
 _RASTER_GROUP = 16
@@ -64,6 +65,11 @@ def grain(rows: int) -> int:
 
 def stores_transposed(signature: Signature) -> bool:
     return not (signature.triangular or signature.reduced) and signature.outputs[0].contiguous_axis == ROWS
+
+
+def finishes_strips(signature: Signature) -> bool:
+    """Reducing across a vector's lanes is slow, so a row should come to it once, and not after each sliver."""
+    return signature.products == 1 and any(each.reduced and each.reduced.columns for each in signature.reduced)
 
 
 @lru_cache(KERNELS_KEPT)
@@ -119,7 +125,9 @@ class _PackedWriter:
         a_pitch = DEEPEST_BLOCK + LINE_BYTES // acc.size  # Padding keeps rows from falling into the same cache sets.
         self.packed_a = View(w, w.shared("packed_a", arithmetic.word, self.a_rows * a_pitch), (a_pitch, 1))
         self.is_transposed, self.tile_size = stores_transposed(signature), rows * self.tile_width
-        self.finished_size = self.group_rows * WIDEST_TRANSPOSED_TASK if self.is_transposed else self.tile_size
+        self.by_strips = finishes_strips(signature)
+        whole = rows * _STRIP_PITCH if self.by_strips else self.tile_size
+        self.finished_size = self.group_rows * WIDEST_HELD_TASK if self.is_transposed else whole
         """Finished accumulators reuse the start of `accumulators`, which so stays in the cache."""
         self.accumulators = w.shared("accumulators", acc, self.finished_size + ACCUMULATOR_BYTES // acc.size)
         self.name = f"{rows}x{self.tile_width}{'_a' * self.a_in_place}{'_b' * b_in_place}"
@@ -182,18 +190,24 @@ class _PackedWriter:
                     b, tile = self.b.sliver(here, sliver), output.at(row, column)
                     kept = w.let("kept", self.finished_size + (row // self.rows * slivers + sliver) * self.tile_size)
                     earlier, later = self._tile(kept), self._tile(select(last, self._finished(row, sliver), kept))
+                    if self.by_strips:
+                        later = replace(later, strides=(select(last, constant(_STRIP_PITCH, I64), self.tile_width), 1))
                     for lower in range(self.rows, 0, -self.grain):
                         w.comment(f"The microkernel for {lower} rows.")
                         with w.when(ceil_div(height, self.grain).equals(lower // self.grain)):
                             microkernel = Microkernel(arithmetic, lower, self.vectors, strip_of_a, b, depth)
                             sums = self._multiply(microkernel, lower, legs, sweeps, tile, last)
                             self._put_away(sums, earlier, later, here.k_start > 0)
-                    if not self.is_transposed:
+                    if not (self.is_transposed or self.by_strips):
                         with w.when(last):
                             self._finish_tile(tile, height, minimum(columns - column, self.width))
                 if self.is_transposed:
                     with w.when(last):
                         self._finish_squares(output, row, row + height, (rows, columns))
+                elif self.by_strips:
+                    with w.when(last):
+                        finished = View(w, self.accumulators, (_STRIP_PITCH, 1))
+                        output.at(row, 0).finish_rows([finished], height, columns, self.lanes, _STRIP_VECTORS)
 
     def _memory_of_a(self, work: WorkTile) -> Block:
         return Block(self.gemm.a(work.batch).at(work.row, work.k_start), (self.a_rows, self.block_k))
@@ -218,7 +232,9 @@ class _PackedWriter:
 
     def _finished(self, row: Value, sliver: Value) -> Index:
         """Where a tile's sums wait for the epilogue. To be transposed, they wait until they fill a square."""
-        return (sliver * self.group_rows + row % self.group_rows) * self.tile_width if self.is_transposed else 0
+        if self.is_transposed:
+            return (sliver * self.group_rows + row % self.group_rows) * self.tile_width
+        return sliver * self.tile_width if self.by_strips else 0
 
     def _multiply(
         self, microkernel: Microkernel, rows: int, legs: Legs, sweeps: list[Sweep], tile: Output, last: Value

@@ -287,7 +287,9 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
         tile_cycles = main_loop_cycles + tail_cycles + costs.launch_cycles
     elif tiling.pingpong:
         # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
-        tile_cycles = slowest(main_loop_cycles + computing_cycles * (0.1 if tiling.tile_n > 128 else 0.5), tail_cycles)
+        # A reduction's comparisons issue at half rate, and on an H100 next to none of them were hidden.
+        exposed_share = 1 if problem.reduced else 0.1 if tiling.tile_n > 128 else 0.5
+        tile_cycles = slowest(main_loop_cycles + computing_cycles * exposed_share, tail_cycles)
     else:
         exposed_share = costs.deferred_exposed_share if defers(prepared.signature, tiling) else 1
         tile_cycles = main_loop_cycles + costs.next_tile_cycles + computing_cycles + storing_cycles * exposed_share
