@@ -185,6 +185,7 @@ def test_errors_are_raised_when_the_graph_is_built():
 def test_under_query_planning():
     script = """
         import dask.array as da
+        import tilewright as tw
         import tilewright.dask as twd
         from support import assert_equal, operand_pair, integers, product
 
@@ -197,6 +198,9 @@ def test_under_query_planning():
             assert_equal((result * sign).compute(), expected)
         assert_equal(twd.matmul(results[0], y.T).persist().compute(), product(expected, b.T))
         assert_equal(twd.matmul(x[0], x[0]).compute(), product(a[0] + 1, a[0] + 1))
+        best, total = twd.matmul(x, y, epilogue=lambda acc: (tw.topk(acc, 7), acc.sum()))
+        assert_equal(best.indices[2:].compute(), tw.topk(expected - bias, 7).indices[2:])
+        assert total.compute() == (expected - bias).sum()
         print(twd.matmul(x, y, alpha=0, c=5).sum().compute())
     """
     assert output_of(start_python(script, DASK_ARRAY__QUERY_PLANNING=True)) == f"{5.0 * 13 * 37}"
@@ -246,6 +250,8 @@ def test_a_cluster_gives_the_same_results_and_survives_a_lost_worker(client, tmp
             assert_equal(ours, each, each.dtype)
 
     check(x)
+    best = twd.matmul(x, y, epilogue=lambda acc: tw.topk(acc, 3)).indices
+    assert_equal(client.compute(best, sync=True), best.compute(scheduler="sync"))
 
     # A task keeps to one core there, and only there.
     def threads():

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from tilewright.api.arrays.lookup import view_of
 from tilewright.api.call import run
 from tilewright.api.launch_plan import default_device
 from tilewright.api.request import Options, Request
+from tilewright.dask.reductions import Block, BlockReduction
 from tilewright.gemm.epilogue.formula import PLAIN, Formula, Node
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES
 from tilewright.gemm.problem import accumulator_type
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.cpu.device import CpuDevice
@@ -30,6 +33,8 @@ class BlockProduct:
 
     request: Request
     """It has no inputs. Its types are resolved, and its device is a name or None."""
+    reductions: tuple[BlockReduction, ...] = ()
+    """With these, a block is a tuple: of the full results, and then of a state for each of them."""
 
     @property
     def partial_dtype(self) -> Any:
@@ -40,9 +45,9 @@ class BlockProduct:
     def needs_finishing(self) -> bool:
         return self.request.formula != PLAIN or self.request.options.out_dtype != (self.partial_dtype,)
 
-    def whole(self, *blocks: Any) -> Any:
+    def whole(self, block: Block, *inputs: Any) -> Any:
         """A block of the result, where K is in one piece."""
-        return self._run(self.request._replace(inputs=blocks))
+        return self._with_states(block, self._run(self._request_for(block, inputs)))
 
     def accumulate(self, a: Any, b: Any, *earlier: Any) -> Any:
         """`a @ b`, plus the partial sums so far."""
@@ -53,21 +58,54 @@ class BlockProduct:
             return self._run(Request(options, (a, b, *earlier), (*names, "the partial sums")))
         return _add_to(self._run(Request(options, (a, b), names)), earlier)
 
-    def finish(self, total: Any, *operands: Any) -> Any:
+    def finish(self, block: Block, total: Any, *operands: Any) -> Any:
         """Applies the epilogue: as that of a product over an empty K, with the total as one more operand."""
-        request, formula = self.request, self.request.formula
-        nodes = tuple(Node("array", (), len(operands)) if node.op == "product" else node for node in formula.nodes)
         if total.shape:
             a, b = total[..., :0], total.reshape(-1)[:0].reshape(0, total.shape[-1])
         else:
             a = b = total.reshape(1)[:0]
-        options = Options(request.options.out_dtype, self.partial_dtype, formula=formula._replace(nodes=nodes))
-        return self._run(Request(options, (a, b, *operands, total), (*request.names, "the total"), request.scalars))
+        request = _with_array(self._request_for(block, (a, b, *operands)), PLAIN.nodes[0], total, "the total")
+        options = Options(request.options.out_dtype, self.partial_dtype, formula=request.formula)
+        return self._with_states(block, self._run(request._replace(options=options)))
+
+    def _request_for(self, block: Block, inputs: tuple[Any, ...]) -> Request:
+        request = self.request._replace(inputs=inputs)
+        for axis in dict.fromkeys(request.formula.leaves("index").values()):
+            request = _with_array(request, Node("index", (), axis), block.indices(axis), INDEX_NAMES[axis])
+        if not self.reductions:
+            return request
+        formula = request.formula
+        results = zip(formula.results, request.options.out_dtype, strict=True)
+        nodes, kept = (
+            list(formula.nodes),
+            [(number, dtype) for number, dtype in results if not formula.reduction(number)],
+        )
+        for node, dtype in (each for reduction in self.reductions for each in reduction.partials(block)):
+            kept.append((len(nodes), dtype))
+            nodes.append(node)
+        numbers, out_dtype = zip(*kept, strict=True)
+        formula = formula._replace(nodes=tuple(nodes), results=numbers, returns_tuple=True, pairs=(), is_pair=False)
+        return request.with_options(formula=formula, out_dtype=out_dtype)
+
+    def _with_states(self, block: Block, results: Any) -> Any:
+        if not self.reductions:
+            return results
+        formula, rest = self.request.formula, iter(results)
+        full = [next(rest) for result in formula.results if not formula.reduction(result)]
+        return (*full, *(x.state(block, *islice(rest, len(x.partials(block)))) for x in self.reductions))
 
     def _run(self, request: Request) -> Any:
         device = device_here(self.request.options.device, request.inputs, request.names)
         inputs = (*map(_as_if_sent, request.inputs[:2]), *request.inputs[2:])
         return run(request._replace(options=request.options._replace(device=device), inputs=inputs), None)
+
+
+def _with_array(request: Request, leaf: Node, array: Any, name: str) -> Request:
+    """With one more epilogue operand, which takes the place of that leaf."""
+    operand = Node("array", (), len(request.inputs) - 2)
+    formula = request.formula._replace(nodes=tuple(operand if x == leaf else x for x in request.formula.nodes))
+    request = request.with_options(formula=formula)
+    return request._replace(inputs=(*request.inputs, array), names=(*request.names, name))
 
 
 def _as_if_sent(block: Any) -> Any:

@@ -5,12 +5,14 @@ Both depend only on the chunks, so the bits do not depend on the cluster, or on 
 """
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 from tilewright.dask.blocks import BlockProduct, add
 from tilewright.dask.chunks import Axis, Chunks, Labelled
+from tilewright.dask.reductions import Block, BlockReduction
 
 _MAX_CHAIN_LENGTH = 8
 _MIN_CHAINS = 32
@@ -30,14 +32,17 @@ def tasks(
     token = name.rpartition("-")[2]
     # Bound once, so that each is pickled once.
     whole, accumulate, finish = product.whole, product.accumulate, product.finish
+    edges = [itertools.accumulate(chunks[axis], initial=0) for axis in axes]
+    spans = [[range(*ends) for ends in itertools.pairwise(each)] for each in edges]
 
     graph: dict[Key, Any] = {}
     for index in itertools.product(*map(range, counts)):
+        place = Block(tuple(own[at] for own, at in zip(spans, index, strict=True)))
         block = dict(zip(axes, index, strict=True))
         pairs = [(a.key(block | {"k": step}), b.key(block | {"k": step})) for step in range(steps)]
         operand_keys = [each.key(block) for each in operands]
         if steps == 1:
-            graph[name, *index] = (whole, *pairs[0], *operand_keys)
+            graph[name, *index] = (whole, place, *pairs[0], *operand_keys)
             continue
 
         partials: list[Key] = []
@@ -45,19 +50,34 @@ def tasks(
             earlier = [partials.pop()] if step % length else []
             partials.append((f"tilewright-product-{token}", *index, step))
             graph[partials[-1]] = (accumulate, *pair, *earlier)
-        total = _add_up(graph, partials, (f"tilewright-sum-{token}", *index))
-        graph[name, *index] = (finish, total, *operand_keys) if product.needs_finishing else graph.pop(total)
+        total = _fold(graph, add, partials, (f"tilewright-sum-{token}", *index))
+        graph[name, *index] = (finish, place, total, *operand_keys) if product.needs_finishing else graph.pop(total)
     return graph
 
 
-def _add_up(graph: dict[Key, Any], partials: list[Key], key: Key, first: int = 0) -> Key:
-    """Adds tasks that sum neighbours, and gives the last. `first` is the place of `partials[0]` among them all."""
+def merging_tasks(name: str, reduction: BlockReduction, blocks: Any, item: int) -> dict[Key, Any]:
+    """Merges the states that are that item of each of the `blocks`, into one for each block of the result."""
+    token, merge, pick = name.rpartition("-")[2], reduction.merge, operator.itemgetter(item)
+    graph: dict[Key, Any] = {}
+    lines: dict[Key, list[Key]] = {}
+    for index in itertools.product(*map(range, blocks.numblocks)):
+        # A task of its own, so that a block's full results need not travel to the merge.
+        graph[key := (f"tilewright-state-{token}", *index)] = (pick, (blocks.name, *index))
+        lines.setdefault(reduction.reduced(index, 0), []).append(key)
+    for index, states in lines.items():
+        graph[name, *index] = graph.pop(_fold(graph, merge, states, (f"tilewright-merge-{token}", *index)))
+    return graph
+
+
+def _fold(graph: dict[Key, Any], combine: Callable[..., Any], partials: list[Key], key: Key, first: int = 0) -> Key:
+    """Adds tasks that combine neighbours, and gives the last. `first` is the place of `partials[0]` among them all."""
     if len(partials) == 1:
         return partials[0]
     width = 1
     while width * _FAN_IN < len(partials):  # Full tasks at the leaves make the fewest.
         width *= _FAN_IN
-    parts = [_add_up(graph, partials[at : at + width], key, first + at) for at in range(0, len(partials), width)]
+    starts = range(0, len(partials), width)
+    parts = [_fold(graph, combine, partials[at : at + width], key, first + at) for at in starts]
     total = (*key, first, len(partials))
-    graph[total] = (add, *parts)
+    graph[total] = (combine, *parts)
     return total
