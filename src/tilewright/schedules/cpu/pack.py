@@ -2,22 +2,13 @@
 
 from collections.abc import Callable
 
-from tilewright.compiler.ir.types import DType
 from tilewright.compiler.layout import COLUMNS, ROWS
-from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.tiles import View, transpose
 from tilewright.compiler.writer.values import Value, select
 from tilewright.schedules.cpu.arithmetic import Words
-from tilewright.schedules.cpu.costs import LINE_BYTES
 
 _MASKED_BYTES = 4
 """AVX2 has no masked loads of narrower elements."""
-
-
-def padded_pitch(columns: Value, dtype: DType) -> Value:
-    """An odd number of lines, which keeps rows from falling into the same cache sets."""
-    line = LINE_BYTES // dtype.size
-    return (ceil_div(columns, 2 * line) * 2 + 1) * line
 
 
 def pack(

@@ -3,11 +3,11 @@
 A is read in place, and results go straight from the registers through the epilogue.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, isqrt
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeAlias
 
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
@@ -17,13 +17,13 @@ from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Value, minimum
+from tilewright.compiler.writer.values import Value, constant, maximum, minimum, select
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
-from tilewright.schedules.cpu.costs import LINE_BYTES, Tasks
-from tilewright.schedules.cpu.pack import pack, padded_pitch
+from tilewright.schedules.cpu.costs import Tasks
+from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.tasks import launch_tasks
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
@@ -39,6 +39,9 @@ _MAX_STREAMS, _SMALL_B_BYTES = 8, 16 << 10
 """A B with no more rows, or no more bytes, gains nothing by being packed."""
 _EFFICIENCY = 0.93
 _TILE_CYCLES, _MASK_CYCLES = 20, 15
+
+_Slivers: TypeAlias = Callable[[Value, Value], Input]
+"""Gives B from a column on. It takes the first column that the sliver would have unmoved, and then that column."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,12 @@ def _tasks(problem: Problem, target: CpuTarget) -> Tasks:
         step = products * max(costs.LATENCY_CYCLES, _ROWS * vectors / rate) + decoding
         return _TILE_CYCLES + k * step + vectors * finish
 
-    whole, single = tile(width // lanes), tile(1) + (0 if _overlaps(problem, target) else _ROWS * _MASK_CYCLES)
+    overlaps = _overlaps(problem, target)
+    whole, single = tile(width // lanes), tile(1) + (0 if overlaps else _ROWS * _MASK_CYCLES)
 
     def cycles(rows: int, columns: int) -> float:
-        strip = columns // width * whole + ceil_div(columns % width, lanes) * single
+        tiles, rest = divmod(columns, width)
+        strip = tiles * whole + (whole if overlaps and tiles and rest > width // 2 else ceil_div(rest, lanes) * single)
         b_block = products * (costs.fetch_cycles(b, k, columns) + columns * b_pack)
         stream = costs.fetch_cycles(a, rows, k) + rows * columns * costs.store_cycles(problem)
         stream += rows * costs.cut_row_cycles(problem, columns, target)
@@ -125,8 +130,13 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
     left = w.let("left", minimum(work.column, gemm.n - lanes) if overlaps else work.column)
     rows, columns = w.let("rows", work.rows), w.let("columns", work.column + work.columns - left)
     whole = w.let("whole_columns", columns // width * width)
+    last, tiled = whole, whole
+    if overlaps:
+        w.comment("The last sliver ends at the edge. If over half of it is new, it is made as a whole tile too.")
+        last = w.let("last_sliver", maximum(columns - width, 0))
+        tiled = w.let("tiled", select((columns > width) & (columns - whole > width // 2), columns, whole))
     bs = [b.at(0, left) for b in gemm.bs(work.batch)]
-    bs = [_packed(gemm, b, columns, lanes) if packs_b else b.inside(ROWS) for b in bs]
+    slivers = [_packed(gemm, b, whole, last, columns > whole, target) if packs_b else _in_place(b) for b in bs]
     a, output = gemm.a(work.batch).at(work.row, 0), Output.open(gemm, work.batch).at(work.row, left)
 
     with w.loop("top", 0, rows, _ROWS) as top:
@@ -134,32 +144,45 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
         strip = [a.inside(ROWS, COLUMNS).at(minimum(top + row, rows - 1), 0) for row in range(_ROWS)]
         below = w.let("below", minimum(top + _ROWS, rows - _ROWS))
 
-        def make_tile(column: Value, width: int, *unchecked: int) -> None:
+        def make_tile(sliver: Value, column: Value, width: int, *unchecked: int) -> None:
             layout = Layout.spread((1, width), (1, 1), lanes)
-            products = [_multiply(gemm, strip, b.inside(*unchecked).at(0, column), layout) for b in bs]
+            products = [_multiply(gemm, strip, b(sliver, column).inside(*unchecked), layout) for b in slivers]
             for row, accumulators in enumerate(zip(*products, strict=True)):
                 with w.when(top + row < rows):
                     output.inside(ROWS, *unchecked).at(top + row, column).finish(accumulators)
 
-        with w.loop("column", 0, whole, width) as column:
+        with w.loop("sliver", 0, tiled, width) as sliver:
+            column = w.let("column", minimum(sliver, last)) if overlaps else sliver
             output.at(below, column).prefetch(_ROWS, width)
-            make_tile(column, width, COLUMNS)
-        with w.loop("column", whole, columns, lanes) as column:
+            make_tile(sliver, column, width, COLUMNS)
+        with w.loop("column", tiled, columns, lanes) as column:
             if overlaps:
-                make_tile(w.let("moved_back", minimum(column, columns - lanes)), lanes, COLUMNS)
+                make_tile(whole, w.let("moved_back", minimum(column, columns - lanes)), lanes, COLUMNS)
             else:
-                make_tile(column, lanes)
+                make_tile(whole, column, lanes)
     method = f"Each block makes task_rows by task_columns results, {_ROWS}x{width} at a time, with the whole of k."
     return w.finish(gemm.name("shallow", f"{_ROWS}x{width}"), gemm.summary(method))
 
 
-def _packed(gemm: Gemm, b: Input, columns: Value, lanes: int) -> Input:
-    w, line = gemm.w, LINE_BYTES // gemm.acc.size
-    w.comment("Pack this block of B.")
-    pitch = w.let("pitch", padded_pitch(columns, gemm.acc))
-    copy = View(w, w.shared("packed_b", gemm.acc, _BLOCK_BYTES // gemm.acc.size + DEEPEST * 4 * line), (pitch, 1))
-    pack(Words(b, 1), copy.at, (gemm.k, columns), lanes, lanes)
-    return Input.of(copy, gemm.signature.b[0]._replace(dtype=gemm.acc), gemm.acc)
+def _in_place(b: Input) -> _Slivers:
+    return lambda _, column: b.inside(ROWS).at(0, column)
+
+
+def _packed(gemm: Gemm, b: Input, whole: Value, last: Value, is_ragged: Value, target: CpuTarget) -> _Slivers:
+    """Whole slivers up to column `whole`, and if that is not all, one more that starts at column `last`."""
+    w, (lanes, width) = gemm.w, _widths(gemm.signature, target)
+    w.comment("Pack this block of B as slivers, each one tile wide, which a strip then reads as one stream.")
+    memory = View(w, w.shared("packed_b", gemm.acc, _BLOCK_BYTES // gemm.acc.size + DEEPEST * width), (width, 1))
+    zero = constant(0, I64)
+    with w.loop("part", 0, 1 + is_ragged.cast(I64)) as part:
+        first, home, count = (select(part.equals(0), *each) for each in ((zero, last), (zero, whole), (whole, width)))
+
+        def place(row: Value, column: Value) -> View:
+            return memory.at((home + column) // width * gemm.k + row, column % width)
+
+        pack(Words(b.at(0, first), 1), place, (gemm.k, count), lanes, width)
+    copy = Input.of(memory, gemm.signature.b[0]._replace(dtype=gemm.acc), gemm.acc)
+    return lambda sliver, column: copy.at(sliver // width * gemm.k, column - minimum(sliver, last))
 
 
 def _multiply(gemm: Gemm, strip: list[Input], b: Input, layout: Layout) -> list[Tile]:

@@ -18,7 +18,7 @@ from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
 from tilewright.schedules.cpu.costs import LINE_BYTES
-from tilewright.schedules.cpu.pack import pack, padded_pitch
+from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.output import Output
 from tilewright.schedules.tile_scheduler import TileScheduler
@@ -69,7 +69,8 @@ class _SkinnyWriter:
         line = LINE_BYTES // acc.size
         a_pitch = self.block_depth + line
         self.packed_a = View(w, w.shared("packed_a", self.arithmetic.word, max_rows * a_pitch), (a_pitch, 1))
-        self.pitch = w.let("pitch", padded_pitch(self.columns, acc))
+        # An odd number of lines keeps the rows of accumulators from falling into the same cache sets.
+        self.pitch = w.let("pitch", (ceil_div(self.columns, 2 * line) * 2 + 1) * line)
         self.accumulator_length = 2 * max_rows * (WIDEST_TASK + line)
 
     def kernel(self) -> Kernel:
