@@ -4,6 +4,7 @@ A is read in place, and results go straight from the registers through the epilo
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd, isqrt
@@ -140,16 +141,17 @@ def _kernel(packs_b: bool, overlaps: bool, signature: Signature, target: CpuTarg
     a, output = gemm.a(work.batch).at(work.row, 0), Output.open(gemm, work.batch).at(work.row, left)
 
     with w.loop("top", 0, rows, _ROWS) as top:
-        w.comment("Past the edge, take the last row again: those results are not stored.")
-        strip = [a.inside(ROWS, COLUMNS).at(minimum(top + row, rows - 1), 0) for row in range(_ROWS)]
+        w.comment("Past the edge, take the last row again.")
+        own_rows = [w.let("own_row", minimum(top + row, rows - 1)) for row in range(_ROWS)]
+        strip = [a.inside(ROWS, COLUMNS).at(row, 0) for row in own_rows]
         below = w.let("below", minimum(top + _ROWS, rows - _ROWS))
 
         def make_tile(sliver: Value, column: Value, width: int, *unchecked: int) -> None:
             layout = Layout.spread((1, width), (1, 1), lanes)
             products = [_multiply(gemm, strip, b(sliver, column).inside(*unchecked), layout) for b in slivers]
             for row, accumulators in enumerate(zip(*products, strict=True)):
-                with w.when(top + row < rows):
-                    output.inside(ROWS, *unchecked).at(top + row, column).finish(accumulators)
+                with nullcontext() if overlaps else w.when(top + row < rows):
+                    output.inside(ROWS, *unchecked).at(own_rows[row], column).finish(accumulators)
 
         with w.loop("sliver", 0, tiled, width) as sliver:
             column = w.let("column", minimum(sliver, last)) if overlaps else sliver
