@@ -78,15 +78,15 @@ def test_a_gated_product_with_broadcast_batches_and_a_bias(schedule, m, n):
 @pytest.mark.parametrize("layouts", MIXED_LAYOUTS[:2], ids="-".join)
 def test_shallow_on_both_sides_of_every_edge(layouts):
     edges = [(m, 37, 5) for m in (2, 5, 6, 7, 13)] + [(7, n, 5) for n in (3, 7, 8, 9, 15, 16, 17, 63, 64, 65)]
-    for sizes in [*edges, (7, 37, 0), *((7, n, 64) for n in (1023, 1025, 2050))]:
+    for sizes in [*edges, (7, 37, 0), *((7, n, 64) for n in (1023, 1025, 1033, 1064, 2050, 2090))]:
         check_product(*stacks((), *sizes), with_threads(1), layouts, schedule="shallow")
 
 
-@pytest.mark.parametrize(("schedule", "n"), [("tiny", 3), ("shallow", 19)])
-def test_an_update_in_place_for_any_m(schedule, n):
-    b = integers((3, n), seed=1)
+@pytest.mark.parametrize(("schedule", "n", "k"), [("tiny", 3, 3), ("shallow", 19, 3), ("shallow", 125, 40)])
+def test_an_update_in_place_for_any_m(schedule, n, k):
+    b = integers((k, n), seed=1)
     for m in (2, 3, 29, 30, 31):
-        a, c = integers((m, 3)), integers((m, n), seed=2)
+        a, c = integers((m, k)), integers((m, n), seed=2)
         expected = product(a, b) + c
         assert_equal(tw.matmul(a, b, c=c, out=c, schedule=schedule), expected)
 
