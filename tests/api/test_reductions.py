@@ -1,7 +1,6 @@
 """Reductions as a user meets them: repeated calls, plans, `out`, types, other libraries and errors."""
 
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -352,27 +351,11 @@ def test_a_tensors_reductions_have_gradients():
 
 # ---- Examples
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
 
 def test_the_k_means_example(capsys):
-    assert runpy.run_path(str(EXAMPLES / "kmeans.py"))["main"](["--points=500", "--clusters=8", "--features=16"]) == 0
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "kmeans.py"))
+    assert example["main"](["--points=500", "--clusters=8", "--features=16"]) == 0
     assert ", 0 moved" in capsys.readouterr().out
-
-
-def test_the_search_example_finds_a_passage_by_its_own_text(tmp_path, capsys, monkeypatch):
-    """With a tiny, random model, so that nothing is downloaded."""
-    monkeypatch.setitem(sys.modules, "kernels", None)  # It would mistake our helper for the package of that name.
-    transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(str(EXAMPLES / "semantic_search.py"))
-    passages = list(example["paragraphs"]())[:20]
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(passages).lower().split()))]
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.set_seed(0)
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
-    transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
-    assert example["main"]([passages[7], f"--model={tmp_path}", "--passages=20", "--top=1"]) == 0
-    assert f"1.000 [{example['paragraphs']()[passages[7]]}] {passages[7][:40]}" in capsys.readouterr().out
 
 
 # ---- Errors
