@@ -12,9 +12,9 @@ from tilewright.api.request import make_request
 from tilewright.api.rules import require_scalars_fit
 from tilewright.checking.blocks import Block, Blocks, comparing_threads
 from tilewright.checking.lines import Lines, Summaries, lines_of
-from tilewright.checking.summaries import Ranking
 from tilewright.compiler.ir.types import F64
 from tilewright.gemm.epilogue.bounds import Bounded, Evaluator
+from tilewright.gemm.epilogue.summaries import Ranking
 from tilewright.runtimes.machine import require_host_memory
 
 

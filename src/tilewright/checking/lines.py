@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tilewright.api.rules import Resolved
 from tilewright.checking.blocks import Block, Blocks, Region, as_slice
-from tilewright.checking.summaries import Summary, each_end, summarise
 from tilewright.gemm.epilogue.bounds import Bounded
 from tilewright.gemm.epilogue.formula import Node
+from tilewright.gemm.epilogue.summaries import Summary, each_end, summarise
 
 Summaries: TypeAlias = dict[int, Summary]
 """By the number of the result."""

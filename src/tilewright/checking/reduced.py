@@ -12,9 +12,9 @@ from tilewright.checking.blocks import Block, Blocks, Region
 from tilewright.checking.comparison import Finding, Types, compare
 from tilewright.checking.lines import Lines, Summaries
 from tilewright.checking.rounding import SumBounds
-from tilewright.checking.summaries import Order, Ranking, Summary
 from tilewright.compiler.ir.types import BOOL, E4M3, F64
 from tilewright.gemm.epilogue.bounds import Bounded, Evaluator
+from tilewright.gemm.epilogue.summaries import Order, Ranking, Summary
 
 _TERMS_FOLLOWED = 1 << 18
 """Of a line that misses the usual bound."""
