@@ -17,9 +17,11 @@ import tilewright as tw
 from tilewright.bench import benchmark, cpu_harness, harness, suites
 from tilewright.bench.benchmark import Benchmark, harnesses_for
 from tilewright.bench.cases import Case, Shape
+from tilewright.checking import verdict
 from tilewright.cli.options import Options
 from tilewright.compiler.ir.types import BF16, F32, I8, as_dtype
 from tilewright.gemm.epilogue.expression import TILEWRIGHT, Expression, Term, parse
+from tilewright.gemm.epilogue.formula import flattened
 from tilewright.runtimes.registry import get_device
 from tilewright.tuning import samples
 
@@ -241,6 +243,35 @@ def test_the_peers_functions_mean_what_ours_do():
     assert result.dtype == np.float32
     for each in (result, epilogue.apply(_FUNCTIONS, torch.from_numpy(acc)).numpy()):
         np.testing.assert_allclose(each, epilogue(acc), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sum(acc), sum(acc > 0, 0), max(acc, 1), min(acc, keepdims=True), logsumexp(acc, -1), logsumexp(acc)",
+        "argmax(acc, 0), argmin(acc), argmax(acc, (0, 1), keepdims=True), argmin(acc > 0, 1, keepdims=True)",
+        "topk(acc, 3), topk(acc, 2, 0, largest=False), topk(acc, 4).indices, row_index(acc), column_index(acc)",
+    ],
+    ids=["values", "indices", "top-k"],
+)
+def test_the_peers_reductions_mean_what_ours_do(text):
+    torch = pytest.importorskip("torch")
+    from tilewright.bench.torch_harness import _FUNCTIONS
+
+    result, acc = numpys_result(epilogue := parse(text))
+    for each in (result, epilogue.apply(_FUNCTIONS, torch.from_numpy(acc))):
+        for own, right in zip(flattened(each), flattened(epilogue(acc)), strict=True):
+            np.testing.assert_allclose(np.asarray(own), right, atol=1e-5, strict=True)
+
+
+def test_a_reduction_is_timed_even_if_it_is_too_long_to_check(run, monkeypatch):
+    (result,) = results(run(f"{QUICK} {ONE_CASE} --device cpu --json --epilogue", "argmin(row - 2*acc, -1)"))
+    assert result["ok"] and not result["sampled"] and "NumPy" in peers(result)
+    monkeypatch.setattr(verdict, "_MAX_RESULTS", 100)
+    outcome = run(f"{QUICK} {ONE_CASE} --device cpu --epilogue", "sum(acc)")
+    assert outcome.status == 0 and "too long to check" in outcome.output
+    outcome = run(f"check {ONE_CASE} --device cpu --epilogue", "sum(acc)")
+    assert outcome.status == 1 and "NOT CHECKED" in outcome.output
 
 
 def test_a_new_function_is_the_peers_of_the_same_name_or_is_refused(monkeypatch):

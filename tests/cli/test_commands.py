@@ -102,6 +102,17 @@ def test_an_epilogue_with_operands_and_two_results(run):
     assert run(f"check a.npy b.npy e.npy d.npy {fusion[0]}", fusion[1]).status == 1
 
 
+def test_an_epilogue_that_reduces(run):
+    text, files = "topk(acc, 3, largest=False), acc.sum()", "d.npy e.npy f.npy"
+    assert run("matmul a.npy b.npy -o d.npy -o e.npy -o f.npy --epilogue", text).status == 0
+    assert np.array_equal(np.load("e.npy"), product(A, B).argsort(kind="stable")[:, :3])
+    assert np.load("f.npy") == product(A, B).sum()
+    assert run(f"check a.npy b.npy {files} --epilogue", text).status == 0
+    np.save("e.npy", np.load("e.npy")[::-1])
+    assert run(f"check a.npy b.npy {files} --epilogue", text).status == 1
+    assert run("check --device cpu --shape 30x40x8 --layout nt --dtype f32 --epilogue", text).status == 0
+
+
 def test_check_with_files(run):
     result = product(A, B).astype(F32)
     np.save("right.npy", result)

@@ -17,7 +17,7 @@ from tilewright.bench.harness import Harness, Implementation, import_peer, peer_
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
-from tilewright.gemm.epilogue.expression import Term
+from tilewright.gemm.epilogue.expression import TILEWRIGHT, Term
 from tilewright.runtimes.base import Device
 from tilewright.tuning.samples import Random, numpy_random
 
@@ -43,6 +43,20 @@ def _needs_erf(case: Case) -> bool:
     return any(term.head in ("erf", "gelu") and Term("constant", "tanh") not in term.args for term in terms)
 
 
+def _logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    peak = x.max(axis, keepdims=True)
+    result = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+    return result if keepdims else result.squeeze(axis)
+
+
+def _topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
+    places = range(-1, -k - 1, -1) if largest else range(k)
+    best = np.argpartition(x, places[-1], axis).take(places, axis)
+    order = np.take_along_axis(x, best, axis).argsort(axis).take(places, axis)
+    indices = np.take_along_axis(best, order, axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
 # As a NumPy user would write them, in the array's own type.
 _NOT_IN_NUMPY: dict[str, Any] = {
     "relu": lambda x: np.maximum(x, 0),
@@ -54,6 +68,9 @@ _NOT_IN_NUMPY: dict[str, Any] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _erf,
     "cast": lambda x, dtype: x.astype(dtype.numpy, copy=False),
+    "logsumexp": _logsumexp,
+    "topk": _topk,
+    **{name: TILEWRIGHT[name] for name in ("argmax", "argmin", "row_index", "column_index")},  # Plain NumPy inside.
 }
 
 
@@ -133,6 +150,6 @@ class NumpyHarness(CpuHarness):
         def through_f32(inputs: Inputs) -> Any:
             result = case.evaluate(lambda a, b: a.astype(np.float32) @ b.astype(np.float32), functions, inputs)
             is_narrowed = dtype.size == 2 and not case.out_dtype and not isinstance(result, tuple)
-            return result.astype(dtype.numpy) if is_narrowed else result
+            return result.astype(dtype.numpy) if is_narrowed and result.dtype.kind == "f" else result
 
         return {"NumPy via f32": through_f32}

@@ -15,7 +15,7 @@ from tilewright.bench.cpu_harness import CpuHarness
 from tilewright.bench.harness import Harness, Implementation, peer_functions
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, I8, DType
 from tilewright.gemm.epilogue import tensors
-from tilewright.gemm.epilogue.expression import PRODUCT, Term
+from tilewright.gemm.epilogue.expression import PRODUCT, TILEWRIGHT, Term
 from tilewright.runtimes.base import Device
 from tilewright.tuning.samples import Random
 
@@ -27,6 +27,17 @@ _USES_GELU = {Term("call", "relu", (_ACC,)): False, Term("call", "gelu", (_ACC, 
 """For each activation that cuBLASLt can fuse."""
 
 
+def _reduce(function: Callable[..., Any], x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return function(x, tuple(range(x.ndim)) if axis is None else axis, keepdims)
+
+
+def _find(name: str, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """PyTorch's own takes neither several axes nor bools."""
+    if isinstance(axis, int) and x.dtype is not torch.bool:
+        return getattr(torch, name)(x, axis, keepdims)
+    return TILEWRIGHT[name](x, axis, keepdims=keepdims)
+
+
 _FUNCTIONS = peer_functions(
     "PyTorch",
     torch.nn.functional,
@@ -35,6 +46,15 @@ _FUNCTIONS = peer_functions(
     maximum=tensors.maximum,
     minimum=tensors.minimum,
     cast=lambda x, dtype: x.to(torch_dtype(dtype)),
+    sum=partial(_reduce, torch.sum),
+    max=partial(_reduce, torch.amax),
+    min=partial(_reduce, torch.amin),
+    logsumexp=partial(_reduce, torch.logsumexp),
+    argmax=partial(_find, "argmax"),
+    argmin=partial(_find, "argmin"),
+    topk=lambda x, k, axis=-1, largest=True: torch.topk(x, k, axis, largest),
+    row_index=lambda x: torch.arange(x.shape[-2], device=x.device)[:, None].expand(x.shape),
+    column_index=lambda x: torch.arange(x.shape[-1], device=x.device).expand(x.shape),
 )
 
 

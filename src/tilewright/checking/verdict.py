@@ -28,6 +28,7 @@ QUICK = 2**-7
 """The share of that for a check that is one of many, as in a benchmark."""
 _LINE_EFFORT = 64
 """A line cannot be sampled, so a quick check may spend this many times its share on one."""
+NOT_CHECKED = "NOT CHECKED"
 _WORTH_GATHERING = 1 << 23
 _TERMS_FOLLOWED = 1 << 15
 """At a time, for the elements of a piece that miss the usual bound."""
@@ -225,7 +226,7 @@ def _line_samples(blocks: Blocks, lines: Lines, effort: float) -> list[Region]:
 
 
 def _with_skipped(report: Report, skipped: list[str], has_others: bool, is_excused: bool) -> Report:
-    text = f"NOT CHECKED: {' and '.join(skipped)}, which is too many to check. Check a smaller product."
+    text = f"{NOT_CHECKED}: {' and '.join(skipped)}, which is too many to check. Check a smaller product."
     if not report.ok:
         return replace(report, text=f"{report.text} {text}", sampled=True)
     if has_others:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewright.bench.cases import Case
-from tilewright.checking.verdict import Report
+from tilewright.checking.verdict import NOT_CHECKED, Report
 from tilewright.runtimes.base import Device
 from tilewright.tuning.tune import progress_bar
 
@@ -39,8 +39,14 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2))
 
 
+def is_unchecked(report: Report) -> bool:
+    return report.text.startswith(NOT_CHECKED)
+
+
 def print_caveats(reports: Sequence[Report]) -> None:
-    if sampled := sum(report.sampled for report in reports):
+    if skipped := sum(map(is_unchecked, reports)):
+        print(f"{skipped} of {len(reports)} cases have a reduction too long to check, which was not checked.")
+    if sampled := sum(report.sampled and not is_unchecked(report) for report in reports):
         print(f"{sampled} of {len(reports)} checks sampled rows and columns, every edge included.")
     if loose := sum(report.loose for report in reports):
         print(f"{loose} of {len(reports)} checks had bounds so loose that only a gross error would have failed.")

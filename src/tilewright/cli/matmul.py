@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.cli.display import print_json
 from tilewright.cli.files import read_product, require_extension, write_array, write_files
 from tilewright.cli.options import AsJson, Options, parse_dtype, with_options
+from tilewright.gemm.epilogue.formula import flattened
 
 
 @with_options("device", "out_dtype", "epilogue", "operands", "schedule")
@@ -29,7 +30,7 @@ def matmul(
     left, right, same = read_product(a, b, parse_dtype(dtype, "--dtype") if dtype else None, options)
     plan = tw.plan(left, right, schedule=options.schedule, **same)
     returned = plan(left, right, *same["operands"])
-    results = [np.asarray(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
+    results = [np.asarray(each) for each in flattened(returned)]
     if len(results) != len(outputs) or len(set(map(os.path.realpath, outputs))) != len(outputs):
         raise ValueError(f"--output: give a different file for each of the {len(results)} results")
     files = dict(zip(outputs, results, strict=True))
