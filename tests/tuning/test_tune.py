@@ -66,7 +66,9 @@ def offer(monkeypatch):
             return 1e-6 * (1 + flaws.index(self.flaw) * (100 if problem.n == 77 else 1))
 
         def build(self, builder, problem, target):
-            raise NotImplementedError
+            """Only a product that reduces comes here."""
+            real = next(each for each in Packed.configs(problem, target) if not each.why_invalid(problem, target))
+            real.build(builder, problem.part("k", 0, problem.k // 2) if self.flaw == "short" else problem, target)
 
         def program(self, problem, target):
             problem = problem.with_rows(int(problem.m))  # Its flaws are for one M.
@@ -125,6 +127,27 @@ def test_the_winner_is_right_and_serves_later_calls(device):
     later = tw.plan(A, B, device=device)
     assert later.name == plan.name and "this shape was tuned" in later.explain()
     assert not [each for each in only_entry()["trials"] if "fault" in each]
+
+
+def test_a_reductions_winner_serves_the_same_axis_and_k(device):
+    def best(k, axis):
+        return {"epilogue": lambda acc: (tw.topk(acc, k, axis), tw.sum(acc * tw.column_index(acc))), "device": device}
+
+    plan = tw.tune(A, B, budget=0, **best(3, -1))
+    assert tw.check(plan(A, B), A, B, **best(3, -1))
+    entry = only_entry()
+    assert not [each for each in entry["trials"] if "fault" in each]
+    assert entry["key"]["epilogue"].startswith("product.0 topk.3.largest(0) topk_indices.3.largest(0) index.-1")
+    assert [*entry["key"]["arrays"].values()][2::2] == ["f32 without columns", "f32 without rows columns"]
+    if device == "cpu":
+        assert "was tuned" in tw.plan(A, B, **best(3, 1)).explain()
+        assert "was tuned" not in tw.plan(A, B, **best(3, 0)).explain()
+
+
+def test_a_candidate_that_reduces_wrongly_is_rejected(offer):
+    offer("short", "none")
+    assert chosen(tw.tune(A, B, epilogue=lambda acc: acc.argmax(1))) == "none"
+    assert "the reference has" in failures()["short"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.epilogue.formula import Formula
+from tilewright.gemm.epilogue.reductions import Along
 from tilewright.gemm.operand import Operand
 from tilewright.gemm.problem import Problem
 from tilewright.planner import store
@@ -45,7 +46,7 @@ def key_of(problem: Problem, device: Device, family: object) -> dict[str, Any]:
         "device": device.model,
         "units": units,
         "bucket": {name: size and 1 << (size - 1).bit_length() for name, size in shape_of(problem).items()},
-        "arrays": {each.name: _describe(each, not device.is_host) for each in problem.arrays},
+        "arrays": {each.name: _describe(each, not device.is_host) for each in problem.supplied},
         "sums": problem.acc.name,
         "precision": problem.precision,
         "epilogue": _spelt(problem.epilogue.formula),
@@ -64,6 +65,9 @@ def is_key(key: dict[str, Any]) -> bool:
 
 
 def _describe(operand: Operand, alignment_matters: bool) -> str:
+    if reduced := operand.reduced:
+        axes = (name for name in ("batch", "rows", "columns") if getattr(reduced, name))
+        return f"{operand.type.type_name} without {' '.join(axes)}"
     order = {None: "strided", 0: "t", 1: "n"}[operand.contiguous_axis] if all(operand.strides) else "broadcast"
     is_unaligned = alignment_matters and not operand.has_aligned_lines
     return f"{operand.type.type_name} {order}{' unaligned' if is_unaligned else ''}"
@@ -74,6 +78,8 @@ def _spelt(formula: Formula) -> str:
     steps = {number: step for step, number in enumerate(formula.live())}
     words = []
     for op, args, detail in (formula.nodes[number] for number in steps):
+        if isinstance(detail, Along):  # Its axes are with its array, so that 1 and -1 share a key.
+            detail = f"{detail.k}.{'largest' if detail.largest else 'smallest'}" if detail.k else None
         suffix = "" if detail is None else f".{detail[0] if op == 'scalar' else detail}"
         words.append(op + suffix + (f"({','.join(str(steps[arg]) for arg in args)})" if args else ""))
     return " ".join(words)
