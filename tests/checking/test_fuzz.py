@@ -13,6 +13,7 @@ from tilewright.checking.fuzz.run import run_case
 from tilewright.checking.fuzz.weights import KINDS, make_weights
 from tilewright.cli import main
 from tilewright.compiler.ir import types
+from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS
 from tilewright.runtimes import registry
 from tilewright.runtimes.cpu.device import CpuDevice
 
@@ -62,6 +63,7 @@ def first_case(is_wanted):
 def is_plain(case, whole=True):
     arithmetic = case.arithmetic
     is_bare = (arithmetic.alpha, arithmetic.operands, arithmetic.activation, case.sizes.batch) == (1, (), None, ())
+    is_bare = is_bare and not arithmetic.epilogue
     return is_bare and arithmetic.whole == whole and arithmetic.results == (arithmetic.acc,) and case.sizes.k < 300
 
 
@@ -136,6 +138,27 @@ def test_a_kernel_that_drops_quantised_weights_misses_the_exact_answer(broken, p
     case = Case(0, 0, Sizes((), 3, 40, 70), plain, (a, b), (), (out,), schedule_seed=None, splits=1)
     assert run_case(case, broken(lambda launch: launch)).failure is None
     assert run_case(case, broken(changing(k=lambda old: 64))).failure.startswith("out0: ")
+
+
+def test_reductions_are_drawn_with_every_other_choice():
+    drawn = (draw_case(0, index, registry.get_device("cpu")) for index in range(0, 1500, 5))
+    cases = [case for case in drawn if case.arithmetic.reduces]
+    texts = " ".join(case.arithmetic.epilogue for case in cases)
+    assert not [word for word in (*REDUCING_FUNCTIONS, "None", "keepdims", "largest=False") if word not in texts]
+    for feature in ("packed", "activation", "in_place"):
+        assert any(getattr(case.arithmetic, feature) for case in cases)
+    assert any(case.sizes.batch for case in cases) and any(case.splits > 1 for case in cases)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["small integers", "real data"])
+@pytest.mark.parametrize("text", ["sum(acc, 1)", "logsumexp(acc, 1)", "argmax(acc, 1)"])
+def test_a_reduction_that_drops_columns_fails(broken, text, whole):
+    a, b = (Placed(name, types.F32, (20, 20), (24, 1), 0) for name in "ab")
+    arithmetic = Arithmetic((types.F32,) * 2, types.F32, "full", 1, None, None, text, (), (types.F32,), False, whole)
+    out = Placed("out0", types.F32, (20,), (-2,), 0)
+    case = Case(0, 0, Sizes((), 20, 20, 20), arithmetic, (a, b), (), (out,), schedule_seed=None, splits=1)
+    assert run_case(case, broken(lambda launch: launch)).failure is None
+    assert "elements are wrong" in run_case(case, broken(changing(n=lambda old: 16))).failure
 
 
 def changing(**changes):

@@ -14,7 +14,15 @@ from tilewright.checking.answer import stage
 from tilewright.checking.fuzz.case import Quantised
 from tilewright.checking.fuzz.draw import draw_case
 from tilewright.checking.fuzz.run import Outcome, run_case, still_works
-from tilewright.cli.display import describe_case, describe_report, print_json, print_table, title, with_progress
+from tilewright.cli.display import (
+    describe_case,
+    describe_report,
+    is_unchecked,
+    print_json,
+    print_table,
+    title,
+    with_progress,
+)
 from tilewright.cli.files import read_product, read_results
 from tilewright.cli.options import INTERRUPTED, AsJson, Options, best_device, parse_dtype, with_options
 from tilewright.runtimes.base import Device
@@ -85,6 +93,8 @@ def _check_kernels(options: Options, as_json: bool) -> bool:
 
 
 def _verdict(report: tw.Report) -> str:
+    if is_unchecked(report):
+        return "not checked"
     caveats = [f"({name})" for name in ("sampled", "loose") if getattr(report, name)]
     return " ".join(["ok" if report.ok else "FAILED", *caveats])
 
@@ -137,6 +147,7 @@ def _categories(outcome: Outcome) -> list[tuple[str, str]]:
         "gated": arithmetic.activation,
         "in place": arithmetic.in_place,
         "real data": not arithmetic.whole,
+        "reduction": arithmetic.reduces,
         "split K": outcome.splits_k,
     }
     dtype, *others = set(arithmetic.inputs)

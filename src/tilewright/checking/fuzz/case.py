@@ -78,6 +78,7 @@ class Arithmetic(NamedTuple):
     """Whether the data are small integers and every operation keeps them exact."""
     packed: str = ""
     """Which of "a" and "b" are quantised. Their type is then f32."""
+    reduces: bool = False
 
     def __str__(self) -> str:
         settings = {

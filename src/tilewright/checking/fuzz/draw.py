@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.checking.answer import stage
 from tilewright.checking.fuzz.case import Arithmetic, Case, Placed, Quantised, Sizes
+from tilewright.checking.fuzz.reductions import with_reductions
 from tilewright.checking.fuzz.rng import Rng
 from tilewright.checking.fuzz.weights import draw_quantised
 from tilewright.compiler.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, F16, F32, I8, I32, U8, U32, U64, DType
@@ -50,6 +51,9 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
         matrix = [extents[side] if side in varies else 1 for side in sides if side not in missing]
         shape = (*batch[along.index(True) :], *matrix) if any(along) else tuple(matrix)
         shape = shape[1:] if varies == "n" and not any(along) and "m" not in missing else shape
+        return placed(name, dtype, shape)
+
+    def placed(name: str, dtype: DType, shape: tuple[int, ...]) -> Placed:
         written = name.startswith("out") or (name == "c" and arithmetic.in_place)
         rng = shared.fork(name)
         return _place(rng, own, name, dtype, shape, tidy or rng.chance(0.35), written)
@@ -79,7 +83,9 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
         else:
             varies = _VARIES_ALONG[shared.weighted({"matrix": 4, "row": 1, "column": 1}) if name == "c" else name]
             operands.append(array(name, dtype, "mn", [shared.chance(0.5) for _ in owners], varies))
-    outs = [array(f"out{i}", dtype, "mn", everywhere) for i, dtype in enumerate(arithmetic.results)]
+    shape = (*sizes.batch, *(extents[side] for side in "mn" if side not in missing))
+    arithmetic, shapes = with_reductions(shared.fork("reductions"), arithmetic, shape, len(owners), device.target)
+    outs = [placed(f"out{i}", dtype, shapes[i]) for i, dtype in enumerate(arithmetic.results)]
     if arithmetic.in_place:
         del outs[0]
 

@@ -15,12 +15,15 @@ from tilewright.checking.fuzz.rng import Rng
 from tilewright.checking.guards import poison
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, as_dtype
 from tilewright.gemm.epilogue import host
-from tilewright.gemm.epilogue.expression import PRODUCT, parse
+from tilewright.gemm.epilogue.expression import PRODUCT, TILEWRIGHT, parse
+from tilewright.gemm.epilogue.formula import flattened
 
 _SMALL = 3
 _EXACT_IN_F16, _EXACT_IN_EPILOGUES, _SAFE_IN_I32 = 1 << 11, 1 << 18, 1 << 26
 """The largest accumulators. The last two leave bits for an epilogue's multipliers and fractions."""
 _EXACT_IN_F32 = 1 << 24
+_FINEST_FRACTION = 1 / 8
+"""Of any element: half from `alpha` or `beta`, and a quarter from an epilogue."""
 _INT8_LIMIT = 127
 
 
@@ -53,7 +56,7 @@ def _largest_input(case: Case) -> int:
 
 
 def exact_answers(case: Case, inputs: dict[str, Any]) -> list[NDArray[Any]] | None:
-    """In f64. None if a correct kernel might round on the way to them."""
+    """In f64. None if a correct kernel might round on the way to them, and NaN where it might in a reduction."""
     arithmetic = case.arithmetic
     if not arithmetic.whole:
         return None
@@ -70,8 +73,20 @@ def exact_answers(case: Case, inputs: dict[str, Any]) -> list[NDArray[Any]] | No
     if arithmetic.beta:
         value = value + arithmetic.beta * wide["c"]
     epilogue = parse(arithmetic.epilogue or PRODUCT)
-    answers = epilogue(value, *(wide[name] for name in epilogue.operands))
-    return [np.asarray(each) for each in (answers if isinstance(answers, tuple) else (answers,))]
+    answers = epilogue.apply(_EXACTLY, value, *(wide[name] for name in epilogue.operands))
+    return [np.asarray(each) for each in flattened(answers)]
+
+
+def _exact_sum(x: Any, **settings: Any) -> Any:
+    is_exact = TILEWRIGHT["sum"](np.abs(x), **settings) <= _EXACT_IN_F32 * _FINEST_FRACTION
+    return np.where(is_exact, TILEWRIGHT["sum"](x, **settings), np.nan)
+
+
+_EXACTLY = {
+    **TILEWRIGHT,
+    "sum": _exact_sum,
+    "logsumexp": lambda x, **settings: TILEWRIGHT["sum"](x, **settings) * np.nan,
+}
 
 
 def _stay_exact(arithmetic: Arithmetic, a: NDArray[Any], bs: list[NDArray[Any]]) -> bool:
@@ -88,7 +103,7 @@ def difference(result: NDArray[Any], answer: NDArray[Any]) -> str | None:
     """How a result differs from the answer once that is rounded to its type."""
     expected = host.cast(answer, as_dtype(result.dtype, "result"))
     with np.errstate(invalid="ignore"):
-        wrong = (result != expected) & ((result == result) | (expected == expected))
+        wrong = (result != expected) & ((result == result) | (expected == expected)) & (answer == answer)
     if not wrong.any():
         return None
     at = np.unravel_index(np.argmax(wrong), wrong.shape)

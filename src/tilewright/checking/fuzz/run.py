@@ -110,7 +110,7 @@ def _failure(outcome: Outcome, device: Device) -> str | None:
         written.insert(0, "c")
     outs = tuple(arrays[name].on_device for name in written)
     same = _arguments(case, device, {name: each.on_device for name, each in arrays.items()})
-    if 0 not in outs[0].shape:
+    if 0 not in (*case.sizes.batch, case.sizes.m, case.sizes.n):
         same["schedule"] = _load(outcome, same, outs)
     if "up" in same:
         gated_matmul(gate=same.pop("b"), out=outs, **same)
@@ -124,14 +124,15 @@ def _failure(outcome: Outcome, device: Device) -> str | None:
         except StrayWriteError as error:
             return f"{name}: {error}"
 
-    if (answers := exact_answers(case, {name: each.values for name, each in arrays.items()})) is None:
-        inputs = {name: each.on_host for name, each in arrays.items()}
-        report = check(tuple(after[name] for name in written), **_arguments(case, device, inputs))
-        return None if report else report.text.removeprefix("FAILED: ")
-    for name, answer in zip(written, answers, strict=True):
+    answers = exact_answers(case, {name: each.values for name, each in arrays.items()})
+    for name, answer in zip(written, answers, strict=True) if answers else ():
         if failure := difference(after[name], answer):
             return f"{name}: {failure}"
-    return None
+    if answers and not any(np.isnan(each).any() for each in answers):
+        return None
+    inputs = {name: each.on_host for name, each in arrays.items()}
+    report = check(tuple(after[name] for name in written), **_arguments(case, device, inputs))
+    return None if report else report.text.removeprefix("FAILED: ")
 
 
 def _arguments(case: Case, device: Device, arrays: dict[str, Any]) -> dict[str, Any]:
