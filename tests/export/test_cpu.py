@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from exports import STRICT, Caller, Export, outcome, run_the_readmes, tool
+from exports import STRICT, Caller, Export, across_rows, by_rows, outcome, run_the_readmes, tool
 from quantised import random_packed
 from support import BF16, F16, F32, F64, I8, integers, normal, operand_pair
 
@@ -48,6 +48,20 @@ def test_weights_come_from_their_file_at_any_m(tmp_path):
         call.assert_right(m)
     good = call.prepare()
     assert call(good | {"up": call.shortened(*good["up"])}) == ("TOO_SMALL", "up")
+
+
+def test_reductions_of_rows_at_any_m(tmp_path):
+    call = caller(Export(tmp_path, *operand_pair(8, 70, 20), epilogue=by_rows, operands=(normal(70),), min_m=3))
+    call.assert_same_as_the_plan()
+    for m in (3, 4, 7):
+        call.assert_right(m)
+    good = call.prepare()
+    assert call(good | {"d1": call.shortened(*good["d1"])}) == ("TOO_SMALL", "d1")
+    assert call(good | {"d2": good["d0"]}) == ("OVERLAP", "d2")
+
+
+def test_reductions_across_rows_and_a_batch(tmp_path):
+    caller(Export(tmp_path, normal((2, 21, 9)), normal((2, 9, 30)), epilogue=across_rows)).assert_same_as_the_plan()
 
 
 def test_two_exports_in_one_c_program(tmp_path):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from exports import Caller, Export, find, outcome, readme_command, require_header, run_the_readmes, tool
+from exports import Caller, Export, by_rows, find, outcome, readme_command, require_header, run_the_readmes, tool
 from quantised import random_packed
 from support import BF16, E4M3, F16, F32, F64, I8, normal, operand_pair
 
@@ -96,6 +96,26 @@ def test_nvcc_builds_a_product_with_weights(tmp_path):
     assert call(good | {"b": call.shortened(*good["b"])}) == ("TOO_SMALL", "b")
 
 
+def with_reductions(folder, **same):
+    return Export(folder, *operand_pair(136, 264, 128, BF16), epilogue=by_rows, operands=(normal(264),), **same)
+
+
+@pytest.mark.slow
+def test_nvcc_builds_reductions(tmp_path):
+    export = with_reductions(tmp_path, **on_matrix_cores("sm_90"))
+    tool("nvcc", "-shared", compile_as_the_readme_says(export), "-o", "library.so", cwd=tmp_path)
+    call = caller(export, tmp_path / "library.so", "cpu")
+    good = call.prepare()
+    assert call(good | {"d1": call.shortened(*good["d1"])}) == ("TOO_SMALL", "d1")
+
+
+@pytest.mark.gpu
+def test_reductions_of_rows_at_any_m(tmp_path):
+    call = on_the_card(with_reductions(tmp_path, device="cuda", min_m=1))
+    for m in (1, 33, 136):
+        call.assert_right(m)
+
+
 @pytest.mark.gpu
 def test_weights_come_from_their_file_at_any_m(tmp_path):
     weights = random_packed("int4", (256, 512))
@@ -104,15 +124,25 @@ def test_weights_come_from_their_file_at_any_m(tmp_path):
         call.assert_right(m)
 
 
-@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1200"])
-def test_clang_builds_hip(architecture, tmp_path):
+def build_hip(export):
     require_header("hip/hip_runtime_api.h", "libamdhip64-dev")
-    export = with_several_kernels(tmp_path, architecture)
     # What hipcc would add, less ROCm's device library, which these kernels do not use.
     options = ["-x", "hip", "-nogpulib", "-nogpuinc", "-D__HIP_PLATFORM_AMD__", "-fPIC", "-Wall", "-Wno-unused"]
     tool("clang-19", *options, *readme_command(export.folder)[1:], cwd=export.folder)
     tool("clang-19", "-shared", "first.o", "-lamdhip64", "-Wl,-z,defs", "-o", "library.so", cwd=export.folder)
 
+
+@pytest.mark.slow
+def test_clang_builds_reductions_in_hip(tmp_path):
+    build_hip(export := with_reductions(tmp_path, name="first", **on_matrix_cores("gfx942")))
+    call = caller(export, tmp_path / "library.so", "cpu")
+    good = call.prepare()
+    assert call(good | {"d2": good["d0"]}) == ("OVERLAP", "d2")
+
+
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1200"])
+def test_clang_builds_hip(architecture, tmp_path):
+    build_hip(export := with_several_kernels(tmp_path, architecture))
     bundle = (export.folder / "first.o").read_bytes()
     (tmp_path / "device.co").write_bytes(bundle[bundle.index(b"\x7fELF", bundle.index(b"__CLANG_OFFLOAD_BUNDLE__")) :])
     assembly = tool("llvm-objdump-19", "-d", "device.co", cwd=tmp_path)

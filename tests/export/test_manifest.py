@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import Export
-from support import BF16, normal, operand_pair
+from exports import Export, across_rows
+from support import BF16, integers, normal, operand_pair
 
 import tilewright as tw
 
@@ -76,6 +76,37 @@ def members(tree, path=""):
         return {path}
     free = path.endswith("arguments")
     return {found for key, each in tree.items() for found in members(each, f"{path}.{'*' if free else key}")}
+
+
+def test_reduced_results_need_version_3(tmp_path):
+    a, b = integers((2, 9, 8)), integers((2, 8, 11))
+    manifest = Export(tmp_path / "reduced", a, b, epilogue=across_rows, target="gfx942").manifest
+    keys = ("name", "dtype", "reduces", "ranks", "strides", "bytes")
+    assert manifest["version"] == 3
+    assert [tuple(map(each.get, keys)) for each in manifest["arrays"][2:]] == [
+        ("d0", "f32", None, None, [99, 11, 1], 792),
+        ("d1", "f32", ["m"], 2, [22, 11, 1], 176),
+        ("d2", "i64", ["m"], 2, [22, 11, 1], 352),
+        ("d3", "i64", ["batch", "m", "n"], 1, [0, 0, 0], 8),
+        ("d4", "f32", ["m", "n"], 1, [1, 0, 0], 8),
+    ]
+    readme = (tmp_path / "reduced" / "README.md").read_text()
+    assert "i64[batch0, 2, n] with strides (22, 11, 1)" in readme and "f32[batch0] with strides (1,)" in readme
+
+
+def test_indices_alone_need_no_new_version(tmp_path):
+    manifest = Export(tmp_path, *operand_pair(), epilogue=lambda x: x + tw.row_index(x), target="wgsl").manifest
+    assert (manifest["version"], [each["name"] for each in manifest["arrays"]]) == (1, ["a", "b", "d"])
+    assert_means_what_the_manual_says(manifest)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [(lambda x: (x, x.sum(0)), "d1 is reduced along it"), (tw.max, "d is reduced"), (tw.row_index, "tw.row_index")],
+)
+def test_m_cannot_vary_unless_rows_are_independent(epilogue, message, tmp_path):
+    with pytest.raises(ValueError, match=f"min_m: M cannot vary, because .*{message}"):
+        Export(tmp_path, *operand_pair(), epilogue=epilogue, target="wgsl", min_m=2)
 
 
 def test_the_first_release_wrote_what_the_manual_says():

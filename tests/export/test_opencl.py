@@ -5,7 +5,18 @@ from functools import partial
 
 import numpy as np
 import pytest
-from exports import GUARD_BYTES, STRICT, Caller, Export, outcome, readme_command, require_header, run_the_readmes, tool
+from exports import (
+    GUARD_BYTES,
+    STRICT,
+    Caller,
+    Export,
+    by_rows,
+    outcome,
+    readme_command,
+    require_header,
+    run_the_readmes,
+    tool,
+)
 from quantised import random_packed
 from support import F16, F32, integers, normal, operand_pair, pretending
 
@@ -65,6 +76,14 @@ def test_weights_come_from_their_file_at_any_m(tmp_path):
     call = OpenclCaller(Export(tmp_path, normal((4, 200), F16), weights.T, target="opencl", min_m=3))
     assert call.create() == ("OK", "")
     for m in (3, 4):
+        call.assert_right(m)
+
+
+def test_reductions_of_rows_at_any_m(tmp_path):
+    same = {"epilogue": by_rows, "operands": (normal(70),), "target": "opencl", "min_m": 5}
+    call = OpenclCaller(Export(tmp_path, *operand_pair(8, 70, 20), **same))
+    assert call.create() == ("OK", "")
+    for m in (5, 8):
         call.assert_right(m)
 
 

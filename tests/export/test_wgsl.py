@@ -6,11 +6,12 @@ import shutil
 import numpy as np
 import pytest
 from browser import browse
-from exports import Export
+from exports import Export, across_rows, by_rows
 from quantised import random_packed
 from support import BF16, F16, F32, I8, integers, normal, operand_pair
 
 import tilewright as tw
+from tilewright.export import self_check
 
 
 def spoilt(folder, name, old, new):
@@ -83,6 +84,27 @@ def test_the_page_checks_and_times_a_product_with_its_weights(tmp_path):
     assert "d[0,4] is" in report["changed"]["check"]
     assert f"matmul_b.bin has {words.nbytes - 4} bytes" in report["cut"]["check"]
     assert "matmul_b.bin cannot be loaded" in report["missing"]["check"]
+
+
+@pytest.mark.slow
+def test_the_page_checks_reductions(tmp_path, monkeypatch):
+    quick = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=2, k0=1)}
+    monkeypatch.setattr(self_check, "_MAX_REDUCED", 100)  # So that lines are evaluated in pieces.
+    Export(tmp_path / "rows", *operand_pair(8, 70, 20), epilogue=by_rows, operands=(normal(70),), min_m=5, **quick)
+    a, b = integers((2, 9, 8)), integers((2, 8, 11))
+    Export(tmp_path / "columns", a, b, epilogue=lambda x: across_rows(x)[:2], **quick)
+    Export(tmp_path / "totals", a, b, epilogue=lambda x: across_rows(x)[2:], **quick)
+    nearest = {"epilogue": lambda x: tw.argmin(x * 0.5, -1)}
+    Export(tmp_path / "nearest", *operand_pair(9, 11, 40), **quick | nearest)
+    spoilt(tmp_path / "nearest", "farthest", "args.scalar0", "(-args.scalar0)")
+    monkeypatch.setattr(self_check, "_LONGEST_LINE", 10)
+    Export(tmp_path / "long", *operand_pair(9, 11, 40), **quick | nearest)
+    right = ["rows", "columns", "totals", "nearest"]
+    report = browse(tmp_path, {"pages": [*right, "farthest", "long"]})
+
+    assert [report[page]["result"] for page in right] == ["passed"] * 4, report
+    assert re.search(r"d\[\d,0\] is \d+, but should be \d+$", report["farthest"]["check"])
+    assert (report["long"]["result"], report["long"]["check"][:11]) == ("unchecked", "Not checked")
 
 
 def test_the_page_samples_every_edge_and_skips_what_wgsl_leaves_undefined(tmp_path):

@@ -16,6 +16,7 @@ import tilewright as tw
 from tilewright.compiler.ir.types import as_dtype
 from tilewright.export.piecewise import value_at
 from tilewright.export.targets import AbsentDevice, named_target
+from tilewright.gemm.epilogue.formula import flattened
 from tilewright.runtimes.registry import get_device
 
 CODES = (
@@ -30,6 +31,15 @@ CODES = (
 )
 STRICT = ("-Wall", "-Wextra", "-Werror")
 GUARD_BYTES, GUARD = 256, 0xEE
+
+
+def by_rows(acc, bias):
+    """An epilogue whose M may vary."""
+    return tw.topk(acc + bias, 3), tw.logsumexp(tw.where(tw.column_index(acc) > 1, acc, -np.inf), 1)
+
+
+def across_rows(acc):
+    return acc + tw.row_index(acc), tw.topk(acc, 2, -2, largest=False), acc.argmax(), acc.sum((-2, -1))
 
 
 def find(name):
@@ -77,7 +87,10 @@ class Export:
     def view(self, name, raw, m):
         array, sizes = self.arrays[name], self.shape | {"m": m}
         dtype, shape = as_dtype(array["dtype"], name).numpy, (*sizes["batch"], *map(sizes.get, array["axes"]))
-        return as_strided(raw.view(dtype), shape, [stride * dtype.itemsize for stride in array["strides"]])
+        axes = zip(["batch"] * len(sizes["batch"]) + array["axes"], shape, array["strides"], strict=True)
+        reduces, ranks = array.get("reduces", ()), array.get("ranks", 1)
+        kept = [(ranks if axis in reduces else x, step) for axis, x, step in axes if axis not in reduces or ranks > 1]
+        return as_strided(raw.view(dtype), [x for x, _ in kept], [step * dtype.itemsize for _, step in kept])
 
     def contents(self, m):
         """The bytes of each array, for the first `m` rows. Results are all guard."""
@@ -172,7 +185,7 @@ class Caller:
         raws, export = self.assert_right(), self.export
         extras = [export.same.get("up")] * ("up" in export.same) + list(export.same.get("operands", ()))
         expected = export.plan(export.a, export.b, *extras, c=export.same.get("c"))
-        for name, each in zip(export.results, expected if type(expected) is tuple else (expected,), strict=True):
+        for name, each in zip(export.results, flattened(expected), strict=True):
             assert export.view(name, raws[name], self.m).tobytes() == each.tobytes()
 
     def assert_refuses_bad_calls(self):

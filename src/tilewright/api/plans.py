@@ -142,8 +142,8 @@ class Plan:
         from tilewright.export.weights import DenseWeights, QuantisedWeights, Weights
 
         planner, planned = self._plan.template.planner, self._plan.planned
-        if planned is None:
-            raise ValueError(f"the result has shape {self._resolved.shape}, so there is no kernel to export")
+        if planned is None or 0 in self._resolved.shape:
+            raise ValueError(f"the product has shape {self._resolved.shape}, so there is no kernel to export")
         chosen = (planner.problem.with_rows(self._plan.m), planned.choice.schedule, planned.program)
         weights: dict[str, Weights] = {}
         for at, packed in self._packed.items() if self._resolved.k else ():

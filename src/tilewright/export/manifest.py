@@ -12,12 +12,14 @@ from tilewright.compiler.sizes import any_size, evaluate
 from tilewright.compiler.target import GpuTarget
 from tilewright.export.piecewise import fit_tree
 from tilewright.export.product import Product
-from tilewright.gemm.operand import VECTOR_BYTES, Role
+from tilewright.gemm.operand import VECTOR_BYTES
 from tilewright.gemm.problem import accumulator_type
 
 FORMAT, VERSION = "tilewright-export", 1
 VERSION_WITH_WEIGHTS = 2
 """A reader of version 1 would take packed words for a strided matrix, so it must refuse these."""
+VERSION_WITH_REDUCTIONS = 3
+"""An earlier reader would take a reduced result for a whole matrix."""
 
 Json: TypeAlias = dict[str, Any]
 
@@ -55,7 +57,7 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
     workspace_bytes = max(evaluate(program.workspace_bytes, m) for own, program in programs.items() for m in own)
     manifest = {
         "format": FORMAT,
-        "version": VERSION_WITH_WEIGHTS if product.weights else VERSION,
+        "version": VERSION_WITH_REDUCTIONS if problem.reduced else VERSION_WITH_WEIGHTS if product.weights else VERSION,
         "name": name,
         "target": product.api,
         "computes": problem.formulas(),
@@ -79,8 +81,8 @@ def _arrays(product: Product, name: str, ms: range) -> list[Json]:
     on_cpu, in_place = product.api == "cpu", product.api != "webgpu"
 
     arrays = []
-    for operand, varying in zip(problem.arrays, for_any_m.arrays, strict=True):
-        is_output = operand.role is Role.OUTPUT
+    for operand, varying in zip(problem.supplied, for_any_m.supplied, strict=True):
+        is_output = operand.role.is_result
         used = problem.k > 0 if operand.role.is_multiplied else is_output or operand in read
         size = varying.reach(problem.batch)[1] if used else 0
         access = "read" if used else "none"
@@ -99,7 +101,10 @@ def _arrays(product: Product, name: str, ms: range) -> list[Json]:
             array |= {"dtype": U32.name, "bytes": weights.words.nbytes, "weights": weights.describe(file)}
         if operand in origins:
             array["origin"] = origins[operand]
-        if is_output:
+        if reduced := operand.reduced:
+            covered = {"batch": reduced.batch and bool(problem.batch), "m": reduced.rows, "n": reduced.columns}
+            array |= {"reduces": [axis for axis in covered if covered[axis]], "ranks": reduced.ranks, "may_be": []}
+        elif is_output:
             # Each element is read by the thread that then writes it.
             array["may_be"] = [each.name for each in read if in_place and each.layout == operand.layout]
         arrays.append(array)

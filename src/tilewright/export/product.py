@@ -90,13 +90,20 @@ class Product:
         least = max(1, problem.m - _MAX_SIZES + 1)
         if not least <= min_m <= problem.m:
             raise ValueError(f"min_m must be from {least} to M, which is {problem.m}, but is {min_m}")
-        if min_m < problem.m and problem.batch:
+        if min_m == problem.m:
+            return problem.m
+        if problem.batch:
             raise ValueError("min_m: M cannot vary in a batch, because the distance between its matrices would too")
-        if min_m < problem.m and problem.a[0].name in self.weights:
+        if problem.a[0].name in self.weights:
             raise ValueError("min_m: M cannot vary, because a is a tw.Packed; multiply by it as x @ w.T")
-        for each in problem.arrays:
-            row_length = each.strides[COLUMNS] * (each.shape[COLUMNS] - 1)
-            if min_m < problem.m and each.role is not Role.B and 0 < each.strides[ROWS] <= row_length:
+        for each in problem.reduced:
+            if each.reduced and each.reduced.rows:
+                raise ValueError(f"min_m: M cannot vary, because {each.name} is reduced along it")
+        if any(each.role is Role.INDEX and each.strides[ROWS] for each in problem.arrays):
+            raise ValueError("min_m: M cannot vary, because the epilogue uses an index along it, as tw.row_index is")
+        for each in problem.supplied:
+            columns = each.reduced.ranks if each.reduced else each.shape[COLUMNS]
+            if each.role is not Role.B and 0 < each.strides[ROWS] <= each.strides[COLUMNS] * (columns - 1):
                 raise ValueError(f"min_m: M cannot vary, because {each.name} is stored by columns of M elements")
         return int(min_m)
 

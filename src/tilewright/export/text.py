@@ -47,9 +47,20 @@ def describe_array(array: Json) -> str:
     size = f"{as_expression(array['bytes'])} bytes, aligned to {array['alignment']}"
     if weights := array.get("weights"):
         return f"the contents of {weights['file']}, {weights['format']} weights of shape {(*weights['shape'],)}: {size}"
-    axes = ", ".join([f"batch{axis}" for axis in range(len(array["strides"]) - 2)] + array["axes"])
+    axes, strides = zip(*_axes_and_strides(array) or [("1", 1)], strict=True)
     same = f"; may be exactly {' or '.join(array['may_be'])}" if array.get("may_be") else ""
-    return f"{origin}{array['dtype']}[{axes}] with strides {tuple(array['strides'])}: {size}{same}"
+    return f"{origin}{array['dtype']}[{', '.join(axes)}] with strides {strides}: {size}{same}"
+
+
+def _axes_and_strides(array: Json) -> list[tuple[str, int]]:
+    """A reduced axis is left out, unless it holds a top-k's ranks."""
+    names, axes = [f"batch{axis}" for axis in range(len(array["strides"]) - 2)] + array["axes"], []
+    for name, stride in zip(names, array["strides"], strict=True):
+        if name.rstrip("0123456789") not in array.get("reduces", ()):
+            axes.append((name, stride))
+        elif array["ranks"] > 1:
+            axes.append((str(array["ranks"]), stride))
+    return axes
 
 
 def readme(manifest: Json, usage: str) -> str:

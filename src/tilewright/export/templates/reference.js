@@ -5,7 +5,8 @@
 // For each array: its typed array, its length, and the values that fill it. Narrow floats are raw bits.
 const arrays = @arrays@;
 
-// For each m to check: some indices along each axis, and each result's least and greatest values at their crossings.
+// For each m to check, and each result: some indices along each axis, and the least and greatest values at their
+// crossings. A result is left out if it reduces so much that its bounds were too costly to compute.
 export const samples = @samples@;
 
 function hash(x) {
@@ -32,16 +33,17 @@ export function makeData(manifest) {
 }
 
 /** Compares the results in `data` with one of the samples. Gives how many elements it checked, and the first failure. */
-export function check(manifest, data, { indices, bounds }) {
-  const elements = indices.reduce((outer, axis) => outer.flatMap((index) => axis.map((at) => [...index, at])), [[]]);
+export function check(manifest, data, { results }) {
   let checked = 0;
-  for (const { name, strides } of manifest.arrays.filter(({ access }) => access === "write")) {
+  for (const { name, strides } of manifest.arrays.filter(({ name }) => name in results)) {
+    const { indices, bounds } = results[name];
+    const elements = indices.reduce((outer, axis) => outer.flatMap((index) => axis.map((at) => [...index, at])), [[]]);
     const { storage, signBit } = arrays[name];
     const decode = (text) => new globalThis[storage](Uint8Array.from(atob(text), (each) => each.charCodeAt(0)).buffer);
     // A narrow float's bits are a sign and a magnitude, which are ordered as its values are.
     const rank = (x) => (signBit && x >= signBit ? signBit - x : x);
     const show = (x) => (signBit ? `0x${x.toString(16)}` : x);
-    const [lows, highs] = bounds[name].map(decode);
+    const [lows, highs] = bounds.map(decode);
     for (const [number, index] of elements.entries()) {
       const [low, high] = [lows[number], highs[number]];
       if (rank(low) > rank(high)) continue;  // WGSL promises nothing about this one, such as a NaN.
@@ -53,5 +55,5 @@ export function check(manifest, data, { indices, bounds }) {
       }
     }
   }
-  return { checked, failure: checked ? null : "the formula gives no numbers for the test data" };
+  return { checked, failure: checked || !Object.keys(results).length ? null : "the formula gives no numbers for the test data" };
 }
