@@ -393,6 +393,7 @@ LAST_STEP = "a reduction must be a result's last step"
         (lambda x: tw.sum(x, dim=1), TypeError, "unexpected keyword argument 'dim'"),
         (lambda x: x.mean(1), TypeError, r"write tw\.sum\(x / n, axis\)"),
         (lambda x: np.mean(x, 1), TypeError, r"write tw\.sum\(x / n, axis\)"),
+        (sum, TypeError, r"Python's sum\(x\).*tw\.sum"),
         (np.add.reduce, TypeError, r"numpy\.add\.reduce cannot be fused.*tw\.sum"),
         (lambda x: x.topk(3), TypeError, r"x\.topk cannot be fused.*tw\.topk"),
         (lambda x: (x, (x.sum(0), x.sum(1))), TypeError, "a tuple inside a tuple"),

@@ -188,6 +188,7 @@ class Traced(Symbolic):
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal("a shift (write x * 2**n or x // 2**n)")
     __matmul__ = __rmatmul__ = _refusal("a second product")
     __array__ = _refusal("a conversion to an array")
+    __iter__ = _refusal("iteration, as by Python's sum(x) or max(x),")
 
     def __getitem__(self, _: Any) -> NoReturn:
         self.tracer.require_unreduced(self)
