@@ -77,3 +77,11 @@ def test_the_other_kernels_as_hip(family, tmp_path):
     work = problem(F16 if family == "mma" else E4M3, ragged=3, batch=(2,))
     for launch in program_for(work, target, family).launches:
         assert launch.kernel.name in build(launch.kernel, target, tmp_path)
+
+
+@pytest.mark.parametrize(("arch", "language"), [("gfx942", "hip"), ("gfx1100", "opencl")])
+def test_reductions_shuffle_within_a_wave(arch, language, tmp_path):
+    target = FLAGSHIPS[arch] if language == "hip" else opencl_target(arch)
+    main, merge = program_for(problem(F16, epilogue=lambda x: tw.argmax(x, -1)), target, "mma").launches
+    assert "ds_bpermute" in build(main.kernel, target, tmp_path)
+    assert merge.kernel.name in build(merge.kernel, target, tmp_path)

@@ -66,6 +66,24 @@ PORTABLE = {
 }
 
 
+REDUCTIONS = {
+    "argmin": {"epilogue": lambda x, norms: tw.argmin(norms - 2 * x, -1), "operands": ["row"]},
+    "top-k": {"epilogue": lambda x: tw.topk(x, 32)},
+    "loss": {"epilogue": lambda x: (tw.logsumexp(x, -1), tw.sum(tw.where(tw.column_index(x) == 7, x, 0), -1))},
+    "a result and its columns' sums": {"epilogue": lambda x: (x, tw.sum(x, 0))},
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "name"),
+    [*((H100, BF16, name) for name in REDUCTIONS), (A100, BF16, "argmin"), (H100, F32, "top-k")],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_a_large_reduction_compiles_cleanly(target, dtype, name):
+    launches = program_for(problem(dtype, m=8192, n=16384, **REDUCTIONS[name]), target).launches
+    assert not [each for kernel in {launch.kernel for launch in launches} for each in ptxas_warnings(kernel, target)]
+
+
 @pytest.mark.slow
 def test_every_hopper_tiling_compiles_cleanly():
     assert_clean(problem(BF16), "hopper", thorough=True, among=lambda each: each.family == "hopper")

@@ -111,6 +111,13 @@ def test_quantised_tokens_with_ragged_edges(hopper, kind):
     assert_right(x, w.T, hopper, schedule, "padded columns" if dtype == F16 else "padded", precision=precision)
 
 
+def test_rows_that_share_their_scales(hopper):
+    x, w = normal((37, 300), BF16), tw.quantize(normal((200, 300)), "fp8", group=(128, 128), device=hopper)
+    schedule = EIGHT_BIT_CASES["fp8"][-1]
+    assert "g128b" in tw.plan(x, w.T, schedule=schedule, precision="fp8").name
+    assert_right(x, w.T, hopper, schedule, "padded", precision="fp8")
+
+
 def test_quantised_tokens_compose_with_gating_and_batches(hopper):
     gate, up = (random_packed("fp8", (2, 40, 140), hopper, seed) for seed in (0, 1))
     same = {"device": hopper, "precision": "fp8", "out_dtype": F32}

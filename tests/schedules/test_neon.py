@@ -193,6 +193,16 @@ def test_quantised_weights(kind, precision, arm_with_dots):
     assert report.ok, report
 
 
+def test_reductions(arm):
+    a, b = operand_pair(21, 75, 70)
+
+    def epilogue(acc):
+        return *tw.topk(acc, 3), acc.sum(0)
+
+    for found, wanted in zip(tw.matmul(a, b, epilogue=epilogue, device=arm), epilogue(a @ b), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
 def test_split_k(arm):
     a, b = operand_pair(2, 17, 100_003)
     assert len(launches(tw.plan(a, b, device=arm))) > 1

@@ -66,6 +66,15 @@ def discrete():
     multiply("simt", (29, 35, 37), transposed=True, device=device)
 
 
+def reductions():
+    a, b = operand_pair(13, 37, 9)
+    for epilogue in (lambda acc: (acc.argmax(1), acc.sum(0)), lambda acc: tw.topk(acc, 3)):
+        plan = tw.plan(a, b, epilogue=epilogue, device="opencl", schedule=replace(SIMT, tile_n=16))
+        for found, wanted in zip(plan(a, b), epilogue(product(a, b)), strict=True):
+            assert_equal(found, wanted)
+        print(*launches(plan))
+
+
 def local64():
     multiply("local64", (13, 67, 66))
 
@@ -130,6 +139,7 @@ def grind(case, folder):
 KERNELS = {
     simt: "simt_f32_tt_12x20x8",
     discrete: "simt_f32_nn_128x128",
+    reductions: "finish_topk",
     local64: "local64_",
     direct: "direct_",
     overlap: "_overlap",

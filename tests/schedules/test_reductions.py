@@ -1,14 +1,21 @@
 """Reductions in every family's kernels. The inputs are small integers, so sums are exact and ties are common."""
 
+import itertools
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 from families import families
-from kernels import tiny_hopper
+from kernels import problem, program_for, tiny_hopper
 
 import tilewright as tw
+from tilewright.compiler.target import H100
+from tilewright.export.processors import BASELINES
 from tilewright.gemm.epilogue.formula import flattened
+from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.schedules import Direct, Simt
+from tilewright.schedules.cpu.amx import Amx
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.reduction import launches
@@ -46,6 +53,12 @@ EPILOGUES = {"rows": along(-1), "columns": along(-2), "top of rows": best(-1), "
 SOME = pytest.mark.parametrize("epilogue", EPILOGUES.values(), ids=EPILOGUES)
 
 
+@pytest.fixture(params=["cpu", "webgpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def quick(request):
+    """For what no device does in its own way. OpenCL is left out, as PoCL compiles slowly."""
+    return request.param
+
+
 def with_a_full_result(epilogue):
     """The planner then leaves the product as it is, where it would have swapped it to reduce along rows."""
     return lambda acc: (acc + 1, *epilogue(acc))
@@ -68,11 +81,11 @@ def test_the_cpus_small_families(epilogue, shape, family):
             require_same(*integers(*shape, batch=batch), with_a_full_result(epilogue), schedule=family)
 
 
-def test_every_result_alone(anywhere):
+def test_every_result_alone(quick):
     a, b = integers(33, 45, 16, BF16)
     for function in (tw.sum, tw.max, tw.min, tw.argmax):
         for axis in (0, None):
-            require_same(a, b, lambda acc: (function(acc, axis),), device=anywhere)  # noqa: B023
+            require_same(a, b, lambda acc: (function(acc, axis),), device=quick)  # noqa: B023
 
 
 HOPPERS = [
@@ -107,24 +120,24 @@ def test_overlapping_tiles_count_once(gpu, epilogue):
 
 
 @SOME
-def test_split_k_reduces_finished_accumulators(device, epilogue):
-    inner = Packed(6, 2, 256) if device == "cpu" else Simt(tile_m=32, tile_n=32, tile_k=8, thread_m=4, thread_n=4)
-    require_same(*integers(21, 38, 200), lambda acc: epilogue(abs(acc)), device=device, schedule=SplitK(inner, 3))
+def test_split_k_reduces_finished_accumulators(quick, epilogue):
+    inner = Packed(6, 2, 256) if quick == "cpu" else Simt(tile_m=32, tile_n=32, tile_k=8, thread_m=4, thread_n=4)
+    require_same(*integers(21, 38, 200), lambda acc: epilogue(abs(acc)), device=quick, schedule=SplitK(inner, 3))
 
 
 @pytest.mark.parametrize("axis", [-1, 2, (-2, -1), (0, 1, 2), None])
-def test_batches(device, axis):
+def test_batches(quick, axis):
     a, b = integers(9, 20, 8, batch=(2, 3))
-    require_same(a, b, lambda acc: (acc.sum(axis), tw.argmax(acc, axis, keepdims=True)), device=device)
+    require_same(a, b, lambda acc: (acc.sum(axis), tw.argmax(acc, axis, keepdims=True)), device=quick)
 
 
-def test_vectors(device):
+def test_vectors(quick):
     a, b = integers(9, 20, 8, batch=(3,))
     for x, y in ((a[0, 0], b), (a[0], b[:, 0]), (a, b[:, 0])):
         require_same(
-            x, y, lambda acc: (tw.topk(acc, 3), tw.argmin(acc), tw.sum(acc * tw.column_index(acc), -1)), device=device
+            x, y, lambda acc: (tw.topk(acc, 3), tw.argmin(acc), tw.sum(acc * tw.column_index(acc), -1)), device=quick
         )
-    require_same(a[0, 0], b[:, 0], lambda acc: (tw.max(acc),), device=device)
+    require_same(a[0, 0], b[:, 0], lambda acc: (tw.max(acc),), device=quick)
 
 
 def test_indices_give_masks_and_target_logits(anywhere):
@@ -161,8 +174,8 @@ def test_nan_infinities_zeros_and_huge_values(anywhere, largest):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.float64])
-def test_other_types(device, dtype):
-    if device == "webgpu" and dtype in (np.int32, np.float64):
+def test_other_types(quick, dtype):
+    if quick == "webgpu" and dtype in (np.int32, np.float64):
         pytest.skip("WebGPU has no 64-bit types")
     a, b = (abs(each) for each in integers(19, 50, 33, np.int8))
     a, b = a.astype(dtype), b.astype(dtype)
@@ -171,7 +184,7 @@ def test_other_types(device, dtype):
         return acc.sum(1), tw.sum(acc > 90, 0), tw.max(acc > 120, 1)
 
     for each in (epilogue, lambda acc: tw.topk(acc, 32, largest=False)):
-        for own, right in zip(tw.matmul(a, b, epilogue=each, device=device), each(a.astype(int) @ b), strict=True):
+        for own, right in zip(tw.matmul(a, b, epilogue=each, device=quick), each(a.astype(int) @ b), strict=True):
             np.testing.assert_array_equal(own, right)
 
 
@@ -185,10 +198,10 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("epilogue", [*EPILOGUES.values(), along(None)], ids=[*EPILOGUES, "all"])
-def test_pieces_carry_their_state(device, small_pieces, epilogue):
+def test_pieces_carry_their_state(quick, small_pieces, epilogue):
     a, b = integers(61, 291, 9, batch=(2,))
-    assert tw.plan(a, b, epilogue=epilogue, device=device).explain().count("Launch") > 3 or device == "cpu"
-    require_same(a, b, epilogue, device=device)
+    assert tw.plan(a, b, epilogue=epilogue, device=quick).explain().count("Launch") > 3 or quick == "cpu"
+    require_same(a, b, epilogue, device=quick)
 
 
 def test_a_top_k_of_rising_values_of_equal_ones_and_of_minus_infinity(anywhere, small_pieces):
@@ -197,9 +210,9 @@ def test_a_top_k_of_rising_values_of_equal_ones_and_of_minus_infinity(anywhere, 
     require_same(a, b, lambda _, x: tw.topk(x, 20), (x,), device=anywhere)
 
 
-def test_long_lines_merge_in_several_launches(device):
+def test_long_lines_merge_in_several_launches(quick):
     a, b = integers(2, 70_000, 3)
-    require_same(a, b, lambda acc: (tw.topk(acc, 3), tw.sum(acc, -1)), device=device)
+    require_same(a, b, lambda acc: (tw.topk(acc, 3), tw.sum(acc, -1)), device=quick)
 
 
 def test_gated(anywhere):
@@ -221,14 +234,40 @@ def test_packed_weights(anywhere, m):
             )
 
 
-def test_empty_axes(device):
+def test_empty_axes(quick):
     for m, n, k in ((3, 0, 4), (0, 3, 4), (3, 5, 0), (0, 0, 0)):
         a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32)
-        require_same(a, b, lambda acc: (acc, tw.sum(acc + 1, -1), tw.logsumexp(acc, 0), tw.sum(acc)), device=device)
+        require_same(a, b, lambda acc: (acc, tw.sum(acc + 1, -1), tw.logsumexp(acc, 0), tw.sum(acc)), device=quick)
 
 
-def test_results_repeat_to_the_bit(device):
+def test_results_repeat_to_the_bit(quick):
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((300, 40), np.float32), rng.standard_normal((40, 700), np.float32)
-    first, *later = (tw.matmul(a, b, epilogue=lambda x: (x.sum(0), tw.logsumexp(x)), device=device) for _ in range(3))
+    first, *later = (tw.matmul(a, b, epilogue=lambda x: (x.sum(0), tw.logsumexp(x)), device=quick) for _ in range(3))
     assert all(x.tobytes() == y.tobytes() for again in later for x, y in zip(first, again, strict=True))
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_amx(swapped):
+    device = CpuDevice(replace(BASELINES["x86-64-v4+amx"], threads=2))
+    schedule = Amx(swapped=swapped, copies_b=True, block_k=32)
+    for epilogue in (lambda acc: (acc.argmax(1), acc.sum(0)), best(-1)):
+        require_same(*integers(70, 101, 80, BF16), epilogue, device=device, schedule=schedule)
+
+
+def test_a_cpus_strips_span_blocks_of_k_and_tasks():
+    for epilogue in EPILOGUES.values():
+        require_same(*integers(50, 2500, 40), with_a_full_result(epilogue), schedule=Packed(6, 2, 16))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "limit", "shapes"),
+    [
+        (H100, BF16, 256 << 20, [(10_000_000, 4096), (1024, 10_000_000)]),
+        (replace(BASELINES["x86-64-v4"], threads=16), np.float32, 64 << 20, [(256, 1_000_000), (1_000_000, 256)]),
+    ],
+    ids=["gpu", "cpu"],
+)
+def test_the_workspace_is_bounded(target, dtype, limit, shapes):
+    for (m, n), epilogue in itertools.product(shapes, [along(-1), along(None), lambda acc: tw.topk(acc, 10)]):
+        assert program_for(problem(dtype, m=m, n=n, epilogue=epilogue), target).workspace_bytes < limit

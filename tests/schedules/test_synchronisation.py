@@ -19,7 +19,7 @@ from tilewright.schedules.portable.skinny import Skinny
 _NOT_SYNCHRONISING = {
     *("hint", "elect", "shuffle_from_lane_0", "address_of", "shuffle_xor", "round_pairs"),
     *("lop3", "permute_bytes", "fma_pairs", "widen_e4m3", "round_e4m3"),
-    *("spread_half", "shuffle_indexed", "load_streaming", "bulk_prefetch"),
+    *("spread_half", "shuffle_indexed", "load_streaming", "bulk_prefetch", "extreme_or_nan"),
     *("mma", "wgmma", "tma_load", "tma_store", "st_async", "cp_async", "ldmatrix", "stmatrix"),
 }
 
@@ -140,6 +140,12 @@ def test_portable_kernels_need_every_synchronisation(schedule):
 @pytest.mark.parametrize("schedule", [Skinny(1, 32, 64, loads=1), Simt(tile_m=16, unroll=1)], ids=["skinny", "simt"])
 def test_portable_kernels_wait_for_their_table_of_levels(schedule):
     assert not survivors(H100, schedule, (F32, "nf4"), [(1, 32, 128)])
+
+
+def test_shuffles_through_shared_memory_need_their_barriers():
+    """All but the first, as nothing has read the words yet."""
+    missed = survivors(H100, Simt(unroll=1), F32, [(64, 64, 48)], epilogue=lambda acc: (acc, tw.sum(acc, 0)))
+    assert [line.file.endswith("shuffle.py") or "partial" in line.file for *_, line in missed] == [True]
 
 
 def test_a_kernel_with_nothing_deleted_is_right():
