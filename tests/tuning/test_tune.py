@@ -66,11 +66,6 @@ def offer(monkeypatch):
             return 1e-6 * (1 + flaws.index(self.flaw) * (100 if problem.n == 77 else 1))
 
         def build(self, builder, problem, target):
-            """Only a product that reduces comes here."""
-            real = next(each for each in Packed.configs(problem, target) if not each.why_invalid(problem, target))
-            real.build(builder, problem.part("k", 0, problem.k // 2) if self.flaw == "short" else problem, target)
-
-        def program(self, problem, target):
             problem = problem.with_rows(int(problem.m))  # Its flaws are for one M.
             written.append(self.flaw)
             if self.flaw in hindrances:
@@ -78,16 +73,15 @@ def offer(monkeypatch):
             if self.flaw in ("unwritable", "interrupted"):
                 raise {"unwritable": tw.KernelError("no kernel"), "interrupted": KeyboardInterrupt()}[self.flaw]
             real = next(each for each in Packed.configs(problem, target) if not each.why_invalid(problem, target))
+            parts = [problem] * {"slow": 100, "slower": 200, "idle": 0}.get(self.flaw, 1)
             if self.flaw == "holed":  # Leaves out the last but one element of the third row.
-                parts = [(0, 2, 0, problem.n), (2, 1, 0, problem.n - 2), (2, 1, problem.n - 1, 1)]
-                parts.append((3, problem.m - 3, 0, problem.n))
-                programs = [real.program(rectangle(problem, *part), target) for part in parts]
-                return programs[0]._replace(launches=sum((each.launches for each in programs), ()))
-            program = real.program(problem, target)
-            launches = program.launches * {"slow": 100, "slower": 200, "idle": 0}.get(self.flaw, 1)
+                places = [(0, 2, 0, problem.n), (2, 1, 0, problem.n - 2), (2, 1, problem.n - 1, 1)]
+                parts = [rectangle(problem, *place) for place in (*places, (3, problem.m - 3, 0, problem.n))]
             if self.flaw == "short":
-                launches = tuple(x._replace(arguments=x.arguments | {"k": problem.k - 1}) for x in launches)
-            return program._replace(launches=launches)
+                parts = [problem.part("k", 0, problem.k - 1)]
+            for part in parts:
+                with builder.scope():
+                    real.build(builder, part, target)
 
     def offer(*names, **errors):
         hindrances.clear()
