@@ -143,6 +143,39 @@ def test_an_instruction_is_found_by_name_or_the_nearest_is_suggested():
         tw.instruction("mma.m16n8k16.f32.f16", "sm_70")
 
 
+@pytest.mark.parametrize(
+    ("arch", "vendors", "ours"),
+    [
+        ("gfx90a", "v_mfma_f32_16x16x4f32", "v_mfma_f32_16x16x4_f32"),
+        ("gfx90a", "V_MFMA_F32_32X32X8BF16_1K", "v_mfma_f32_32x32x8_bf16"),
+        ("gfx942", "v_mfma_f32_16x16x16bf16", "v_mfma_f32_16x16x16_bf16"),
+        ("gfx942", "__builtin_amdgcn_mfma_f64_16x16x4f64", "v_mfma_f64_16x16x4_f64"),
+        ("gfx942", "mfma_i32_16x16x32_i8", "v_mfma_i32_16x16x32_i8"),
+        ("gfx1100", "__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32", "v_wmma_f32_16x16x16_bf16"),
+        ("sm_80", "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "mma.m16n8k8.f32.tf32"),
+        ("sm_90", "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32", "mma.m16n8k32.s32.u8"),
+        ("sm_90", "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3", "wgmma.m64n256k32.f32.e4m3"),
+    ],
+)
+def test_the_vendors_names_are_accepted(arch, vendors, ours):
+    assert tw.instruction(vendors, arch) is tw.instruction(ours, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "message"),
+    [
+        ("sm_80", "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32", "nearest are mma.m16n8k32.s32.s8,"),
+        ("sm_80", "mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32", "no instruction"),
+        ("gfx90a", "v_mfma_f32_32x32x4bf16", "no instruction"),
+        ("gfx1100", "__builtin_amdgcn_wmma_f32_16x16x16_f16_w64", "no instruction"),
+        ("gfx1200", "__builtin_amdgcn_wmma_f32_16x16x16_f16_w32", "it exists on gfx1100"),
+    ],
+)
+def test_a_similar_instruction_with_other_layouts_or_arithmetic_is_refused(arch, name, message):
+    with pytest.raises(ValueError, match=message):
+        tw.instruction(name, arch)
+
+
 def test_bad_operands_are_refused():
     wmma, a = tw.instruction("v_wmma_f32_16x16x16_f16", "gfx1100"), np.ones((32, 16))
     with pytest.raises(ValueError, match=r"b has shape \(16, 16\), but .* takes \(32, 16\)"):

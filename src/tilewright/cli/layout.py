@@ -1,6 +1,8 @@
 """tilewright layout."""
 
-import difflib
+import re
+from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,11 +14,14 @@ from tilewright.cli.layout_charts import Chart, chart, print_charts, registers_o
 from tilewright.cli.layout_svg import draw_svg
 from tilewright.cli.options import AsJson
 from tilewright.compiler.isa.matrix import MatrixInstruction, fragment_name
-from tilewright.compiler.isa.table import ARCHITECTURES, architecture, instruction, instructions
+from tilewright.compiler.isa.table import ARCHITECTURES, architecture, instruction, instructions, nearest
+
+_SHAPE = re.compile(r"m\d+n\d+k\d+|\d+x\d+x\d+")
+_MAX_SHAPES_LISTED = 4
 
 
 def layout(
-    name: Annotated[str | None, Argument(help="Such as v_mfma_f32_16x16x4_f32. Without it, they are listed.")] = None,
+    name: Annotated[str | None, Argument(help="Such as v_mfma_f32_16x16x4_f32. Without it, lists families.")] = None,
     arch: Annotated[str | None, Option("--arch", help=f"{', '.join(ARCHITECTURES)}.")] = None,
     operand: Annotated[str | None, Option("--operand", metavar="a|b|d", help="Only this one.")] = None,
     svg: Annotated[Path | None, Option("--svg", "-o", metavar="FILE.svg", help="Draw it in this file.")] = None,
@@ -28,7 +33,10 @@ def layout(
     if name is None:
         if svg or operand:
             raise ValueError(f"{'--svg' if svg else '--operand'} needs the NAME of an instruction")
-        _list([_describe(each) for one in archs for each in instructions(one).values()], as_json)
+        if as_json:
+            print_json([_describe(each) for one in archs for each in instructions(one).values()])
+        else:
+            _list_families(archs)
         return
     found = _find(name, archs)
     if operand is not None and operand.lower() not in ("a", "b", "c", "d"):
@@ -51,8 +59,7 @@ def _find(name: str, archs: tuple[str, ...]) -> MatrixInstruction:
         except ValueError:
             if len(archs) == 1:
                 raise
-    nearest = difflib.get_close_matches(name, {each for arch in archs for each in instructions(arch)}, cutoff=0)
-    raise ValueError(f"name: no architecture has an instruction {name!r}; the nearest are {', '.join(nearest)}")
+    raise ValueError(f"name: no architecture has an instruction {name!r}; the nearest are {nearest(name, archs)}")
 
 
 def _describe(each: MatrixInstruction) -> dict[str, Any]:
@@ -66,10 +73,27 @@ def _describe_operand(found: MatrixInstruction, drawn: Chart) -> dict[str, Any]:
     return {"shape": drawn.shape, "slots": slots, "layout": fragment.places.tolist()}
 
 
-def _list(found: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        print_json(found)
-        return
-    cells = ("{arch}", "{name}", "{m}x{n}x{k}", "{lanes}", "{dtype}", "{acc_dtype}")
-    rows = ([cell.format_map(each) for cell in cells] for each in found)
-    print_table(("arch", "name", "MxNxK", "lanes", "A and B", "C and D"), rows, numeric=("lanes",))
+def _list_families(archs: tuple[str, ...]) -> None:
+    """A family's instructions differ only in shape. Architectures that have the same ones share a row."""
+    rows: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for arch in archs:
+        families: dict[str, list[MatrixInstruction]] = defaultdict(list)
+        for each in instructions(arch).values():
+            families[_SHAPE.sub("SHAPE", each.name)].append(each)
+        for family, members in families.items():
+            rows[family, _shapes(members), str(members[0].lanes)].append(arch)
+    cells = ((", ".join(owners), *row) for row, owners in rows.items())
+    print_table(("arch", "family", "SHAPE", "lanes"), cells, numeric=("lanes",))
+    print("A name gives the type of C and D, and then that of A and B. To draw one:")
+    print(f"  tilewright layout {next(iter(instructions(archs[0])))} --arch {archs[0]}")
+
+
+def _shapes(members: list[MatrixInstruction]) -> str:
+    """Only wgmma has too many to list, and they differ in N."""
+    members = sorted(members, key=lambda each: (each.m, each.n, each.k))
+    if len(members) <= _MAX_SHAPES_LISTED:
+        return ", ".join(_SHAPE.findall(each.name)[0] for each in members)
+    widths = [each.n for each in members]
+    step = widths[-1] - widths[-2]
+    first = widths[: [later - width for width, later in pairwise(widths)].index(step) + 2]  # Until the step shows.
+    return f"m{members[0].m}nNk{members[0].k}, N = {', '.join(map(str, first))} … {widths[-1]}"
