@@ -55,7 +55,7 @@ def everything(axis, keepdims=False):
 def test_the_reference_is_numpys_answer_and_passes(small_blocks, a_shape, b_shape, axis):
     (a, b), epilogue = integers(a_shape, b_shape), everything(axis, keepdims=len(a_shape) % 4 == 0)
     found, wanted = tw.reference(a, b, epilogue=epilogue), epilogue(a.astype(int) @ b)
-    assert [type(each) is tuple for each in found] == [isinstance(each, tuple) for each in wanted]
+    assert [isinstance(each, tuple) for each in found] == [isinstance(each, tuple) for each in wanted]
     for own, right in zip(flattened(found), flattened(wanted), strict=True):
         np.testing.assert_allclose(own, right, rtol=1e-14, strict=False)
         assert own.shape == np.shape(right)
