@@ -26,7 +26,7 @@ _JOBS_PER_BLOCK = 128
 _LONG_GROUP, _SHORT_GROUP = 256, 24
 _LINES_TO_FILL_A_GPU = 1 << 15
 """With fewer lines, short groups in several launches keep more threads busy."""
-_LOADS_IN_FLIGHT = 8
+_LOADS_IN_FLIGHT = 16
 _STATES_WORTH_A_THREAD = 1 << 15
 
 
