@@ -100,6 +100,15 @@ def test_it_gives_the_plans_bits(product, tmp_path):
     caller(Export(tmp_path, a, b, **same)).assert_same_as_the_plan()
 
 
+@pytest.mark.parametrize("pack", [tw.pack, lambda w: tw.quantize(w, "int4", 32)], ids=["tw.pack", "int4"])
+def test_a_gpus_plan_is_planned_again_with_its_weights(pack, tmp_path):
+    weights = tw.to_device(pack(normal((45, 96))), "emulator:sm_80")
+    same = {"epilogue": lambda x, bias: x * 0.5 + bias, "operands": (normal(45),)}
+    export = Export(tmp_path, normal((3, 96)), weights.T, target=BASELINE, replans=True, **same)
+    export.b = tw.to_device(weights, "cpu").T
+    caller(export).assert_right()
+
+
 def test_several_launches_and_a_workspace(tmp_path):
     export = Export(tmp_path, *operand_pair(2, 16, 200_000), target=BASELINE)
     assert len(export.manifest["programs"][0]) > 1

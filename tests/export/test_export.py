@@ -6,14 +6,15 @@ import re
 import signal
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
-from support import F16, F32, integers, operand_pair, pretending
+from support import F16, F32, I8, integers, operand_pair, pretending
 
 import tilewright as tw
 from tilewright.export.piecewise import fit, value_at
-from tilewright.export.targets import TARGETS
+from tilewright.export.targets import TARGETS, AbsentDevice, named_target
 
 A, B = operand_pair()
 FILE_SIZE_LIMIT = """
@@ -100,6 +101,53 @@ def test_transposed_operands_need_no_copy(layout, run):
 def test_a_shape_far_larger_than_memory_can_be_exported(run):
     manifest = json.loads(run("export --target sm_90 --shape 1048576x1048576x65536 --dtype bf16 -o out --json").output)
     assert manifest["arrays"][-1]["bytes"] == 2**41
+
+
+def test_the_command_takes_mixed_types(run):
+    manifest = json.loads(run("export --target sm_80 --shape 1x64x64 --dtype bf16xi8 -o out --json").output)
+    assert [each["dtype"] for each in manifest["arrays"]] == ["bf16", "i8", "bf16"]
+
+
+@pytest.mark.parametrize("target", ["wgsl", "opencl", "sm_90", "gfx942"])
+def test_a_plan_for_another_target_is_what_that_target_would_plan(target, tmp_path):
+    a, b = integers((2, 40), F16), tw.pack(integers((24, 40), I8)).T
+    same = {"epilogue": lambda x, bias: (x * 0.5 + bias, x.argmax(-1)), "operands": (integers(24),)}
+    tw.plan(a, b, device="emulator:sm_80", **same).export(tmp_path / "again", target)
+    tw.plan(a, b, device=AbsentDevice(target, named_target(target)), **same).export(tmp_path / "own")
+    assert contents(tmp_path / "again") == contents(tmp_path / "own")
+
+
+def test_another_target_gets_the_planned_strides_and_scalars_and_no_array_is_kept(tmp_path):
+    gain, a, outs = [0.5], integers((4, 16)), (np.empty((8, 4), F32).T, np.empty((4, 12), F16)[:, :8])
+    plan = tw.plan(a[:, :10], integers((10, 8)), epilogue=lambda x: (x * gain[0], x), out=outs)
+    gain[0], kept = 2.0, weakref.ref(a)
+    del a
+    manifest = plan.export(tmp_path, target="opencl")
+    assert [each["strides"] for each in manifest["arrays"]] == [[16, 1], [8, 1], [1, 4], [12, 1]]
+    assert manifest["scalars"][0]["value"] == 0.5 and kept() is None
+
+
+@pytest.mark.parametrize(
+    ("target", "error", "cause"),
+    [
+        ("metal", ValueError, "^target: expected one of wgsl"),
+        ("wgsl", TypeError, "a is f64, which wgsl does not have"),
+        ("cpu", ValueError, "schedule: 'direct' is not one for"),
+    ],
+)
+def test_a_target_that_cannot_take_the_plan_is_refused(target, error, cause, tmp_path):
+    plan = tw.plan(A.astype(np.float64), B, device="emulator:sm_80", schedule="direct")
+    with pytest.raises(error, match=cause):
+        plan.export(tmp_path / "out", target)
+    assert not contents(tmp_path)
+
+
+def test_a_plan_too_large_to_emulate_is_exported_but_not_run(tmp_path):
+    a, b = (tw.to_device(np.zeros(shape, F16), "emulator:sm_90") for shape in ((512, 768), (768, 4096)))
+    plan = tw.plan(a, b)
+    assert plan.export(tmp_path)["needs"]["architecture"] == "sm_90a"
+    with pytest.raises(ValueError, match="too large for emulator:sm_90"):
+        plan(a, b)
 
 
 def test_a_pages_bounds_take_only_a_sample_of_a_huge_product(run, tmp_path):

@@ -73,13 +73,13 @@ def readme_command(folder):
 
 
 class Export:
-    """A product of host arrays, exported from a plan on a device or for a named target."""
+    """A product of host arrays, exported from a plan on a device or for a named target; both if it `replans`."""
 
-    def __init__(self, folder, a, b, *, target=None, name="matmul", min_m=None, **same):
+    def __init__(self, folder, a, b, *, target=None, replans=False, name="matmul", min_m=None, **same):
         self.folder, self.name, self.a, self.b, self.same = folder, name, a, b, same
-        absent = {"device": AbsentDevice(target, named_target(target))} if target else {}
+        absent = {"device": AbsentDevice(target, named_target(target))} if target and not replans else {}
         self.plan = tw.plan(a, b, **same | absent)
-        self.manifest = self.plan.export(folder, name=name, min_m=min_m)
+        self.manifest = self.plan.export(folder, target if replans else None, name=name, min_m=min_m)
         self.shape = self.manifest["shape"]
         self.arrays = {each["name"]: each for each in self.manifest["arrays"]}
         self.results = [name for name, each in self.arrays.items() if each["access"] == "write"]

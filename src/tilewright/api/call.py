@@ -21,7 +21,7 @@ from tilewright.api.launch_plan import LaunchPlan, OverlapError, Template, defau
 from tilewright.api.lowering import alignments_of, lower
 from tilewright.api.memory import result_allocators
 from tilewright.api.request import Options, Request, make_request
-from tilewright.api.rules import fit_to_device, resolve
+from tilewright.api.rules import fit_to_device, require_affordable, resolve
 from tilewright.compiler.ir.types import I32, U8, U32
 from tilewright.compiler.layout import dense_strides
 from tilewright.gemm.epilogue.formula import flattened
@@ -70,7 +70,8 @@ def run(request: Request, out: Any, cache: PlanCache = PLANS, options: Hashable 
 class Call:
     """A request, resolved: its arguments are checked, and its device and stream are found."""
 
-    def __init__(self, request: Request, out: Any, cache: PlanCache = PLANS) -> None:
+    def __init__(self, request: Request, out: Any, cache: PlanCache = PLANS, runs: bool = True) -> None:
+        """What is only planned, and never `runs`, may be of any size."""
         self.request, self._cache = request, cache
         self.inputs = [view_of(array, name) for array, name in zip(request.inputs, request.names, strict=True)]
         self.out_arrays = () if out is None else flattened(out)
@@ -86,6 +87,8 @@ class Call:
 
         self.arrays, self.views = request.inputs + self.out_arrays, self.inputs + self.outs
         self.device = choose_device(request.options.device, self.views, request.names + ("out",) * len(self.outs))
+        if runs:
+            require_affordable(resolved, request, self.device)
         self.resolved = fit_to_device(resolved, request, self.inputs, given_outs, self.device)
         self.place = None if self.device.is_host else self.device
         arrays = (each for each in zip(self.views, self.arrays, strict=True) if type(each[1]) is not Packed)

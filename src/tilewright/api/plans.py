@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -9,15 +10,16 @@ import numpy as np
 
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed import Packed
-from tilewright.api.arrays.packed_views import DenseView, QuantisedView
+from tilewright.api.arrays.strided import Strided
 from tilewright.api.cache import PlanCache
 from tilewright.api.call import Call
 from tilewright.api.request import Request, make_request
 from tilewright.api.rules import resolve
 from tilewright.compiler.ir.types import BOOL
 from tilewright.compiler.program import Launch
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.planner.explain import explain
+from tilewright.runtimes.base import DEFAULT_STREAM
 
 _ARRAY_ARGUMENTS = ("c", "operands", "up")
 _UNTRACED: Hashable = "as planned"
@@ -27,7 +29,7 @@ class Plan:
     """A compiled product for arrays of fixed shapes and types. `tw.plan` makes one."""
 
     def __init__(self, a: Any, b: Any, out: Any, same: dict[str, Any]) -> None:
-        asked = Call(make_request(a, b, **same), out)
+        asked = Call(make_request(a, b, **same), out, runs=False)
         self._infers_types = out is None and same.get("out_dtype") is None
         self._same = {name: value for name, value in same.items() if name not in _ARRAY_ARGUMENTS}
         self._same |= {"device": asked.device, "out_dtype": asked.resolved.dtypes}
@@ -36,23 +38,26 @@ class Plan:
         self._multiplied = [
             (view.shape, view.encoding) for view in asked.request.with_role(asked.inputs, Role.A, Role.B)
         ]
-        self._packed = {at: each for at, each in enumerate(asked.request.inputs) if isinstance(each, Packed)}
+        # For an export. Of the arrays, only packed weights are kept alive.
+        packed = tuple(each if isinstance(each, Packed) else None for each in asked.request.inputs)
+        self._asked = asked.request._replace(inputs=packed)
+        self._layouts = [_without_memory(view) for view in asked.staged()[: len(asked.views)]]
         self._device, self._resolved = asked.device, asked.resolved
 
         # A cache of its own keeps its kernels, whatever is tuned or evicted later.
         self._cache = PlanCache(takes_any_m=False)
         request = asked.request.with_options(device=asked.device, out_dtype=asked.resolved.dtypes)
-        call = Call(request, out, self._cache)
+        call = Call(request, out, self._cache, runs=False)
         self._plan, self._scalars = call.plan(), request.scalars
         is_one_array = call.inputs[0].address == call.inputs[1].address
         self._shown = (is_one_array and self._plan.symmetric) or self._plan
         """What runs for the arrays that it was made with."""
-        self._operand_names = tuple(request.with_role(request.names, Role.EPILOGUE))
-        self._scalar_words = self._plan.template.scalar_words(self._scalars)
+        self._plan.template.scalar_words(self._scalars)  # It refuses one that does not fit.
         # With nothing to trace again, a call can go straight to its launch.
         may_change = same.get("epilogue") is not None or isinstance(same.get("alpha"), np.ndarray)
         self._is_untraced = not (may_change or self._gated or self._takes_c)
-        call.learn(_UNTRACED if self._is_untraced else request.options)
+        if not asked.device.max_multiply_adds:  # Otherwise the first call must find out whether it is too large.
+            call.learn(_UNTRACED if self._is_untraced else request.options)
 
     def __call__(self, a: Any, b: Any, *operands: Any, c: Any = None, out: Any = None) -> Any:
         """Runs the product. A gated one takes `up` before the operands.
@@ -122,7 +127,13 @@ class Plan:
         return "\n".join([title, *explain(planned.choice, planned.program, self._plan.m, device.target)])
 
     def export(
-        self, folder: str | os.PathLike[str], *, name: str = "matmul", min_m: int | None = None, force: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        target: str | None = None,
+        *,
+        name: str = "matmul",
+        min_m: int | None = None,
+        force: bool = False,
     ) -> dict[str, Any]:
         """Writes its kernels, a manifest and a host wrapper into `folder`, for use without Python.
 
@@ -130,6 +141,7 @@ class Plan:
 
         Args:
             folder: It is made if need be. After an error it is as it was.
+            target: Such as "wgsl", "sm_90" or "cpu:aarch64", to plan again for. By default, the plan's own kernels.
             name: The prefix of every file and symbol, so that several exports can be linked together.
             min_m: Lets the wrapper take any M from this up to the plan's.
             force: Replaces files of the same names. Without it, they raise `FileExistsError`.
@@ -137,25 +149,11 @@ class Plan:
         Returns:
             The manifest.
         """
+        from tilewright.api.exporting import product_for, product_of
         from tilewright.export.bundle import export
-        from tilewright.export.product import Product
-        from tilewright.export.weights import DenseWeights, QuantisedWeights, Weights
 
-        planner, planned = self._plan.template.planner, self._plan.planned
-        if planned is None or 0 in self._resolved.shape:
-            raise ValueError(f"the product has shape {self._resolved.shape}, so there is no kernel to export")
-        chosen = (planner.problem.with_rows(self._plan.m), planned.choice.schedule, planned.program)
-        weights: dict[str, Weights] = {}
-        for at, packed in self._packed.items() if self._resolved.k else ():
-            view, own = packed._view(), planner.problem.arrays[at].name
-            if isinstance(view, QuantisedView):
-                weights[own] = QuantisedWeights(
-                    packed.format, view.stored_shape, view.words.to_host(), view.quantisation
-                )
-            elif isinstance(view, DenseView):
-                view = (view.transposed if view.is_transposed else view).for_device(self._device)
-                weights[own] = DenseWeights(view.dtype.name, view.shape, view.words.to_host(), view.to_host())
-        product = Product(*chosen, planner.target, planner.wanted, self._scalar_words, self._operand_names, weights)
+        asked = self._asked
+        product = product_of(self._plan, asked) if target is None else product_for(target, asked, self._layouts)
         return export(product, Path(folder), name, min_m, force)
 
     def __copy__(self) -> Self:
@@ -170,6 +168,12 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.name} on {self._device.name}>"
+
+
+def _without_memory(view: Strided) -> Strided:
+    """Its address says only how it is aligned. On the host that is chance, and no kernel depends on it."""
+    address = view.address % VECTOR_BYTES if view.place else 0
+    return replace(view, place=None, address=address, owner=None, stream=DEFAULT_STREAM)
 
 
 def plan(a: Any, b: Any, *, out: Any = None, **same: Any) -> Plan:

@@ -96,7 +96,6 @@ def fit_to_device(
 ) -> Resolved:
     """Refuses the types that the device lacks. Where it has no 64-bit arithmetic, the epilogue runs in 32."""
     target = device.target
-    _require_affordable(resolved, request, device)
     if target.has_f64 and target.has_i64:
         return resolved
     if not target.has_i64 and request.formula.reductions:
@@ -124,7 +123,7 @@ def require_scalars_fit(epilogue: Epilogue, scalars: Sequence[Scalar]) -> None:
             raise ValueError(f"{name}: the integer {value} does not fit in {dtype.bits} bits, as {dtype}{advice}")
 
 
-def _require_affordable(resolved: Resolved, request: Request, device: Device) -> None:
+def require_affordable(resolved: Resolved, request: Request, device: Device) -> None:
     # However short a side is, a tile's worth of it is worked on.
     sides = [max(side, _SMALLEST_TILE) for side in (resolved.m, resolved.n, resolved.k)]
     work = prod(resolved.batch) * prod(sides) * request.roles.count(Role.B) * (0 not in resolved.shape)

@@ -33,10 +33,10 @@ _GPUS = {
 TARGETS = (*_GPUS, "cpu", *(f"cpu:{name}" for name in BASELINES))
 
 
-def named_target(name: str, cores: int | None = None) -> Target:
+def named_target(name: str, cores: int | None = None, argument: str = "--target") -> Target:
     """`cores` are a CPU's threads or a GPU's SMs."""
     if name not in TARGETS:
-        raise ValueError(f"--target: expected one of {', '.join(TARGETS)}, but got {name!r}")
+        raise ValueError(f"{argument}: expected one of {', '.join(TARGETS)}, but got {name!r}")
     if name in _GPUS:
         return replace(_GPUS[name], num_sms=cores or _GPUS[name].num_sms)
     cpu = host_target() if name == "cpu" else BASELINES[name.removeprefix("cpu:")]
