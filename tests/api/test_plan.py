@@ -112,7 +112,8 @@ def test_an_empty_plan(device):
 def test_explain_gives_a_reason_and_the_roofline(device):
     text = tw.plan(*operand_pair(1, 1024, 1024), device=device).explain()
     assert "because it has the least estimated time" in text
-    assert "so memory is the limit" in text
+    assert f"({4 * (1024 * 1024 + 2 * 1024):,} bytes)" in text and "so memory is the limit" in text
+    assert f"bytes each of {'scratch' if device == 'cpu' else 'shared'} memory" in text and "not a measurement" in text
     assert "so arithmetic is the limit" in tw.plan(*operand_pair(512, 512, 512), device=device).explain()
 
 

@@ -12,6 +12,7 @@ from commands import assert_refused
 import tilewright as tw
 from tilewright.bench.ladder import STEPS, Ladder
 from tilewright.bench.timing import Timeline
+from tilewright.runtimes import registry
 from tilewright.runtimes.registry import get_device
 
 
@@ -44,14 +45,18 @@ def test_every_step_is_checked_timed_and_traced(run, gpu):
     assert [each["dur"] for each in slices] == pytest.approx([30_000 * step["ms"] for step in report["steps"]])
 
 
-def test_the_first_step_shows_no_rate(run, portable):
+def test_the_table_shows_verdicts_errors_and_the_smallest_rates(run, portable, monkeypatch):
     def cells(step):
         status, output, _ = run(f"ladder --device {portable} --size 0 --step {step}")
         title, headers, _, row = output.splitlines()
-        assert status == 0 and title.endswith("32x32x32") and headers.split()[2:4] == ["ms", "GFLOP/s"]
-        return [float(cell.replace(",", "")) for cell in row.partition(STEPS[step - 1].idea)[2].split()]
+        assert status == 0 and title.endswith("32x32x32")
+        assert headers.split()[2:] == ["ms", "GFLOP/s", "gain", "error", "verdict"]
+        return row.partition(STEPS[step - 1].idea)[2].split()
 
-    assert (len(cells(1)), len(cells(2))) == (1, 2)
+    monkeypatch.setattr(Ladder, "_time", lambda *_: 1.5)
+    assert cells(1) == ["1,500", "no", "result"]
+    ms, rate, error, verdict = cells(2)
+    assert (ms, rate, verdict) == ("1,500", "0.0000437", "ok") and 0 < float(error) < 1e-6
 
 
 def test_the_environment_picks_a_step_and_a_size_and_options_overrule_it(run, webgpu, monkeypatch):
@@ -78,6 +83,29 @@ def test_source_prints_a_steps_kernel_and_runs_nothing(run, portable, monkeypatc
     idle, naive, tiled = (run(f"ladder --device {portable} --size 0 --source --step {step}") for step in (1, 2, 3))
     assert all(each.status == 0 and entry in each.output for each in (idle, naive, tiled))
     assert barrier not in naive.output and barrier in tiled.output
+
+
+@pytest.mark.parametrize(
+    ("option", "entry"),
+    [
+        ("", "@compute"),
+        ("--device cuda", "__global__"),
+        ("--device opencl:1", "kernel "),
+        ("--device webgpu", "@compute"),
+    ],
+)
+def test_source_needs_no_device(run, monkeypatch, option, entry):
+    monkeypatch.setattr(registry, "_opened", {name: get_device("cpu") for name in ("cpu", "cpu:0")})
+    for module in ("cuda.device", "opencl", "webgpu"):
+        monkeypatch.setitem(sys.modules, f"tilewright.runtimes.{module}", None)
+    for step in (1, 5) if option else range(1, 17):
+        status, output, errors = run(f"ladder --source --step {step} {option}")
+        assert status == 0 and entry in output and "stand-in" in errors, errors
+
+
+def test_source_for_the_emulator_may_be_of_any_size(run):
+    status, output, _ = run("ladder --source --step 3 --size 2 --device emulator:gfx942")
+    assert status == 0 and "__global__" in output
 
 
 def test_no_preset_repeats_another():
@@ -107,7 +135,7 @@ def test_a_step_that_writes_nothing_fails_and_is_not_timed(run, webgpu, monkeypa
     (step,) = json.loads(output, parse_constant=pytest.fail)["steps"]
     assert (status, step["ok"], step["ms"], step["gflops"]) == (1, False, None, None)
     status, output, _ = run("ladder --device webgpu --size 0 --step 2")
-    assert status == 1 and "Step 2: FAILED: 1,024 of 1,024" in output
+    assert status == 1 and "Step 2: FAILED: 1,024 of 1,024" in output and "FAILED" in output.splitlines()[3]
 
 
 @pytest.mark.parametrize(("options", "message"), [("--source", "--step"), ("--device cpu", "cuda, opencl or webgpu")])

@@ -13,6 +13,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench.cases import Shape
 from tilewright.bench.timing import Timeline
+from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import F16, F32, I32, DType
 from tilewright.compiler.program import Launch, Program
 from tilewright.compiler.target import GpuTarget
@@ -87,11 +88,31 @@ class StepResult(NamedTuple):
     remark: str = ""
 
 
+def _gpu_target(device: Device) -> GpuTarget:
+    if not isinstance(device.target, GpuTarget):
+        raise ValueError("--device: the ladder is for cuda, opencl or webgpu, and none was found or chosen")
+    return device.target
+
+
+def _idle_kernel(target: GpuTarget) -> Kernel:
+    w = KernelWriter(target)
+    with w.when(w.scalar("k", I32) < 0):  # Some interfaces refuse a kernel with no parameter.
+        w.barrier()
+    return w.finish("idle", "Does nothing.")
+
+
+def source_of(step: Step, device: Device, shape: Shape) -> str:
+    """It touches no memory, so the device may be absent."""
+    target, (m, n, k) = _gpu_target(device), shape
+    if step.number == 1:
+        return device.source(_idle_kernel(target))
+    a, b = np.empty((m, k), step.dtype.numpy), np.empty((k, n), step.dtype.numpy, "C" if step.b_is_row_major else "F")
+    return tw.plan(a, b, acc_dtype=step.dtype, schedule=step.schedule, device=device).source
+
+
 class Ladder:
     def __init__(self, device: Device, shape: Shape) -> None:
-        if not isinstance(device.target, GpuTarget):
-            raise ValueError("--device: the ladder is for cuda, opencl or webgpu, and none was found or chosen")
-        self.device, self.target, self.shape = device, device.target, shape
+        self.device, self.target, self.shape = device, _gpu_target(device), shape
         generator, (m, n, k) = np.random.default_rng(0), shape
         self._host = generator.standard_normal((m, k), np.float32), generator.standard_normal((k, n), np.float32)
         self._operands = lru_cache(1)(self._upload)
@@ -103,21 +124,11 @@ class Ladder:
     def _plan(self, step: Step) -> tw.Plan:
         return tw.plan(*self._operands(step.dtype, step.b_is_row_major), acc_dtype=step.dtype, schedule=step.schedule)
 
-    def _idle_program(self) -> Program:
-        w = KernelWriter(self.target)
-        with w.when(w.scalar("k", I32) < 0):  # Some interfaces refuse a kernel with no parameter.
-            w.barrier()
-        return Program((), (Launch(w.finish("idle", "Does nothing."), 1, {"k": self.shape.k}),))
-
-    def source(self, step: Step) -> str:
-        if step.number == 1:
-            return self.device.source(self._idle_program().launches[0].kernel)
-        return self._plan(step).source
-
     def run(self, step: Step, timeline: Timeline) -> StepResult:
         """Checks the step, and then times it."""
         if step.number == 1:
-            launch = self.device.load(self._idle_program())((), DEFAULT_STREAM)
+            program = Program((), (Launch(_idle_kernel(self.target), 1, {"k": self.shape.k}),))
+            launch = self.device.load(program)((), DEFAULT_STREAM)
             launch()
             return StepResult(step, "idle", self._time(step, launch, timeline))
         try:

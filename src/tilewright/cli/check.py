@@ -17,7 +17,7 @@ from tilewright.checking.fuzz.run import Outcome, run_case, still_works
 from tilewright.cli.display import (
     describe_case,
     describe_report,
-    is_unchecked,
+    error_and_verdict,
     print_json,
     print_table,
     title,
@@ -84,19 +84,12 @@ def _check_kernels(options: Options, as_json: bool) -> bool:
         print_json({"device": device.name, "ok": not failures, "results": rows})
         return not failures
     print(title(device))
-    cells = ((str(x.case), x.kernel, f"{x.report.relative_error:.1e}", _verdict(x.report)) for x in results)
+    cells = ((str(x.case), x.kernel, *error_and_verdict(x.report)) for x in results)
     print_table(("case", "kernel", "error", "verdict"), cells)
     for result in failures:
         print(f"{result.case}: {result.report}")
     print(f"{len(results) - len(failures)} of {len(results)} cases are right.")
     return not failures
-
-
-def _verdict(report: tw.Report) -> str:
-    if is_unchecked(report):
-        return "not checked"
-    caveats = [f"({name})" for name in ("sampled", "loose") if getattr(report, name)]
-    return " ".join(["ok" if report.ok else "FAILED", *caveats])
 
 
 def _check_random(device: Device, seed: int, indices: range, as_json: bool) -> int:

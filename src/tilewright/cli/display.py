@@ -43,6 +43,12 @@ def is_unchecked(report: Report) -> bool:
     return report.text.startswith(NOT_CHECKED)
 
 
+def error_and_verdict(report: Report) -> tuple[str, str]:
+    caveats = [f"({name})" for name in ("sampled", "loose") if getattr(report, name)]
+    verdict = "not checked" if is_unchecked(report) else " ".join(["ok" if report.ok else "FAILED", *caveats])
+    return f"{report.relative_error:.1e}", verdict
+
+
 def print_caveats(reports: Sequence[Report]) -> None:
     if skipped := sum(map(is_unchecked, reports)):
         print(f"{skipped} of {len(reports)} cases have a reduction too long to check, which was not checked.")

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tilewright.compiler.program import Program
+from tilewright.compiler.program import Launch, Program
 from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.problem import Problem
 from tilewright.lazy import LazyModule
@@ -32,21 +32,31 @@ def roofline(problem: Problem, target: Target) -> tuple[float, float]:
     return multiply_adds / rate, problem.distinct_bytes / bandwidth
 
 
+def _describe_launch(launch: Launch, target: Target) -> str:
+    kernel = launch.kernel
+    if isinstance(target, CpuTarget):
+        work, memory = f"{launch.blocks:,} tasks on {launch.workers} threads", "scratch memory"
+    else:
+        work, memory = f"{launch.blocks * launch.layers:,} blocks of {kernel.threads} threads", "shared memory"
+    return f"Launch {kernel.name}: {work}, which use {kernel.shared_bytes:,} bytes each of {memory}"
+
+
 def explain(choice: Choice, program: Program, m: int, target: Target) -> list[str]:
     problem = after_prologue(choice.problem.with_rows(m), target)
     lines = [f"Chosen: {choice.schedule}, because {choice.reason}."]
     arithmetic, memory = floors = roofline(problem, target)
     estimate, bound = choice.schedule.cost(problem, target), "arithmetic" if arithmetic > memory else "memory"
-    lines.append(
-        f"Roofline: {arithmetic * 1e6:,.2f} µs of arithmetic and {memory * 1e6:,.2f} µs of memory traffic at nominal "
-        f"rates, so {bound} is the limit. The estimate is {estimate * 1e6:,.2f} µs, {estimate / max(floors):.2f}× that."
-    )
-    for launch in program.launches:
-        kernel = launch.kernel
-        shape = f"on {launch.workers} threads" if isinstance(target, CpuTarget) else f"of {kernel.threads} threads"
-        lines.append(f"Launch {kernel.name}: {launch.blocks} blocks {shape}, {kernel.shared_bytes:,} bytes each")
+    lines += [
+        f"Roofline: at the device's nominal rates, the multiply-adds take {arithmetic * 1e6:,.2f} µs, and moving each "
+        f"array once ({problem.distinct_bytes:,} bytes) takes {memory * 1e6:,.2f} µs, so {bound} is the limit.",
+        f"Estimate: {estimate * 1e6:,.2f} µs a call, which is {estimate / max(floors):.2f}× that limit. It comes from "
+        "the cost model, and is not a measurement.",
+        *(_describe_launch(launch, target) for launch in program.launches),
+        f"Workspace: {program.workspace_bytes:,} bytes of temporary memory for each call, besides the result",
+    ]
     planned_m = choice.problem.n if problem.swapped else choice.problem.m
-    where = "" if planned_m == m else f" at M = {planned_m}, which ends this M's range"
-    lines += [f"Workspace: {program.workspace_bytes:,} bytes", f"Candidates, by estimated time{where}:"]
-    lines += [f"  {cost * 1e6:10.1f} µs  {each}" for each, cost in islice(choice.costs.items(), _CANDIDATES_SHOWN)]
+    where = "" if planned_m == m else f" at M = {planned_m}, the largest M that shares this choice"
+    shown = min(_CANDIDATES_SHOWN, len(choice.costs))
+    lines.append(f"Candidates ({shown} of {len(choice.costs)}), each with its estimated time for a call{where}:")
+    lines += [f"  {cost * 1e6:13,.2f} µs  {each}" for each, cost in islice(choice.costs.items(), shown)]
     return lines + [f"Not {family}, because {reason}." for family, reason in choice.refusals.items()]
