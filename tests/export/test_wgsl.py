@@ -12,12 +12,26 @@ from support import BF16, F16, F32, I8, integers, normal, operand_pair
 
 import tilewright as tw
 from tilewright.export import self_check
+from tilewright.export.piecewise import value_at
 
 
 def spoilt(folder, name, old, new):
     module = shutil.copytree(folder, folder.with_name(name)) / "matmul.js"
     assert old in module.read_text()
     module.write_text(module.read_text().replace(old, new))
+
+
+def kernels_at(manifest, m):
+    launches = manifest["programs"][value_at(manifest["program"], m)]
+    return [manifest["kernels"][each["kernel"]]["name"] for each in launches]
+
+
+def test_the_types_declare_what_the_module_exports_and_takes(tmp_path):
+    Export(tmp_path, *operand_pair(), c=normal(37), alpha=0.5, beta=0, target="wgsl", schedule="direct")
+    module, types = ((tmp_path / f"matmul.{suffix}").read_text() for suffix in ("js", "d.ts"))
+    values = r"(?m)^export (?:async )?(?:class|function|const) (\w+)"
+    assert sorted(re.findall(values, module)) == sorted(re.findall(values, types))
+    assert re.findall(r"(\S+): DeviceArray;", types) == ["a", "b", "operand0?", "d"] and "scalar0?: number" in types
 
 
 def several_results(x, scale):
@@ -43,8 +57,12 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
     contents = {name: raw.tolist() for name, raw in used.contents(5).items()}
     call = {"folder": "gated", "sizes": {"m": 5, "n": 12, "k": 24}, "contents": contents, "offset": 272}
     right, wrong = ["fused", "deep", "integers", "gated"], ["short_k", "idle", "other_scalar"]
-    report = browse(tmp_path, {"pages": right + wrong, "call": call | {"scalars": {"scalar0": -3}}})
+    ranged = Export(tmp_path / "ranged", *operand_pair(16, 64, 64), target="wgsl", min_m=1).manifest
+    lazy = {"folder": "ranged", "small": 1, "large": 16}
+    report = browse(tmp_path, {"pages": right + wrong, "call": call | {"scalars": {"scalar0": -3}}, "lazy": lazy})
 
+    small, large = (kernels_at(ranged, m) for m in (1, 16))
+    assert report["lazy"] == {"create": [], "run": small, "compile": large, "refusal": "WRONG_SHAPE", "error": None}
     for page in right:
         assert report[page]["result"] == "passed", report[page]
         assert re.fullmatch(r"[\d.]+ ms a call, [\d.]+ GFLOP/s", report[page]["speed"])

@@ -24,9 +24,13 @@ def as_json(content: Any) -> str:
     return re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda innermost: re.sub(r"\n *", " ", innermost[0]), indented)
 
 
-def summary(manifest: Json) -> str:
+def describe_rows(manifest: Json) -> str:
     shape = manifest["shape"]
-    rows = f"m = {shape['m']}" if shape["min_m"] == shape["m"] else f"any m from {shape['min_m']} to {shape['m']}"
+    return f"m = {shape['m']}" if shape["min_m"] == shape["m"] else f"any m from {shape['min_m']} to {shape['m']}"
+
+
+def summary(manifest: Json) -> str:
+    shape, rows = manifest["shape"], describe_rows(manifest)
     batch = f", in a batch of {' by '.join(map(str, shape['batch']))}" if shape["batch"] else ""
     precision = "" if manifest["precision"] == "full" else f", and the precision is {manifest['precision']}"
     return (

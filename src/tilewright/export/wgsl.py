@@ -1,18 +1,38 @@
-"""WebGPU: each kernel's source, an ES module that holds a copy, and a page that checks and times it."""
+"""WebGPU: each kernel's source, an ES module that holds a copy, its types, and a page that checks and times it."""
 
 from tilewright.compiler.printers.wgsl import print_wgsl
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import GpuTarget
-from tilewright.export.manifest import Contents, Written
+from tilewright.export.manifest import Contents, Json, Written
 from tilewright.export.piecewise import value_at
 from tilewright.export.self_check import write_reference
-from tilewright.export.text import as_json, banner, fill
+from tilewright.export.text import as_json, banner, describe_array, describe_rows, fill
 
 _DEFAULT_BUFFER_BYTES = 256 << 20
 
 
 def _template_literal(text: str) -> str:
     return "`" + text.replace("\\", "\\\\").replace("`", "\\`").replace("${", "\\${") + "`"
+
+
+def _declarations(manifest: Json) -> str:
+    scalars = [
+        f"  /** {each['dtype']}; by default {each['value']} */\n  {each['name']}?: number;\n"
+        for each in manifest["scalars"]
+    ]
+    arrays = [
+        f"  /** {describe_array(each)} */\n  {each['name']}{'?' * (each['access'] == 'none')}: DeviceArray;"
+        for each in manifest["arrays"]
+    ]
+    return fill(
+        "module.d.ts",
+        manifest["name"],
+        **manifest["shape"],
+        banner=banner(manifest),
+        rows=describe_rows(manifest),
+        scalars=f"{{\n{''.join(scalars)}}}" if scalars else "Record<string, never>",
+        arrays="\n".join(arrays),
+    )
 
 
 def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
@@ -32,6 +52,7 @@ def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
     files = {
         **sources,
         f"{name}.js": module,
+        f"{name}.d.ts": _declarations(manifest),
         f"{name}_reference.js": write_reference(contents),
         "index.html": fill("page.html", name),
     }

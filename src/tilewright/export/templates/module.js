@@ -8,7 +8,7 @@ export class Refusal extends Error {
   }
 }
 
-/** Compiles the kernels for a GPUDevice. */
+/** Compiles, for a GPUDevice, the pipelines that every m needs. The others wait for their first use. */
 export async function create(device) {
   if (!device?.createShaderModule) throw new Refusal("BAD_ARGUMENT", "device", "is not a GPUDevice");
   const threads = Math.max(...manifest.kernels.map((kernel) => kernel.threads));
@@ -18,7 +18,9 @@ export async function create(device) {
       throw new Refusal("UNSUPPORTED_DEVICE", "device", `has a ${limit} of ${device.limits[limit]}, but needs ${needed}`);
     }
   }
-  const pipelines = await Promise.all(manifest.kernels.map((kernel, number) => compile(device, kernel, sources[number])));
+  const pipelines = manifest.kernels.map((kernel, number) => new Pipeline(device, kernel, sources[number]));
+  const isAlwaysUsed = (_, number) => manifest.programs.every((launches) => launches.some(({ kernel }) => kernel === number));
+  await Promise.all(pipelines.filter(isAlwaysUsed).map((pipeline) => pipeline.compile()));
   return new Kernel(device, pipelines);
 }
 
@@ -47,11 +49,10 @@ class Kernel {
 
   /** Checks the same arguments, and prepares a call. Its `encode(pass)` may be used any number of times. */
   bind(given) {
-    checkShape(given);
+    for (const axis of ["m", "n", "k"]) checkSize(axis, given?.[axis]);
     const arrays = { ...checkedArrays(given), workspace: { buffer: this.#workspace, offset: 0 } };
     const scalars = checkedScalars(given.scalars ?? {});
-    const launches = manifest.programs[valueAt(manifest.program, given.m)];
-    const dispatches = launches.map((launch) => this.#prepare(launch, given.m, arrays, scalars));
+    const dispatches = launchesAt(given.m).map((launch) => this.#prepare(launch, given.m, arrays, scalars));
     return {
       encode(pass) {
         for (const { pipeline, bindings, blocks, layers } of dispatches) {
@@ -62,6 +63,13 @@ class Kernel {
       },
       destroy: () => dispatches.forEach(({ buffers }) => buffers.forEach((buffer) => buffer.destroy())),
     };
+  }
+
+  /** Compiles in the background what this m needs, or else every m. Without it, a first call waits for that. */
+  async compile(m) {
+    if (m !== undefined) checkSize("m", m);
+    const launches = m === undefined ? manifest.programs.flat() : launchesAt(m);
+    await Promise.all(launches.map(({ kernel }) => this.#pipelines[kernel].compile()));
   }
 
   destroy() {
@@ -97,36 +105,59 @@ class Kernel {
       words.setInt32(4 * place, (origin - start) / elementBytes(dtype), true);
     });
     uniforms.unmap();
-    const { pipeline, layout } = this.#pipelines[launch.kernel];
+    const pipeline = this.#pipelines[launch.kernel].get();
+    const { layout } = this.#pipelines[launch.kernel];
     const bindings = device.createBindGroup({ layout, entries: resources.map((resource, binding) => ({ binding, resource })) });
     return { pipeline, bindings, buffers, blocks: valueAt(launch.blocks, m), layers: valueAt(launch.layers, m) };
   }
 }
 
-async function compile(device, kernel, code) {
-  const arrays = kernel.parameters.filter(({ kind }) => kind === "array");
-  const types = ["uniform", ...arrays.map(({ written }) => (written ? "storage" : "read-only-storage"))];
-  const entries = types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
-  const layout = device.createBindGroupLayout({ entries });
-  const module = device.createShaderModule({ label: kernel.name, code });
-  const error = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
-  if (error) throw new Error(`${kernel.name}, line ${error.lineNum}: ${error.message}`);
-  const pipeline = await device.createComputePipelineAsync({
-    label: kernel.name,
-    layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
-    compute: { module, entryPoint: "main" },
-  });
-  return { pipeline, layout };
+/** One kernel's pipeline, which is made when it is first asked for. */
+class Pipeline {
+  #device;
+  #label;
+  #code;
+  #compiling;
+  #compiled;
+
+  constructor(device, kernel, code) {
+    this.#device = device;
+    this.#label = kernel.name;
+    this.#code = code;
+    const arrays = kernel.parameters.filter(({ kind }) => kind === "array");
+    const types = ["uniform", ...arrays.map(({ written }) => (written ? "storage" : "read-only-storage"))];
+    const entries = types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
+    this.layout = device.createBindGroupLayout({ entries });
+  }
+
+  /** It returns at once. The device's queue waits for the compiler, and a failure is a validation error. */
+  get() {
+    return (this.#compiled ??= this.#device.createComputePipeline(this.#describe()));
+  }
+
+  compile() {
+    return (this.#compiling ??= this.#compileInBackground());
+  }
+
+  async #compileInBackground() {
+    if (this.#compiled) return;
+    const descriptor = this.#describe();
+    const error = (await descriptor.compute.module.getCompilationInfo()).messages.find(({ type }) => type === "error");
+    if (error) throw new Error(`${this.#label}, line ${error.lineNum}: ${error.message}`);
+    this.#compiled = await this.#device.createComputePipelineAsync(descriptor);
+  }
+
+  #describe() {
+    const [device, label] = [this.#device, this.#label];
+    const layout = device.createPipelineLayout({ bindGroupLayouts: [this.layout] });
+    return { label, layout, compute: { module: device.createShaderModule({ label, code: this.#code }), entryPoint: "main" } };
+  }
 }
 
-function checkShape(given) {
-  const { shape } = manifest;
-  for (const [axis, least] of [["m", shape.min_m], ["n", shape.n], ["k", shape.k]]) {
-    const size = given?.[axis];
-    if (!Number.isInteger(size) || size < least || size > shape[axis]) {
-      const allowed = least === shape[axis] ? least : `from ${least} to ${shape[axis]}`;
-      throw new Refusal("WRONG_SHAPE", axis, `must be ${allowed}, but is ${size}`);
-    }
+function checkSize(axis, size) {
+  const [least, most] = [manifest.shape[axis === "m" ? "min_m" : axis], manifest.shape[axis]];
+  if (!Number.isInteger(size) || size < least || size > most) {
+    throw new Refusal("WRONG_SHAPE", axis, `must be ${least === most ? least : `from ${least} to ${most}`}, but is ${size}`);
   }
 }
 
@@ -175,6 +206,7 @@ function valueAt(piecewise, m) {
   return base + perM * m;
 }
 
+const launchesAt = (m) => manifest.programs[valueAt(manifest.program, m)];
 const roundUp = (size, step) => Math.ceil(size / step) * step;
 const elementBytes = (dtype) => (dtype.endsWith("32") ? 4 : dtype.endsWith("16") ? 2 : 1);
 

@@ -1,0 +1,67 @@
+@banner@
+// It needs the types of WebGPU itself: see README.md.
+
+/** A buffer with the STORAGE usage, or its part from an offset in bytes. */
+export type DeviceArray = GPUBuffer | { buffer: GPUBuffer; offset?: number };
+
+/** The numbers in the formula. */
+export type Scalars = @scalars@;
+
+/** Strides are in elements. */
+export type Arguments = {
+  /** @rows@ */
+  m: number;
+  /** n = @n@ */
+  n: number;
+  /** k = @k@ */
+  k: number;
+@arrays@
+  scalars?: Scalars;
+};
+
+export interface BoundCall {
+  /** Adds the product to a pass, any number of times. */
+  encode(pass: GPUComputePassEncoder): void;
+  destroy(): void;
+}
+
+export interface Kernel {
+  /** Checks the arguments, and submits the product to the device's queue. */
+  run(given: Arguments): void;
+  /** Checks the arguments, and prepares a call. */
+  bind(given: Arguments): BoundCall;
+  /** Compiles in the background what this m needs, or else every m. Without it, a first call waits for that. */
+  compile(m?: number): Promise<void>;
+  destroy(): void;
+}
+
+/** Thrown before anything is queued. */
+export class Refusal extends Error {
+  private constructor();
+  readonly code: "BAD_ARGUMENT" | "WRONG_SHAPE" | "MISALIGNED" | "TOO_SMALL" | "OVERLAP" | "UNSUPPORTED_DEVICE";
+  /** The argument that is wrong. */
+  readonly subject: string;
+}
+
+/** Compiles the pipelines that every m needs. */
+export function create(device: GPUDevice): Promise<Kernel>;
+
+/** An integer, or `base + perM * m` by the first piece that reaches m. */
+export type FunctionOfM = number | { pieces: [lastM: number, base: number, perM: number][] };
+
+/** manifest.json, without the file names. */
+export const manifest: {
+  readonly name: string;
+  readonly computes: string[];
+  readonly shape: { batch: number[]; min_m: number; m: number; n: number; k: number };
+  readonly arrays: {
+    name: string;
+    dtype: string;
+    access: "read" | "write" | "none";
+    bytes: FunctionOfM;
+    weights?: { format: string; shape: number[]; file: string };
+    [member: string]: unknown;
+  }[];
+  readonly needs: { limits: Record<string, number> };
+  readonly [member: string]: unknown;
+};
