@@ -336,6 +336,7 @@ def test_mistakes_are_refused_where_they_are_written(error, message, mistake):
         mistake(w, w.input("x", "f32"))
 
 
+@pytest.mark.filterwarnings("ignore:.*non-uniform barrier")
 def test_threads_count_a_loop_around_a_barrier_each_for_itself(anywhere):
     w = tw.KernelWriter("strided", 8)
     out, tile = w.output("out", "i32"), w.shared("tile", "i32", 8)

@@ -13,7 +13,10 @@ from tilewright.api.arrays.lookup import KINDS, NUMPY
 from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import choose_device, in_order_with
+from tilewright.api.user_kernels.printing import without_prints
 from tilewright.api.user_kernels.values import number_of, whole_number
+from tilewright.compiler.emulator.overflow import watch_overflow
+from tilewright.compiler.emulator.uniformity import non_uniform_barrier
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.serialise import serialise
 from tilewright.compiler.ir.types import F64, I64, U64, UNSIGNED, DType
@@ -22,9 +25,10 @@ from tilewright.compiler.isa.table import instructions
 from tilewright.compiler.printers.languages import LANGUAGES, print_in
 from tilewright.compiler.program import Launch, Program, Slot
 from tilewright.compiler.target import CpuTarget, GpuTarget
-from tilewright.errors import MissingTypeError, UnavailableError
+from tilewright.errors import KernelError, MissingTypeError, UnavailableError, warn
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import SAME_BUFFER
+from tilewright.runtimes.emulated import EmulatedDevice
 
 _SPELLINGS = {"cuda": {"ptx"}, "hip": {"amdgcn"}, "opencl": {"ptx", "amdgcn"}}
 _MAX_BLOCKS = 2**31 - 1
@@ -34,14 +38,24 @@ _MAX_BLOCKS = 2**31 - 1
 class Kernel:
     """What `KernelWriter.finish` gives."""
 
-    _kernel: ir.Kernel
+    _emulated: ir.Kernel
+    """With the calls of `w.print`."""
     _parameters: Mapping[str, ir.Var | ir.Buffer]
     """By the user's names, with those that the kernel never uses."""
     _dtypes: frozenset[DType]
     _instructions: tuple[MatrixInstruction, ...]
+    _signed_operations: tuple[tuple[ir.Op, ir.Line], ...]
 
     def __repr__(self) -> str:
         return f"<kernel {self._kernel.name}({', '.join(self._parameters)}), {self._kernel.threads} threads a block>"
+
+    @cached_property
+    def _kernel(self) -> ir.Kernel:
+        return without_prints(self._emulated)
+
+    @cached_property
+    def _refusal_by_browsers(self) -> str | None:
+        return non_uniform_barrier(self._kernel)
 
     @cached_property
     def _serial(self) -> ir.Kernel:
@@ -55,6 +69,8 @@ class Kernel:
         for each in self._instructions:
             if _SPELLINGS.get(language, set()).isdisjoint(each.spellings):
                 raise UnavailableError(f"language: {language} has no {each.name}, which is for {each.arch}")
+        if language == "wgsl" and self._refusal_by_browsers:
+            raise KernelError(self._refusal_by_browsers)
         return print_in(language, self._serial if language == "llvm" else self._kernel)
 
     def run(self, /, blocks: int, device: Any = None, **arguments: Any) -> None:
@@ -90,9 +106,10 @@ class Kernel:
         if isinstance(device.target, CpuTarget):
             launch = Launch(self._serial, blocks, scalars | slots, workers=min(blocks, device.target.threads))
         else:
-            launch = Launch(self._kernel, blocks, scalars | slots)
+            kernel = self._emulated if isinstance(device, EmulatedDevice) else self._kernel
+            launch = Launch(kernel, blocks, scalars | slots)
         bind = device.load(Program(tuple(slots), (launch,)))
-        with in_order_with(views.values(), device, stream):
+        with in_order_with(views.values(), device, stream), watch_overflow(self._signed_operations):
             bind(tuple(view.address for view in residents.values()), stream)()
         # All are fetched before any is copied, so that a failure leaves every output as it was.
         copied = [buffer for buffer, view in views.items() if buffer.writable and residents[buffer] is not view]
@@ -129,6 +146,8 @@ class Kernel:
             ):
                 if needed > limit:
                     raise UnavailableError(f"{subject} allows {limit:,} {what}, but the kernel has {needed:,}")
+            if target.api == "webgpu" and self._refusal_by_browsers:
+                warn(self._refusal_by_browsers)  # Unlike browsers, wgpu runs it.
 
 
 def _flat_view(array: Any, buffer: ir.Buffer, name: str) -> Strided:

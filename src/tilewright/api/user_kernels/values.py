@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from tilewright.compiler.emulator.overflow import MAY_OVERFLOW
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.ops import type_mismatch
 from tilewright.compiler.ir.types import BOOL, F32, I32, DType, Type
@@ -166,6 +167,8 @@ class Scopes:
         self.dtypes: set[DType] = set()
         self.epoch = 0
         """Rises wherever a variable may change."""
+        self.signed_operations: list[tuple[ir.Op, ir.Line]] = []
+        """The user's own that may overflow. Those inside a conversion are the library's, and may wrap."""
 
     @contextlib.contextmanager
     def nested(self, is_loop: bool = False) -> Iterator[None]:
@@ -260,4 +263,6 @@ class Scopes:
                 raise ZeroDivisionError(f"{symbol}: the divisor is 0")
             if name in ("shl", "shr") and not 0 <= last.value < dtype.bits:
                 raise ValueError(f"{symbol}: {dtype} cannot be shifted by {last.value} bits")
+        if dtype.kind == "int" and name in MAY_OVERFLOW and isinstance(result.expr, ir.Op) and result not in values:
+            self.signed_operations.append((result.expr, self.writer.line))
         return self.result(result, *operands)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.api.user_kernels.kernel import Kernel
+from tilewright.api.user_kernels.printing import print_instruction
 from tilewright.api.user_kernels.text import Names, one_line
 from tilewright.api.user_kernels.values import Operand, Scopes, Value, check_vector, common_dtype, whole_number
 from tilewright.compiler.ir import nodes as ir
@@ -50,7 +51,8 @@ class KernelWriter:
         kernel = self._writer.finish(self._name, "A kernel written with tw.KernelWriter.")
         if not any(each.target.buffer.space == "global" for each in ir.walk(kernel.body) if isinstance(each, ir.Store)):
             raise KernelError("the kernel stores to no output, so it would do nothing")
-        return Kernel(kernel, dict(self._parameters), frozenset(self._scopes.dtypes), tuple(self._instructions))
+        dtypes, signed_operations = frozenset(self._scopes.dtypes), tuple(self._scopes.signed_operations)
+        return Kernel(kernel, dict(self._parameters), dtypes, tuple(self._instructions), signed_operations)
 
     # ---- Parameters and memory
 
@@ -148,6 +150,21 @@ class KernelWriter:
     def comment(self, text: str) -> None:
         """A comment of one line in the source."""
         self._writer.comment(one_line(text))
+
+    def print(self, *values: object) -> None:
+        """In the emulator, each thread that gets here prints a line. Other devices skip it.
+
+        A kernel's value shows what it is in that thread, and anything else shows as in Python's `print`.
+        """
+        parts = [part for each in values for part in self._printed(each)]
+        instruction = print_instruction([part if isinstance(part, str) else part.type for part in parts])
+        self._writer.call(instruction, *(part for part in parts if not isinstance(part, str)))
+
+    def _printed(self, value: object) -> list[str | inner.Value]:
+        """A list, such as an instruction's slots, may be longer than any vector."""
+        if isinstance(value, list | tuple):
+            return [part for each in value for part in self._printed(each)]
+        return [self._scopes.lower(value, "values") if isinstance(value, Value) else str(value)]
 
     # ---- Control flow
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from tilewright.compiler.emulator.clocks import Clocks
-from tilewright.compiler.emulator.findings import Array, FindingError
+from tilewright.compiler.emulator.findings import Array, FindingError, callers, quote
 from tilewright.compiler.emulator.history import History
 from tilewright.compiler.emulator.memory import Region, Storage, Tensor
 from tilewright.compiler.ir import nodes as ir
@@ -81,11 +81,14 @@ class Cluster:
             try:
                 check()
             except FindingError as finding:
-                raise self.error(finding, line) from None
+                raise KernelError(self.describe(finding, line)) from None
 
-    def error(self, finding: FindingError, line: ir.Line) -> KernelError:
-        who = self.clocks.name(finding.threads)
-        return KernelError(f"{line}: {finding.kind} in {self.grid.kernel.name}: {who} {finding.text}{line.quote()}")
+    def describe(self, finding: FindingError, line: ir.Line) -> str:
+        who, kernel, earlier = self.clocks.name(finding.threads), self.grid.kernel, finding.earlier
+        text = f"{line}: {finding.kind} in {kernel.name}: {who} {finding.text}{quote(line, kernel)}"
+        if earlier != ir.NO_LINE and (callers(line, kernel) or callers(earlier, kernel)):
+            text += f"\nThe other access is at {earlier}{quote(earlier, kernel)}"
+        return text
 
     def _deadlock(self, waits: list[Wait]) -> KernelError:
         each = (f"\n  {w.line}: {self.clocks.name(w.threads)} wait for {w.what}{w.line.quote()}" for w in waits)

@@ -55,7 +55,7 @@ class History:
         self.epoch = np.zeros(cells, np.int32)
         self._unfenced = np.zeros(cells, np.bool_)
         """Written by a thread that has not yet followed that write with a proxy fence."""
-        self._write_line, self._earlier_read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
+        self._write_line, self._earlier_read_line = np.zeros(cells, np.int32), np.zeros(cells, np.int32)
         self._lines: dict[Line, int] = {Line("", -1): 0}
         self._reads: list[_Earlier] = []
         self._benign: list[_Earlier] = []

@@ -9,13 +9,14 @@ import numpy as np
 from tilewright.compiler.emulator.cluster import Cluster, Grid, Run, Wait
 from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.memory import Region, Tensor
-from tilewright.compiler.emulator.rules import barriers, copies, matrix_cores, mbarriers, packed, tma
+from tilewright.compiler.emulator.rules import barriers, copies, matrix_cores, mbarriers, packed, printing, tma
 from tilewright.compiler.emulator.team import Hazard, Team
 from tilewright.compiler.ir import nodes as ir
+from tilewright.errors import KernelError
 
 _MAX_ITERATIONS = 1 << 20
 _RULES: dict[Hashable, Any] = {"hint": lambda *_: None}
-for _module in (barriers, copies, matrix_cores, mbarriers, packed, tma):
+for _module in (barriers, copies, matrix_cores, mbarriers, packed, printing, tma):
     _RULES.update(inspect.getmembers(_module, inspect.isfunction))
 
 
@@ -38,7 +39,7 @@ def _run(team: Team, body: ir.Block) -> Run:
     try:
         yield from _block(team, body)
     except FindingError as finding:
-        raise team.cluster.error(finding, team.line) from None
+        raise KernelError(team.cluster.describe(finding, team.line)) from None
 
 
 def _block(team: Team, body: ir.Block) -> Run:

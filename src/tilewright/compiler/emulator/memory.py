@@ -99,7 +99,7 @@ class Region:
         earlier = f"{race.verb} by {access.clocks.name(race.agents)} at {race.line}"
         first = f"{self.name}[{race.cell // self.cells_each - self.start}]"
         elements = f"{first}, which is" if len(race.threads) == 1 else f"elements such as {first}, which are"
-        return FindingError("race", race.threads, f"{verb} {elements} {earlier}; {race.advice}")
+        return FindingError("race", race.threads, f"{verb} {elements} {earlier}; {race.advice}", race.line)
 
 
 def _among(threads: Array, where: Array) -> Array:

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.emulator import traffic
+from tilewright.compiler.emulator import overflow, traffic
 from tilewright.compiler.emulator.cluster import Block, Cluster
 from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.history import Access
 from tilewright.compiler.emulator.memory import Region
 from tilewright.compiler.emulator.operations import OPERATIONS, PARTIAL
 from tilewright.compiler.ir import nodes as ir
+from tilewright.errors import warn
 
 
 class Place(NamedTuple):
@@ -37,6 +38,7 @@ class Team:
         self.assigned: set[str] = set()
         """The variables that have changed since the last wgmma fence."""
         self.line = ir.NO_LINE
+        self._may_overflow = overflow.watched.get() or {}
         self.activate(np.ones(len(threads), np.bool_))
 
     def part(self, rows: slice) -> "Team":
@@ -78,7 +80,17 @@ class Team:
             is_undefined, text = PARTIAL[expr.name]
             if np.count_nonzero(wrong := is_undefined(args[1]).any(axis=1) & self.active):
                 raise FindingError("undefined arithmetic", self.threads[wrong], text)
-        return OPERATIONS[expr.name](*args)
+        result = OPERATIONS[expr.name](*args)
+        if id(expr) in self._may_overflow:
+            self._warn_of_overflow(expr, args, result)
+        return result
+
+    def _warn_of_overflow(self, op: ir.Op, args: list[Array], result: Array) -> None:
+        if finding := overflow.find_overflow(op, args, result, self.threads, self.active):
+            line = self._may_overflow[id(op)]
+            for key in [key for key, other in self._may_overflow.items() if other[:2] == line[:2]]:
+                del self._may_overflow[key]  # Unrolling makes many operations of one line.
+            warn(self.cluster.describe(finding, line))
 
     def _launch_value(self, name: str) -> Array | int:
         cluster = self.cluster

@@ -54,7 +54,7 @@ class Traffic:
     """What `tw.watch_memory` gathers. It prints as one line for each of `lines`."""
 
     def __init__(self) -> None:
-        self._lines: dict[tuple[Line, str, bool], LineTraffic] = {}
+        self._lines: dict[tuple[str, int, str, bool], LineTraffic] = {}
 
     @property
     def lines(self) -> list[LineTraffic]:
@@ -67,7 +67,8 @@ class Traffic:
     def _note(self, region: Region, firsts: Array, size: int, lanes: Array, warp: int, line: Line, write: bool) -> None:
         """Each of `lanes` moves `size` bytes, from its element of `firsts` on."""
         space = "shared" if region.is_shared else "global"
-        entry = self._lines.setdefault((line, region.name, write), LineTraffic(*line, region.name, space, write))
+        fresh = LineTraffic(line.file, line.number, region.name, space, write)
+        entry = self._lines.setdefault((line.file, line.number, region.name, write), fresh)
         addresses = region.addresses(firsts)
         if region.is_shared:
             # The banks serve as many lanes at a time as would fill them.

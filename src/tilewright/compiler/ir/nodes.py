@@ -171,13 +171,15 @@ class Line(NamedTuple):
 
     file: str
     number: int
+    callers: tuple[tuple[str, int], ...] = ()
+    """The file and number of each call that led to it, innermost first. Only users' lines have them."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
 
     def quote(self) -> str:
         """Its text, to follow a message."""
-        source = linecache.getline(*self).strip()
+        source = linecache.getline(self.file, self.number).strip()
         return f"\n    {source}" if source else ""
 
 

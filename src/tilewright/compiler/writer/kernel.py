@@ -1,11 +1,13 @@
 """Collects a kernel's statements while ordinary Python runs. Unrolling is a Python loop."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import TypeVar
 
 from tilewright.compiler.ir import nodes as ir
@@ -18,15 +20,29 @@ from tilewright.compiler.writer.values import Index, Number, Value, apply, const
 from tilewright.errors import KernelError
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "api" / "user_kernels"), contextlib.__file__)
+_LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
 _Parameter = TypeVar("_Parameter", ir.Var, ir.Buffer, ir.TensorMap)
 _Named = TypeVar("_Named", Value, int)
 
 
-def _caller() -> ir.Line:
+def _calling_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
-    return ir.Line(frame.f_code.co_filename, frame.f_lineno)
+    return frame
+
+
+def _caller(outermost: CodeType) -> ir.Line:
+    """A user's line comes with the calls that led to it from `outermost`. The library's first products skip that."""
+    frame = _calling_frame()
+    file, number, callers = frame.f_code.co_filename, frame.f_lineno, []
+    if file.startswith(_LIBRARY):
+        return ir.Line(file, number)
+    while frame.f_code is not outermost and frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame = frame.f_back
+        if (outer := frame.f_code.co_filename) != contextlib.__file__:
+            callers.append((outer, frame.f_lineno))
+    return ir.Line(file, number, tuple(callers))
 
 
 def _as_value(index: Index) -> Value:
@@ -67,6 +83,7 @@ class KernelWriter:
         self.shared_bytes = 0
         self._blocks: list[list[ir.Statement]] = [[]]
         self._uses: dict[str, int] = {}
+        self._maker = _calling_frame().f_code
 
     def finish(self, name: str, summary: str, uses_pdl: bool = False) -> ir.Kernel:
         """Drops the parameters, allocations and constants that nothing uses, so values may be named freely."""
@@ -117,6 +134,11 @@ class KernelWriter:
 
     # ---- Statements
 
+    @property
+    def line(self) -> ir.Line:
+        """The Python line that is writing now."""
+        return _caller(self._maker)
+
     def comment(self, text: str) -> None:
         self._blocks[-1].append(ir.Comment(text))
 
@@ -127,37 +149,37 @@ class KernelWriter:
         if isinstance(value.expr, ir.Const) or (isinstance(value.expr, ir.Var) and not value.expr.mutable):
             return value
         var = ir.Var(value.type, self._fresh(name))
-        self._blocks[-1].append(ir.Let(var, value.expr, line=_caller()))
+        self._blocks[-1].append(ir.Let(var, value.expr, line=self.line))
         return Value(var)
 
     def variable(self, name: str, start: Value | Type) -> Value:
         """A mutable variable. Given only a type, it has no value until it is written."""
         value = start.expr if isinstance(start, Value) else None
         var = ir.Var(start.type if isinstance(start, Value) else start, self._fresh(name), mutable=True)
-        self._blocks[-1].append(ir.Let(var, value, line=_caller()))
+        self._blocks[-1].append(ir.Let(var, value, line=self.line))
         return Value(var)
 
     def assign(self, variable: Value, value: Value) -> None:
         if not isinstance(variable.expr, ir.Var):
             raise KernelError("only a variable can be assigned")
-        self._blocks[-1].append(ir.Assign(variable.expr, value.expr, line=_caller()))
+        self._blocks[-1].append(ir.Assign(variable.expr, value.expr, line=self.line))
 
     def load(
         self, buffer: ir.Buffer, index: Index, lanes: int = 1, mask: Value | None = None, row: Index | None = None
     ) -> Value:
         var = ir.Var(Type(buffer.dtype, lanes), self._fresh(f"from_{buffer.name}"))
         guard = None if mask is None else mask.expr
-        self._blocks[-1].append(ir.Load(var, element(buffer, index, row), guard, line=_caller()))
+        self._blocks[-1].append(ir.Load(var, element(buffer, index, row), guard, line=self.line))
         return Value(var)
 
     def store(
         self, buffer: ir.Buffer, index: Index, value: Value, mask: Value | None = None, row: Index | None = None
     ) -> None:
         guard = None if mask is None else mask.expr
-        self._blocks[-1].append(ir.Store(element(buffer, index, row), value.expr, guard, line=_caller()))
+        self._blocks[-1].append(ir.Store(element(buffer, index, row), value.expr, guard, line=self.line))
 
     def barrier(self) -> None:
-        self._blocks[-1].append(ir.Barrier(line=_caller()))
+        self._blocks[-1].append(ir.Barrier(line=self.line))
 
     def call(self, instruction: ir.Instruction, *args: Index | ir.Element | ir.TensorMap) -> None:
         lowered: list[ir.Argument] = []
@@ -165,7 +187,7 @@ class KernelWriter:
             if isinstance(arg, int):
                 arg = constant(arg, formal.kind.dtype if isinstance(formal.kind, Type) else I32)
             lowered.append(arg.expr if isinstance(arg, Value) else arg)
-        self._blocks[-1].append(ir.Call(instruction, tuple(lowered), line=_caller()))
+        self._blocks[-1].append(ir.Call(instruction, tuple(lowered), line=self.line))
 
     def result(self, name: str, instruction: ir.Instruction, *args: Index | ir.Element) -> Value:
         """Calls an instruction whose first parameter is its result."""
@@ -195,14 +217,14 @@ class KernelWriter:
         bounds = [_as_value(each) for each in (start, stop, step)]
         dtype = max((bound.dtype for bound in bounds), key=lambda each: each.size)
         first, last, stride = (bound.cast(dtype).expr for bound in bounds)
-        var, line = ir.Var(Type(dtype), self._fresh(name)), _caller()
+        var, line = ir.Var(Type(dtype), self._fresh(name)), self.line
         with self._nested() as body:
             yield Value(var)
         self._blocks[-1].append(ir.For(var, first, last, stride, unroll, tuple(body), line=line))
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        line = _caller()
+        line = self.line
         with self._nested() as body:
             yield
         self._blocks[-1].append(ir.If(condition.expr, tuple(body), line=line))
@@ -219,7 +241,7 @@ class KernelWriter:
     @contextlib.contextmanager
     def role(self, name: str, warpgroup: Value, warpgroups: int, registers: int) -> Iterator[None]:
         """The body of the next `warpgroups` warpgroups. Roles that follow each other share out the block."""
-        line, outer = _caller(), self._blocks[-1]
+        line, outer = self.line, self._blocks[-1]
         with self._nested() as body:
             yield
         role = ir.Role(name, warpgroups, registers, tuple(body))
