@@ -3,6 +3,7 @@
 import ast
 import inspect
 import operator
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS, REDUCTIONS
 
 _MAX_CHARACTERS, _MAX_DEPTH = 1000, 32
 PRODUCT = "acc"
-TILEWRIGHT: Mapping[str, Function] = FUNCTIONS | REDUCING_FUNCTIONS
+TILEWRIGHT: Mapping[str, Function] = ChainMap(FUNCTIONS, REDUCING_FUNCTIONS)
 _RESERVED = {
     *("abs", "cast", "clip", "exp", "gelu", "leaky_relu", "log", "maximum", "minimum", "relu", "round", "sigmoid"),
     *("silu", "sqrt", "tanh", "where"),
