@@ -117,24 +117,26 @@ def barrier_in_a_loop(case):
 
 
 @pytest.mark.parametrize("case", BOUNDS)
-def test_wgsl_is_refused_just_where_browsers_would_refuse_it(case):
+def test_wgsl_warns_just_where_browsers_would_refuse_it(case):
     """Chromium gives the same verdict on each."""
     kernel, cause = barrier_in_a_loop(case), BOUNDS[case][0]
     if cause is None:
-        assert "workgroupBarrier" in kernel.source("wgsl")
+        with warnings.catch_warnings(action="error"):
+            assert "workgroupBarrier" in kernel.source("wgsl")
         return
-    with pytest.raises(tw.KernelError, match=f"non-uniform barrier.*loop whose bounds depend on {cause}") as caught:
+    with pytest.warns(UserWarning, match=f"non-uniform barrier.*loop whose bounds depend on {cause}") as caught:
         kernel.source("wgsl")
-    assert quoted(caught.value)[0] == "w.barrier()" and quoted(caught.value)[1].startswith('with w.loop("turn"')
+    barrier, loop = quoted(caught[0].message)[:2]
+    assert barrier == "w.barrier()" and loop.startswith('with w.loop("turn"')
 
 
-def test_a_barrier_in_the_other_side_of_a_non_uniform_branch_is_refused():
+def test_a_barrier_in_the_other_side_of_a_non_uniform_branch_warns():
     w = tw.KernelWriter("sided", 8)
     with w.when(w.thread_id >= 8):
         w.store(w.output("y", "i32"), 0, 1)
     with w.otherwise(), w.when(w.block_id == 0):
         w.barrier()
-    with pytest.raises(tw.KernelError, match=r"(?s)branch whose condition depends on thread_id.*thread_id >= 8"):
+    with pytest.warns(UserWarning, match=r"(?s)branch whose condition depends on thread_id.*thread_id >= 8"):
         w.finish().source("wgsl")
 
 

@@ -25,7 +25,7 @@ from tilewright.compiler.isa.table import instructions
 from tilewright.compiler.printers.languages import LANGUAGES, print_in
 from tilewright.compiler.program import Launch, Program, Slot
 from tilewright.compiler.target import CpuTarget, GpuTarget
-from tilewright.errors import KernelError, MissingTypeError, UnavailableError, warn
+from tilewright.errors import MissingTypeError, UnavailableError, warn
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.runtimes.emulated import EmulatedDevice
@@ -70,7 +70,7 @@ class Kernel:
             if _SPELLINGS.get(language, set()).isdisjoint(each.spellings):
                 raise UnavailableError(f"language: {language} has no {each.name}, which is for {each.arch}")
         if language == "wgsl" and self._refusal_by_browsers:
-            raise KernelError(self._refusal_by_browsers)
+            warn(self._refusal_by_browsers)
         return print_in(language, self._serial if language == "llvm" else self._kernel)
 
     def run(self, /, blocks: int, device: Any = None, **arguments: Any) -> None:
