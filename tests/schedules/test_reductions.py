@@ -215,6 +215,13 @@ def test_long_lines_merge_in_several_launches(quick):
     require_same(a, b, lambda acc: (tw.topk(acc, 3), tw.sum(acc, -1)), device=quick)
 
 
+@pytest.mark.parametrize("family", ["shallow", "packed", "tiny"])
+def test_a_cpus_long_sums_keep_their_digits(family):
+    a, b = np.full((300_000, 1), 0.1, np.float32), np.ones((1, 8), np.float32)
+    _, total = tw.matmul(a, b, epilogue=lambda acc: (acc, acc.sum(0)), schedule=family)
+    np.testing.assert_allclose(total, 30_000, rtol=1e-5)
+
+
 def test_gated(anywhere):
     (a, gate), up = integers(40, 72, 32, BF16), integers(41, 72, 32, BF16)[1]
     found = tw.gated_matmul(a, gate, up, tw.relu, epilogue=lambda x: (x.argmax(1), x.argmax(0)), device=anywhere)

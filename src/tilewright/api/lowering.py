@@ -72,11 +72,15 @@ def _as_reduced(resolved: Resolved, number: int, view: Strided, name: str, align
     reduction = formula.reduction(formula.results[number])
     assert reduction and axes is not None
     strides = list(view.strides)
-    for axis in axes if len(view.shape) < len(resolved.shape) else ():
-        strides.insert(axis, 0)
-    view = replace(view, shape=reduction.detail.result_shape(resolved.shape, axes, True), strides=tuple(strides))
-    rows = not resolved.vectors[0] and rank in axes
-    columns = not rows if resolved.vectors[1] else len(resolved.shape) - 1 in axes
+    if len(view.shape) < len(resolved.shape):
+        for axis in axes:
+            strides.insert(axis, 0)
+    shape = reduction.detail.result_shape(resolved.shape, axes, keepdims=True)
+    view = replace(view, shape=shape, strides=tuple(strides))
+    a_is_vector, b_is_vector = resolved.vectors
+    rows = not a_is_vector and rank in axes
+    # A dot product has neither axis, and counts as one row.
+    columns = not rows if b_is_vector else len(resolved.shape) - 1 in axes
     reduced = Reduced(rows, columns, batch=rank > 0 and 0 in axes, ranks=reduction.detail.k or 1)
     return as_operand(resolved, Role.REDUCED, view, name, alignment)._replace(reduced=reduced)
 

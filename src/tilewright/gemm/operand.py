@@ -192,7 +192,8 @@ class Operand(NamedTuple):
             panels = ceil_div(n, PANEL_ROWS)
             shape = (length, panels) if self.contiguous_axis == ROWS else (panels, length)
         if reduced := self.reduced:
-            shape = tuple(reduced.ranks if covers else x for covers, x in zip(reduced, self.shape, strict=False))
+            rows, columns = self.shape
+            shape = reduced.ranks if reduced.rows else rows, reduced.ranks if reduced.columns else columns
             batch = (1,) * len(batch) if reduced.batch else batch
         names = (*range(len(batch)), *self.role.axes)
         return dict(zip(names, zip(batch + shape, self.batch_strides + self.strides, strict=True), strict=True))

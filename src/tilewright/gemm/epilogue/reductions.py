@@ -44,7 +44,7 @@ class Along(NamedTuple):
 
     def result_shape(self, shape: tuple[int, ...], axes: tuple[int, ...], keepdims: bool = False) -> tuple[int, ...]:
         if keepdims or self.keepdims or self.k:
-            return tuple(self.k or 1 if axis in axes else extent for axis, extent in enumerate(shape))
+            return tuple((self.k or 1) if axis in axes else extent for axis, extent in enumerate(shape))
         return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
 
 
@@ -71,10 +71,8 @@ def reduce(name: str, x: Any, along: Along) -> Any:
         return x.tracer.record(name, (x,), along)
     x = x if has_tensor(x) else np.asarray(x)
     axes = along.axes(tuple(x.shape), name.removesuffix("_indices"))
-    last_axes, kept = (
-        tuple(range(x.ndim - len(axes), x.ndim)),
-        [n for axis, n in enumerate(x.shape) if axis not in axes],
-    )
+    last_axes = tuple(range(x.ndim - len(axes), x.ndim))
+    kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
     library = importlib.import_module("torch") if has_tensor(x) else np
     lines = library.moveaxis(x, axes, last_axes).reshape((*kept, prod(x.shape[axis] for axis in axes)))
     if library is np:

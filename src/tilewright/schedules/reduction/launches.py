@@ -14,7 +14,7 @@ from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.operand import Axis, Operand, Role, stack_strides
 from tilewright.gemm.problem import Problem
 from tilewright.lazy import LazyModule
-from tilewright.schedules.reduction.state import Cell, Reduction, States, reductions_of
+from tilewright.schedules.reduction.state import CPU_CHAIN, Cell, Reduction, States, reductions_of
 
 if TYPE_CHECKING:
     from tilewright.schedules.reduction import merge
@@ -119,9 +119,12 @@ def _running_length(problem: Problem, reduction: Reduction) -> int:
 
 def _extents(problem: Problem, reduction: Reduction, target: Target, cell: Cell) -> tuple[int, int, int]:
     """The slots, ranks and lines of one matrix's partial states."""
-    axis, shape = reduction.reduced.own_axis, (problem.m, problem.n)
-    slots, ranks = cell.slots_and_ranks(reduction, isinstance(target, CpuTarget))
-    return ceil_div(shape[axis], cell.length(axis)) * slots, ranks, shape[1 - axis]
+    axis, shape, on_cpu = reduction.reduced.own_axis, (problem.m, problem.n), isinstance(target, CpuTarget)
+    slots_each, ranks = cell.slots_and_ranks(reduction, on_cpu)
+    slots = ceil_div(shape[axis], cell.length(axis)) * slots_each
+    if on_cpu and reduction.rounds:
+        slots += shape[axis] // CPU_CHAIN
+    return slots, ranks, shape[1 - axis]
 
 
 def _partial_bytes(problem: Problem, target: Target, cell: Cell) -> int:

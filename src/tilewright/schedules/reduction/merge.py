@@ -57,7 +57,8 @@ def launch_merge(
 
 def _with_every_axis_as_slots(states: States, reduction: Reduction) -> States:
     """The product's kernel has reduced along one axis. The states are dense, so any other is only more slots."""
-    reduced, (fields, batch, slots, ranks), lines = reduction.reduced, states, states.lines
+    fields, batch, slots, ranks = states
+    reduced, lines = reduction.reduced, states.lines
     if reduced.rows and reduced.columns:
         slots, lines = slots * lines, 1
     if reduced.batch:

@@ -29,7 +29,7 @@ from tilewright.schedules.reduction.reducers import (
     inserted,
     variables,
 )
-from tilewright.schedules.reduction.state import Cell, Reduction, StateView
+from tilewright.schedules.reduction.state import CPU_CHAIN, Cell, Reduction, StateView
 
 _WORTH_A_BRANCH = 16
 """So many elements are masked only if an edge cuts them. Fewer are masked always."""
@@ -79,9 +79,11 @@ class Partial(ABC):
         return lines
 
     def _remaining(self, place: Place) -> Value | None:
+        """In 32 bits, as positions are."""
         remaining = place.remaining(self.axis)
-        is_wide = remaining is not None and remaining.dtype is I64
-        return self.w.let("remaining", minimum(remaining, _NOWHERE).cast(I32)) if is_wide else remaining  # type: ignore[arg-type]
+        if remaining is None or remaining.dtype is not I64:
+            return remaining
+        return self.w.let("remaining", minimum(remaining, _NOWHERE).cast(I32))
 
     def _spread(self, position: Value) -> Value:
         """From that of a vector to that of each lane."""
@@ -93,9 +95,9 @@ class Partial(ABC):
         distances = (line, position) if self.axis == COLUMNS else (position, line)
         index, remaining = place.index_value(f"index{self.reduction.number}", *distances), self._remaining(place)
         index = index.splat(position.lanes)
-        return self.w.let(
-            "index", index if remaining is None else select(position < remaining, index, index.dtype.limits[1])
-        )
+        if remaining is not None:
+            index = select(position < remaining, index, index.dtype.limits[1])
+        return self.w.let("index", index)
 
     def _slots(self, own: Index = 0) -> tuple[StateView, Value | None]:
         """This cell's slot, or the thread's `own` among them; and whether the cell is inside the product."""
@@ -105,7 +107,10 @@ class Partial(ABC):
         slots, ranks = self.cell.slots_and_ranks(self.reduction, self.on_cpu)
         view = StateView.open(w, self.reduction, "partial", place.batch, self._line_extent(), writable=True)
         is_inside = None if self.on_cpu else w.let("is_inside", cell * length < place.extent(axis))
-        return view.at((cell * slots + own) * ranks, place.origin[1 - axis]), is_inside
+        slot = cell * slots + own
+        if self.on_cpu and self.reduction.rounds:
+            slot += place.origin[axis] // CPU_CHAIN
+        return view.at(slot * ranks, place.origin[1 - axis]), is_inside
 
     def _line_extent(self) -> Value | None:
         return None if 1 - self.axis in self.place.unchecked else self.place.extent(1 - self.axis)
@@ -150,8 +155,9 @@ class Total(Partial):
     def _update_slots(self) -> None:
         combine, (slots, _) = partial(self.reducer.combine, self.w), self._slots()
         for line, state in self.states.items():
-            state, slot = across_lanes(combine, state) if self.axis == COLUMNS else state, slots.at(0, line)
-            slot.write(0, combine(slot.read(0, state[0].lanes), state))
+            total = across_lanes(combine, state) if self.axis == COLUMNS else state
+            slot = slots.at(0, line)
+            slot.write(0, combine(slot.read(0, total[0].lanes), total))
 
     def _shuffle_and_store(self) -> None:
         """Each step halves a thread's lines: it sends half to its partner, and so needs half the shuffles."""
@@ -166,9 +172,8 @@ class Total(Partial):
             pairs, lines = zip(lines[::2], lines[1::2], strict=True), []
             for (low_line, low), (high_line, high) in pairs:
                 kept_line = w.let("line", select(is_upper, as_type(high_line, I32), low_line))
-                lines.append(
-                    (kept_line, self._exchange(either(w, is_upper, high, low), either(w, is_upper, low, high), bit))
-                )
+                kept, sent = either(w, is_upper, high, low), either(w, is_upper, low, high)
+                lines.append((kept_line, self._exchange(kept, sent, bit)))
         slots, is_inside = self._slots()
         assert is_inside is not None
         with w.when(stores & is_inside):
@@ -203,21 +208,16 @@ class TopK(Partial):
         bits = [(w.thread_id & bit).differs(0).cast(I32) << number for number, bit in enumerate(self._thread_bits())]
         slots, is_inside = self._slots(sum(bits))
         running = StateView.open(w, self.reduction, "running", place.batch, self._line_extent(), writable=False)
-        follows, floors = (
-            w.scalar(f"follows{self.reduction.number}", I32),
-            running.fields[0].at(k - 1, place.origin[1 - self.axis]),
-        )
-        floors, is_first = (
-            replace(floors, extents=(follows, floors.extents[COLUMNS])),
-            w.let("is_first", follows.equals(0)),
-        )
+        follows = w.scalar(f"follows{self.reduction.number}", I32)
+        floors = running.fields[0].at(k - 1, place.origin[1 - self.axis])
+        floors = replace(floors, extents=(follows, floors.extents[COLUMNS]))  # The first piece has none to read.
+        is_first = w.let("is_first", follows.equals(0))
         w.comment("Keep the elements that beat the k-th best so far.")
         with nullcontext() if is_inside is None else w.when(is_inside):
             line_floors = {line: floors.read(0, line, self._line_lanes(each)) for line, each in self.lines.items()}
             for line, elements in self.lines.items():
-                self._select(
-                    line, sorted(elements, key=lambda each: each[0]), slots.at(0, line), line_floors[line], is_first
-                )
+                in_order = sorted(elements, key=lambda each: each[0])
+                self._select(line, in_order, slots.at(0, line), line_floors[line], is_first)
 
     def _line_lanes(self, elements: list[Element]) -> int:
         return elements[0][1].lanes if self.axis == ROWS else 1
@@ -233,9 +233,8 @@ class TopK(Partial):
         has_more = w.variable("has_more", any_lane(w, qualifies(reducer.key(w, reducer.peak(w, elements)))))
         with w.when(has_more):
             keys = [(position, reducer.key(w, value)) for position, value in elements]
-            previous = variables(
-                w, "previous", (constant(reducer.key_type.limits[1], reducer.key_type, lanes), constant(-1, I32, lanes))
-            )
+            unbeatable = constant(reducer.key_type.limits[1], reducer.key_type, lanes), constant(-1, I32, lanes)
+            previous = variables(w, "previous", unbeatable)
             with w.loop("rank", 0, self.ranks) as rank, w.when(has_more):
                 key, position = self._next_best(keys, previous)
                 assign(w, previous, (key, position))
@@ -243,7 +242,8 @@ class TopK(Partial):
                 is_kept = qualifies(key) & position.differs(_NOWHERE) & index.differs(empty[1])
                 if self.on_cpu:
                     is_kept &= beats((key, index), slot.read(self.ranks - 1, lanes))
-                entry = either(w, is_kept := w.let("is_kept", is_kept), (key, index), empty)
+                is_kept = w.let("is_kept", is_kept)
+                entry = either(w, is_kept, (key, index), empty)
                 w.assign(has_more, any_lane(w, is_kept))
                 if self.on_cpu:
                     with w.when(has_more):

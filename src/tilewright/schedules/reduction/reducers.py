@@ -214,11 +214,8 @@ def either(w: KernelWriter, condition: Value, then: State, otherwise: State) -> 
 def inserted(w: KernelWriter, ranked: Sequence[State], entry: State) -> list[State]:
     """The best of a sorted list and one more entry. No step waits for another."""
     wins = [w.let("wins", beats(entry, each)) for each in ranked]
-    arrivals = [
-        entry,
-        *(either(w, above_wins, above, entry) for above_wins, above in zip(wins, ranked[:-1], strict=False)),
-    ]
-    return [either(w, *each) for each in zip(wins, arrivals, ranked, strict=True)]
+    from_above = [either(w, is_displaced, each, entry) for is_displaced, each in zip(wins, ranked[:-1], strict=False)]
+    return [either(w, *each) for each in zip(wins, [entry, *from_above], ranked, strict=True)]
 
 
 def variables(w: KernelWriter, name: str, state: State) -> State:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 else:
     reducers = LazyModule("tilewright.schedules.reduction.reducers")
 
+CPU_CHAIN = 512
+"""A CPU's cell may be millions long. So a sum of floats moves on to a fresh slot at each multiple of this."""
+
 
 class Reduction(NamedTuple):
     """One state. Results that differ only in what they take from it share it, as a top-k's values and indices do."""
@@ -45,6 +48,11 @@ class Reduction(NamedTuple):
     def slot_bytes(self) -> int:
         """For one rank."""
         return sum(dtype.size for dtype, _ in self.reducer.fields.values())
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its error grows with each element that joins one state."""
+        return "sum" in self.reducer.fields and self.reducer.dtype.is_float
 
     def names(self, array: str) -> list[str]:
         return [f"{array}{self.number}_{field}" for field in self.reducer.fields]
