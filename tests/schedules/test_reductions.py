@@ -204,6 +204,14 @@ def test_pieces_carry_their_state(quick, small_pieces, epilogue):
     require_same(a, b, epilogue, device=quick)
 
 
+def test_a_sum_in_pieces_keeps_its_digits(small_pieces):
+    a, b = np.ones((4, 0), np.float32), np.ones((0, 20_000), np.float32)
+    terms = np.full(20_000, 2.0**-28, np.float32)  # Eight of them are lost beside a 1.
+    terms[0] = 1
+    total = tw.matmul(a, b, epilogue=lambda _, x: x.sum(1), operands=(terms,))
+    np.testing.assert_allclose(total, terms.sum(dtype=np.float64), rtol=1e-5)
+
+
 def test_a_top_k_of_rising_values_of_equal_ones_and_of_minus_infinity(anywhere, small_pieces):
     a, b = np.zeros((3, 16), BF16), np.zeros((16, 200), BF16)
     x = np.stack([np.arange(200), np.ones(200), np.full(200, -np.inf)]).astype(np.float32)

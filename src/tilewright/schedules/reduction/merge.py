@@ -110,16 +110,20 @@ def _kernel(
         source = StateView.open(w, reduction, "partial", batch, edge, writable=False).at(0, line)
         merged = StateView.open(w, reduction, "merged", batch, edge, writable=not results).at(group * k, line)
         ranked = [variables(w, "state", reducer.identity(lanes)) for _ in range(k)]
-        with w.when(w.scalar("follows", I32).differs(0)):
-            w.comment("Go on from the earlier pieces' state.")
-            for rank, state in enumerate(ranked):
-                assign(w, state, merged.read(rank, lanes))
+        follows = w.scalar("follows", I32).differs(0)
         slots = group * group_slots, w.let("end_slot", minimum((group + 1) * group_slots, w.scalar("slots", I32)))
         if reduction.is_top_k:
+            with w.when(follows):
+                w.comment("Go on from the earlier pieces' list.")
+                for rank, state in enumerate(ranked):
+                    assign(w, state, merged.read(rank, lanes))
             _merge_lists(w, source, slots, ranked)
         else:
             with w.loop("slot", *slots, unroll=1 if lanes > 1 else _LOADS_IN_FLIGHT) as slot:
                 assign(w, ranked[0], reducer.combine(w, ranked[0], source.read(slot, lanes)))
+            with w.when(follows):
+                w.comment("The earlier pieces' state joins last, so that a large sum rounds once for each piece.")
+                assign(w, ranked[0], reducer.combine(w, merged.read(0, lanes), ranked[0]))
         views = [operand_view(w, each, batch, (None, edge)).at(0, line) for each in results]
         for rank, state in enumerate(ranked):
             if not results:
