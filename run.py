@@ -35,6 +35,8 @@ TOOLS = {
     "gcc": ("a compiler for exported C", ["cc", "gcc"]),
     "g++": ("a compiler for C++, and the host compiler of nvcc", ["g++"]),
     "binutils": ("their assembler, linker and disassembler", ["as", "ld", "objdump"]),
+    "cmake": ("a build system for exported C", ["cmake"]),
+    "make": ("the tool that it drives", ["make"]),
     "chromium": ("a browser for exported WGSL", ["chromium"]),
     "qemu-user": ("an Arm processor for the NEON kernels", ["qemu-aarch64"]),
 }

@@ -3,11 +3,14 @@
 import ctypes
 import platform
 import re
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import STRICT, Caller, Export, across_rows, by_rows, outcome, run_the_readmes, tool
+from exports import STRICT, Caller, Export, across_rows, by_rows, outcome, readme_block, run_the_readmes, tool
 from quantised import random_packed
 from support import BF16, F16, F32, F64, I8, integers, normal, operand_pair
 
@@ -160,6 +163,21 @@ def test_a_pool_of_the_callers_own(tmp_path):
     call = caller(Export(tmp_path, normal((260, 250), F16), normal((250, 270), F16), target=BASELINE), 4, [run])
     call.assert_right()
     assert max(counts) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_threads_persist_are_shared_and_end_in_a_program_that_cmake_builds(tmp_path):
+    for name in ("matmul", "other"):
+        Export(tmp_path / name, *operand_pair(96, 128, 200), target=BASELINE, name=name, schedule="packed")
+    shutil.copy(Path(__file__).with_name("threads.c"), tmp_path / "main.c")
+    (tmp_path / "other.c").write_text(
+        '#include "other/other.h"\nvoid end_from_elsewhere(void) { other_end_threads(); }\n'
+    )
+    lines = ["cmake_minimum_required(VERSION 3.13)", "project(main C)", readme_block(tmp_path / "matmul", "cmake")]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join([*lines, "target_sources(main PRIVATE other.c other/other.o)"]))
+    tool("cmake", "-B", "build", f"-DCMAKE_C_FLAGS={' '.join(STRICT)}", cwd=tmp_path)
+    tool("cmake", "--build", "build", cwd=tmp_path)
+    assert tool(str(tmp_path / "build" / "main"), cwd=tmp_path) == "ok\n"
 
 
 @on_x86

@@ -3,15 +3,20 @@
 import llvmlite.binding as llvm
 
 from tilewright.compiler.printers.llvm import print_llvm
-from tilewright.compiler.sizes import round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.export.c_wrapper import CWrapper
 from tilewright.export.manifest import Contents, Written
 from tilewright.export.processors import ARM_FEATURES, CPUID_BITS, XCR0_BITS, Processor, processor_for
 from tilewright.export.text import fill
+from tilewright.gemm.problem import Problem
 from tilewright.runtimes.cpu.jit import optimise, using_llvm
 
 _LINE_BYTES = 64
+_MULTIPLY_ADDS_WORTH_WAKING = 1 << 21
+"""On Zen 3, waking a thread costs its caller 9 µs, and a product of half this size only just repays that."""
+_ROWS_TO_READ_B, _DEPTH_TO_STORE = 3, 16
+"""Passing over B takes as long as so many more rows would, and storing a result as so many steps of K."""
 
 
 @using_llvm()
@@ -46,6 +51,12 @@ def _feature_check(name: str, processor: Processor) -> tuple[str, str]:
     return "#include <cpuid.h>", check
 
 
+def _first_long_m(problem: Problem) -> int:
+    """From here on, a call is long enough to wake sleeping threads for."""
+    per_row = problem.batches * len(problem.b) * problem.n * (problem.k + _DEPTH_TO_STORE)
+    return ceil_div(_MULTIPLY_ADDS_WORTH_WAKING, per_row) - _ROWS_TO_READ_B
+
+
 def write_cpu(contents: Contents, target: CpuTarget) -> Written:
     name, kernels = contents.name, contents.kernels
     processor = processor_for(target, kernels)
@@ -63,6 +74,8 @@ def write_cpu(contents: Contents, target: CpuTarget) -> Written:
         kernels="\n".join(f"      {kernel.name}," for kernel in kernels),
         support=wrapper.support(),
         feature_check=feature_check,
+        pool=fill("cpu_pool.h", name),
+        first_long_m=_first_long_m(contents.product.problem),
         own_bytes=own_bytes,
         scratch_bytes=workspace["bytes_per_thread"],
         calls=wrapper.calls(),

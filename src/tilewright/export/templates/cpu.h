@@ -2,7 +2,7 @@
 typedef struct {
   int count;  // at least 1
   // Your own pool, if you have one. It must call work(job, worker) once for each worker from 0 to workers - 1, in
-  // any order and on any threads, and return when all have. If this is NULL, each launch starts its own threads.
+  // any order and on any threads, and return when all have. If this is NULL, threads are started at first need, and kept.
   void (*run)(void* pool, int workers, void (*work)(void* job, int worker), void* job);
   void* pool;
 } @name@_threads;
@@ -10,6 +10,10 @@ typedef struct {
 // Computes the product, and returns when it is done. With NULL for `threads` it uses only the calling thread.
 // Any thread may call it.
 static inline @name@_status @name@_run(const @name@_arguments* arguments, const @name@_threads* threads);
+
+// Ends the threads that are kept, except those that a call is using now. Exports that are linked together share them,
+// and a later call starts new ones. Exiting, or unloading a shared library, also ends them.
+static inline void @name@_end_threads(void);
 
 // ---- The rest of this file is private. The kernels are in @name@.o.
 
@@ -24,6 +28,7 @@ typedef void @name@_kernel(const @name@_parameter* parameters, void* scratch, in
 typedef struct {
   @name@_threads threads;
   char* scratch;
+  int is_long;  // enough to repay waking a thread
 } @name@_context;
 
 static inline @name@_parameter @name@_value(int64_t word) { return word; }
@@ -46,26 +51,11 @@ static inline void @name@_work(void* shared, int worker) {
 }
 
 #ifdef @NAME@_HAS_PTHREADS
-typedef struct {
-  @name@_job* job;
-  int first, end;
-} @name@_team;
+@pool@
 
-// Hands half of the team to a new thread, and leads the other half.
-static inline void* @name@_lead(void* given) {
-  const @name@_team* team = (const @name@_team*)given;
-  const int middle = team->first + (team->end - team->first) / 2;
-  if (middle == team->first) {
-    @name@_work(team->job, middle);
-    return NULL;
-  }
-  @name@_team own = {team->job, team->first, middle}, other = {team->job, middle, team->end};
-  pthread_t thread;
-  const int started = pthread_create(&thread, NULL, @name@_lead, &other) == 0;
-  @name@_lead(&own);
-  if (started) pthread_join(thread, NULL);
-  return NULL;
-}
+static inline void @name@_end_threads(void) { tilewright_pool1_end(); }
+#else
+static inline void @name@_end_threads(void) {}
 #endif
 
 static inline @name@_status @name@_launch(
@@ -76,12 +66,13 @@ static inline @name@_status @name@_launch(
   (void)count;
   @name@_job job = {kernels[number], parameters, context->scratch, (int32_t)blocks, 0};
   const int workers = useful < context->threads.count ? (int)useful : context->threads.count;
-  if (workers > 1 && context->threads.run) {
+  if (workers <= 1) {
+    @name@_work(&job, 0);
+  } else if (context->threads.run) {
     context->threads.run(context->threads.pool, workers, @name@_work, &job);
   } else {
 #ifdef @NAME@_HAS_PTHREADS
-    @name@_team team = {&job, 0, workers};
-    @name@_lead(&team);
+    tilewright_pool1_run(workers, context->is_long, @name@_work, &job);
 #else
     @name@_work(&job, 0);
 #endif
@@ -92,7 +83,7 @@ static inline @name@_status @name@_launch(
 @calls@
 
 static inline @name@_status @name@_run(const @name@_arguments* arguments, const @name@_threads* threads) {
-  @name@_context context = {{1, NULL, NULL}, NULL};
+  @name@_context context = {{1, NULL, NULL}, NULL, 0};
   if (threads) context.threads = *threads;
   if (context.threads.count < 1) return @name@_report(@NAME@_BAD_ARGUMENT, "threads", "must count at least 1", 0);
   const @name@_status status = @name@_check(&context, arguments);
@@ -105,5 +96,6 @@ static inline @name@_status @name@_run(const @name@_arguments* arguments, const 
   char* const start = (char*)aligned.workspace.data + (0 - (uintptr_t)aligned.workspace.data) % 64;
   aligned.workspace.data = start;
   context.scratch = start + @own_bytes@;
+  context.is_long = arguments->m >= @first_long_m@;
   return @name@_launch_all(&context, &aligned);
 }
