@@ -151,6 +151,16 @@ def test_the_wrapper_refuses_bad_calls_and_takes_scalars_and_a_result_in_place(t
     assert not export.check(result, 20).ok
 
 
+def test_an_operands_two_names_are_one_member(tmp_path):
+    export = Export(tmp_path, *operand_pair(), epilogue=lambda x, bias: x + bias, operands=(normal(37),))
+    uses = "matmul_arguments old = {.operand0 = {0, 1}}, own = {.bias = {0, 2}};"
+    (tmp_path / "main.c").write_text(f'#include "matmul.h"\n{uses}\nint main(void) {{ return old.bias.bytes != 1; }}\n')
+    tool("cc", "-std=c99", "-pedantic", *STRICT, "-pthread", "main.c", "matmul.o", "-lm", "-o", "main", cwd=tmp_path)
+    tool(str(tmp_path / "main"), cwd=tmp_path)
+    call = caller(export)
+    assert call(call.prepare() | {"operand0": (0, 0)}) == ("BAD_ARGUMENT", "bias")
+
+
 def test_a_pool_of_the_callers_own(tmp_path):
     counts = []
 

@@ -1,5 +1,6 @@
 """What every export shares: the command, the manifest, and the care taken of the folder."""
 
+import functools
 import json
 import random
 import re
@@ -10,9 +11,11 @@ import weakref
 
 import numpy as np
 import pytest
+from exports import tool
 from support import F16, F32, I8, integers, operand_pair, pretending
 
 import tilewright as tw
+from tilewright.export.names import is_usable
 from tilewright.export.piecewise import fit, value_at
 from tilewright.export.targets import TARGETS, AbsentDevice, named_target
 
@@ -37,11 +40,11 @@ def plan():
 
 @pytest.mark.parametrize("target", [each for each in TARGETS if not each.startswith("cpu:")])
 def test_the_command_writes_the_files_that_its_manifest_lists(target, run, tmp_path):
-    text = "relu(acc * private_gain + private_bias)  # private </script> */"
+    text = "relu(acc * private_gain + bias)  # private </script> */"
     line = (
         f"export --target {target} --shape 4x24x40 --dtype f16 --layout nt --out-dtype f32 --batch 3 -o out --name mm"
     )
-    status, output, _ = run(f"{line} --operand private_gain=0.1 --operand private_bias=row --json", "--epilogue", text)
+    status, output, _ = run(f"{line} --operand private_gain=0.1 --operand bias=row --json", "--epilogue", text)
     manifest = json.loads(output)
     assert status == 0 and manifest == json.loads((tmp_path / "out" / "manifest.json").read_text())
     files = contents(tmp_path / "out")
@@ -49,7 +52,7 @@ def test_the_command_writes_the_files_that_its_manifest_lists(target, run, tmp_p
     assert not [name for name, content in files.items() if b"private_" in content or b"private <" in content]
 
     assert (manifest["format"], manifest["version"], manifest["name"]) == ("tilewright-export", 1, "mm")
-    assert manifest["computes"] == ["d = relu(((a @ b) * scalar0) + operand0)"]
+    assert manifest["computes"] == ["d = relu(((a @ b) * scalar0) + bias)"]
     assert manifest["shape"] == {"batch": [3], "min_m": 4, "m": 4, "n": 24, "k": 40}
     assert manifest["scalars"] == [{"name": "scalar0", "dtype": "f32", "value": 0.1}]
     assert [(each["name"], each["dtype"], each["strides"], each["bytes"]) for each in manifest["arrays"]] == [
@@ -185,6 +188,42 @@ def test_a_full_disk_leaves_the_folder_as_it_was(folder, tmp_path):
     done = subprocess.run([sys.executable, "-B", "-c", FILE_SIZE_LIMIT, tmp_path / folder], capture_output=True)
     assert b"cannot be written: File too large" in done.stderr
     assert contents(tmp_path) == {"old": b"mine"}
+
+
+def aliases_of(epilogue, count, folder, **same):
+    same |= {"epilogue": epilogue, "operands": [integers(37)] * count, "device": "emulator:sm_80", "schedule": "direct"}
+    return [
+        each.get("alias") for each in tw.plan(A, B, **same).export(folder, force=True)["arrays"] if "origin" in each
+    ]
+
+
+def test_operands_keep_the_epilogues_names(tmp_path):
+    same = {"epilogue": lambda x, gain, bias, rowScale: x * gain * rowScale + bias, "c": integers((13, 37))}  # noqa: N803
+    plan = tw.plan(A, B, operands=(0.5, integers(37), integers((13, 1))), device="emulator:sm_80", **same)
+    manifest = plan.export(tmp_path)
+    names = [(each["name"], each.get("alias")) for each in manifest["arrays"][2:5]]
+    assert names == [("operand0", None), ("operand1", "bias"), ("operand2", "rowScale")]
+    readme = (tmp_path / "README.md").read_text()
+    assert "| `bias` | operands[1]; f32[n]: 148 bytes" in readme and "operands[2]; f32[m]: 52 bytes" in readme
+    assert aliases_of(lambda x, first, *rest: x + first + rest[0], 2, tmp_path) == ["first", None]
+    assert aliases_of(functools.partial(lambda _, x, gate: x * gate, 0), 1, tmp_path) == ["gate"]
+    assert aliases_of(lambda x, gate: x * gate, 1, tmp_path, up=B, activation=tw.silu) == [None]
+    assert aliases_of(np.add, 1, tmp_path) in ([None], ["x2"])  # It has a signature only in later NumPys.
+
+
+def test_a_name_that_could_collide_is_not_used(run):
+    names = ["b", "m", "new", "var", "errno", "valueOf", "operand0", "mm_input", "size_t", "N", "_x", "β", "stream"]
+    options = " ".join(f"--operand {name}=row" for name in names)
+    status, output, _ = run(
+        f"export --target opencl --shape 2x2x2 -o out --name mm --epilogue acc+{'+'.join(names)} {options}"
+    )
+    assert status == 0 and all(f"operand{at} is your {name}, whose" in output for at, name in enumerate(names))
+
+
+def test_no_macro_of_a_wrappers_headers_is_a_usable_name(tmp_path):
+    tw.plan(A, B).export(tmp_path)
+    macros = re.findall(r"(?m)^#define (\w+)(?: |$)", tool("g++", "-dM", "-E", "matmul.h", cwd=tmp_path))
+    assert len(macros) > 500 and not [each for each in macros if is_usable(each, "matmul", ())]
 
 
 def test_a_negative_stride_is_refused(tmp_path):

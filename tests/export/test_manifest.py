@@ -91,7 +91,7 @@ def test_reduced_results_need_version_3(tmp_path):
         ("d4", "f32", ["m", "n"], 1, [1, 0, 0], 8),
     ]
     readme = (tmp_path / "reduced" / "README.md").read_text()
-    assert "i64[batch0, 2, n] with strides (22, 11, 1)" in readme and "f32[batch0] with strides (1,)" in readme
+    assert "i64[batch0, 2, n] with strides (22, 11, 1)" in readme and "f32[batch0]: 8 bytes" in readme
 
 
 def test_indices_alone_need_no_new_version(tmp_path):

@@ -48,6 +48,7 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
     a, b = integers((2, 9, 40), I8), integers((2, 40, 7), I8)
     Export(tmp_path / "integers", a, b, device=webgpu, epilogue=several_results, operands=(normal((9, 1)),))
     gated = {"up": normal((24, 12), F32, 1), "activation": tw.silu, "alpha": 0.5}
+    gated |= {"epilogue": lambda x, bias: x + bias, "operands": (normal(12),)}
     quick = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=2, k0=1)}  # It is compiled five times.
     used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), **quick | gated)
     spoilt(tmp_path / "gated", "short_k", '"k": 24,\n', '"k": 20,\n')
@@ -55,6 +56,7 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
     spoilt(tmp_path / "gated", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
 
     contents = {name: raw.tolist() for name, raw in used.contents(5).items()}
+    contents["bias"] = contents.pop("operand0")  # The pages use the other name.
     call = {"folder": "gated", "sizes": {"m": 5, "n": 12, "k": 24}, "contents": contents, "offset": 272}
     right, wrong = ["fused", "deep", "integers", "gated"], ["short_k", "idle", "other_scalar"]
     ranged = Export(tmp_path / "ranged", *operand_pair(16, 64, 64), target="wgsl", min_m=1).manifest
@@ -74,7 +76,10 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
         "more rows": "WRONG_SHAPE m",
         "no k": "WRONG_SHAPE k",
         "missing": "BAD_ARGUMENT gate",
-        "misspelt": "BAD_ARGUMENT bias",
+        "misspelt": "BAD_ARGUMENT bais",
+        "both names": "BAD_ARGUMENT operand0",
+        "neither name": "BAD_ARGUMENT bias",
+        "short, by number": "TOO_SMALL operand0",
         "not for storage": "BAD_ARGUMENT a",
         "misaligned": "MISALIGNED a",
         "short": "TOO_SMALL d",

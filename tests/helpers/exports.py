@@ -222,7 +222,8 @@ def run_the_readmes(exports, folder, prelude, build):
         name, raws, workspace = export.name, export.contents(export.shape["m"]), export.manifest["workspace"]
         raws["workspace"] = np.zeros(workspace["bytes"] + 8 * workspace.get("bytes_per_thread", 0) + 1, np.uint8)
         program.append("{")
-        for array, raw in raws.items():
+        for own, raw in raws.items():
+            array = export.arrays.get(own, {}).get("alias", own)
             raw.tofile(folder / f"{name}_{array}")
             program.append(f'size_t {array}_bytes = {len(raw)}; Array {array} = load("{name}_{array}", {array}_bytes);')
         program += [readme_block(export.folder, "c"), "if (status.code) return 1;"]

@@ -151,10 +151,11 @@ class Plan:
         """
         from tilewright.api.exporting import product_for, product_of
         from tilewright.export.bundle import export
+        from tilewright.export.names import parameter_names
 
         asked = self._asked
         product = product_of(self._plan, asked) if target is None else product_for(target, asked, self._layouts)
-        return export(product, Path(folder), name, min_m, force)
+        return export(product, Path(folder), name, min_m, force, parameter_names(self._same.get("epilogue")))
 
     def __copy__(self) -> Self:
         """Like a function, it is its own copy. Its compiled code must have one owner."""

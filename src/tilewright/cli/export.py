@@ -67,8 +67,8 @@ def export(
     print(summary(manifest))
     origins = {f"operands[{at}]": each for at, each in enumerate(case.epilogue.operands if case.epilogue else ())}
     for array in manifest["arrays"]:
-        if array.get("origin") in origins:
-            print(f"{array['name']} is your {origins[array['origin']]}.")
+        if array.get("origin") in origins and "alias" not in array:
+            print(f"{array['name']} is your {origins[array['origin']]}, whose name a wrapper cannot use.")
         if "weights" in array:
             source = "your" if weights else "random"
             print(f"{array['name']} is {array['weights']['file']}: {source} weights, in {array['weights']['format']}.")

@@ -1,6 +1,7 @@
 """From a planned product to a folder."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from tilewright.compiler.target import CpuTarget
@@ -16,11 +17,13 @@ from tilewright.export.wgsl import write_wgsl
 _WRITERS = {"cuda": write_cuda, "hip": write_hip, "opencl": write_opencl, "webgpu": write_wgsl}
 
 
-def export(product: Product, folder: Path, name: str, min_m: int | None, force: bool) -> Json:
-    """Gives the manifest."""
+def export(
+    product: Product, folder: Path, name: str, min_m: int | None, force: bool, aliases: Mapping[str, str]
+) -> Json:
+    """Gives the manifest. `aliases` are the user's names for the epilogue's operands, by origin."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,47}", name):
         raise ValueError(f"name must be a letter and then up to 47 letters, digits and underscores, but is {name!r}")
-    contents = describe(product.portable(), name, min_m)
+    contents = describe(product.portable(), name, min_m, aliases)
     target = contents.product.target
     written = write_cpu(contents, target) if isinstance(target, CpuTarget) else _WRITERS[target.api](contents, target)
     weights = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.compiler.ir.types import as_dtype
 from tilewright.compiler.program import WORKSPACE
-from tilewright.export.manifest import Json
+from tilewright.export.manifest import Json, shown_name
 from tilewright.export.piecewise import Piecewise, as_expression
 from tilewright.export.text import banner, describe_array, fill
 
@@ -50,10 +50,8 @@ class CWrapper:
 
     def header(self, includes: str, functions: str) -> str:
         manifest, name = self.manifest, self.name
-        fields = [
-            f"{name}_{'output' if each['access'] == 'write' else 'input'} {each['name']};  // {describe_array(each)}"
-            for each in manifest["arrays"]
-        ]
+        fields = map(self._field, manifest["arrays"])
+        has_aliases = any("alias" in each for each in manifest["arrays"])
         workspace, scalars = manifest["workspace"], ""
         workspace_bytes = f" ((size_t){workspace['bytes']})"
         if "bytes_per_thread" in workspace:
@@ -72,6 +70,7 @@ class CWrapper:
             input_fields=self.input_fields,
             output_fields=self.output_fields,
             scalars=scalars,
+            aliases=fill("aliases.h", name) if has_aliases else "",
             fields=textwrap.indent("\n".join(fields), "  "),
             workspace_alignment=workspace["alignment"],
             scalars_field=f"  const {name}_scalars* scalars;  // NULL for the defaults" if scalars else "",
@@ -104,7 +103,7 @@ class CWrapper:
         )
 
     def example_fields(self) -> str:
-        names = [each["name"] for each in self.manifest["arrays"] if each["access"] != "none"] + [WORKSPACE]
+        names = [shown_name(each) for each in self.manifest["arrays"] if each["access"] != "none"] + [WORKSPACE]
         return "\n".join(f"    .{each} = {self.example_array.format(each)}," for each in names)
 
     def in_m(self, function: Piecewise) -> str:
@@ -116,6 +115,13 @@ class CWrapper:
         table = self._tables.setdefault(rows, f"{self.name}_table{len(self._tables)}")
         return f"{self.name}_look_up({table}, m)"
 
+    def _field(self, array: Json) -> str:
+        kind = f"{self.name}_{'output' if array['access'] == 'write' else 'input'}"
+        field = f"{kind} {array['name']};"
+        if "alias" in array:
+            field = f"{self.name.upper()}_EITHER {{ {kind} {array['alias']}, {array['name']}; }};"
+        return f"{field}  // {describe_array(array, self.manifest)}"
+
     def _use(self, array: Json) -> str:
         name, written = array["name"], array["access"] == "write"
         needed = f"(size_t)({self.in_m(array['bytes'])})"
@@ -124,7 +130,8 @@ class CWrapper:
         # Results of one layout may be the same operands, so they and those operands form a group.
         groups = [each["may_be"] for each in self.manifest["arrays"] if each.get("may_be")]
         group = next((at for at, names in enumerate(groups, 1) if name in names or array.get("may_be") == names), 0)
-        return f'{{"{name}", {self.place(name, written)}, {needed}, {array["alignment"]}, {int(written)}, {group}}},'
+        place = self.place(name, written)
+        return f'{{"{shown_name(array)}", {place}, {needed}, {array["alignment"]}, {int(written)}, {group}}},'
 
     def _launch(self, launch: Json) -> str:
         kernel = self.manifest["kernels"][launch["kernel"]]

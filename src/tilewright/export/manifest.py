@@ -1,6 +1,7 @@
 """Describes an export as plain data. docs/export.md gives the format; the wrappers are made from it."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +11,7 @@ from tilewright.compiler.ir.types import U32, DType
 from tilewright.compiler.program import Launch, LaunchArgument, Program, Slot, TensorShape
 from tilewright.compiler.sizes import any_size, evaluate
 from tilewright.compiler.target import GpuTarget
+from tilewright.export.names import is_usable
 from tilewright.export.piecewise import fit_tree
 from tilewright.export.product import Product
 from tilewright.gemm.operand import VECTOR_BYTES
@@ -45,7 +47,12 @@ class Written(NamedTuple):
     """For the README."""
 
 
-def describe(product: Product, name: str, min_m: int | None) -> Contents:
+def shown_name(array: Json) -> str:
+    """The user's own name for it, if that can be used."""
+    return str(array.get("alias", array["name"]))
+
+
+def describe(product: Product, name: str, min_m: int | None, aliases: Mapping[str, str]) -> Contents:
     problem, programs = product.problem, product.programs(min_m)
     launches = [launch for program in reversed(programs.values()) for launch in program.launches]
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(each.kernel for each in launches))}
@@ -55,16 +62,18 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
     # Only a target with f16 arithmetic may take up the permission to accumulate in f16.
     has_f16 = isinstance(product.target, GpuTarget) and product.target.has_f16
     workspace_bytes = max(evaluate(program.workspace_bytes, m) for own, program in programs.items() for m in own)
+    arrays = _arrays(product, name, ms, aliases)
+    shown = {each["name"]: shown_name(each) for each in arrays}
     manifest = {
         "format": FORMAT,
         "version": VERSION_WITH_REDUCTIONS if problem.reduced else VERSION_WITH_WEIGHTS if product.weights else VERSION,
         "name": name,
         "target": product.api,
-        "computes": problem.formulas(),
+        "computes": [re.sub(r"\w+", lambda word: shown.get(word[0], word[0]), each) for each in problem.formulas()],
         "sums": (problem.acc if has_f16 else accumulator_type(problem.acc)).name,
         "precision": problem.precision,
         "shape": {"batch": [*problem.batch], "min_m": ms.start, "m": problem.m, "n": problem.n, "k": problem.k},
-        "arrays": _arrays(product, name, ms),
+        "arrays": arrays,
         "scalars": [_scalar(number, problem.epilogue.scalars[number], x) for number, x in product.scalars.items()],
         "workspace": {"bytes": workspace_bytes, "alignment": 1 if on_cpu else VECTOR_BYTES},
         "kernels": [_kernel(kernel) for kernel in kernels],
@@ -73,7 +82,7 @@ def describe(product: Product, name: str, min_m: int | None) -> Contents:
     return Contents(name, product, manifest, kernels)
 
 
-def _arrays(product: Product, name: str, ms: range) -> list[Json]:
+def _arrays(product: Product, name: str, ms: range, aliases: Mapping[str, str]) -> list[Json]:
     problem = product.problem
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
     origins = dict(zip(problem.epilogue_operands, product.origins, strict=True))
@@ -101,6 +110,8 @@ def _arrays(product: Product, name: str, ms: range) -> list[Json]:
             array |= {"dtype": U32.name, "bytes": weights.words.nbytes, "weights": weights.describe(file)}
         if operand in origins:
             array["origin"] = origins[operand]
+            if is_usable(alias := aliases.get(origins[operand], ""), name, [each.name for each in problem.arrays]):
+                array["alias"] = alias
         if reduced := operand.reduced:
             covered = {"batch": reduced.batch and bool(problem.batch), "m": reduced.rows, "n": reduced.columns}
             array |= {"reduces": [axis for axis in covered if covered[axis]], "ranks": reduced.ranks, "may_be": []}

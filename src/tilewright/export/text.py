@@ -6,7 +6,7 @@ import textwrap
 from importlib.resources import files
 from typing import Any
 
-from tilewright.export.manifest import Json
+from tilewright.export.manifest import Json, shown_name
 from tilewright.export.piecewise import as_expression
 
 
@@ -44,7 +44,7 @@ def banner(manifest: Json) -> str:
     return "\n".join(f"// {line}" for line in lines)
 
 
-def describe_array(array: Json) -> str:
+def describe_array(array: Json, manifest: Json) -> str:
     origin = f"{array['origin']}; " if "origin" in array else ""
     if array["access"] == "none":
         return f"{origin}never read, and may be left out"
@@ -52,14 +52,18 @@ def describe_array(array: Json) -> str:
     if weights := array.get("weights"):
         return f"the contents of {weights['file']}, {weights['format']} weights of shape {(*weights['shape'],)}: {size}"
     axes, strides = zip(*_axes_and_strides(array) or [("1", 1)], strict=True)
-    same = f"; may be exactly {' or '.join(array['may_be'])}" if array.get("may_be") else ""
-    return f"{origin}{array['dtype']}[{', '.join(axes)}] with strides {strides}: {size}{same}"
+    layout = "" if strides == (1,) or axes == ("1",) else f" with strides {strides}"
+    others = [shown_name(each) for each in manifest["arrays"] if each["name"] in array.get("may_be", ())]
+    same = f"; may be exactly {' or '.join(others)}" if others else ""
+    return f"{origin}{array['dtype']}[{', '.join(axes)}]{layout}: {size}{same}"
 
 
 def _axes_and_strides(array: Json) -> list[tuple[str, int]]:
-    """A reduced axis is left out, unless it holds a top-k's ranks."""
+    """An axis that an operand is broadcast along is left out. So is a reduced one, unless it holds a top-k's ranks."""
     names, axes = [f"batch{axis}" for axis in range(len(array["strides"]) - 2)] + array["axes"], []
     for name, stride in zip(names, array["strides"], strict=True):
+        if "origin" in array and not stride:
+            continue
         if name.rstrip("0123456789") not in array.get("reduces", ()):
             axes.append((name, stride))
         elif array["ranks"] > 1:
@@ -68,6 +72,6 @@ def _axes_and_strides(array: Json) -> list[tuple[str, int]]:
 
 
 def readme(manifest: Json, usage: str) -> str:
-    rows = [f"| `{array['name']}` | {describe_array(array)} |" for array in manifest["arrays"]]
+    rows = [f"| `{shown_name(array)}` | {describe_array(array, manifest)} |" for array in manifest["arrays"]]
     rows += [f"| `{each['name']}` | {each['dtype']}; by default {each['value']} |" for each in manifest["scalars"]]
     return fill("README.md", manifest["name"], summary=summary(manifest), rows="\n".join(rows), usage=usage)

@@ -3,7 +3,7 @@
 from tilewright.compiler.printers.wgsl import print_wgsl
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import GpuTarget
-from tilewright.export.manifest import Contents, Json, Written
+from tilewright.export.manifest import Contents, Json, Written, shown_name
 from tilewright.export.piecewise import value_at
 from tilewright.export.self_check import write_reference
 from tilewright.export.text import as_json, banner, describe_array, describe_rows, fill
@@ -20,10 +20,15 @@ def _declarations(manifest: Json) -> str:
         f"  /** {each['dtype']}; by default {each['value']} */\n  {each['name']}?: number;\n"
         for each in manifest["scalars"]
     ]
-    arrays = [
-        f"  /** {describe_array(each)} */\n  {each['name']}{'?' * (each['access'] == 'none')}: DeviceArray;"
-        for each in manifest["arrays"]
-    ]
+    arrays, aliased = [], []
+    for array in manifest["arrays"]:
+        optional, comment = "?" * (array["access"] == "none"), f"  /** {describe_array(array, manifest)} */"
+        member = f"{comment}\n  {shown_name(array)}{optional}: DeviceArray;"
+        if "alias" in array:
+            by_number = f"{{ {array['name']}{optional}: DeviceArray; {array['alias']}?: never }}"
+            aliased.append(f" & ({{\n{member}\n  {array['name']}?: never;\n}} | {by_number})")
+        else:
+            arrays.append(member)
     return fill(
         "module.d.ts",
         manifest["name"],
@@ -32,6 +37,7 @@ def _declarations(manifest: Json) -> str:
         rows=describe_rows(manifest),
         scalars=f"{{\n{''.join(scalars)}}}" if scalars else "Record<string, never>",
         arrays="\n".join(arrays),
+        aliased="".join(aliased),
     )
 
 
@@ -57,7 +63,7 @@ def write_wgsl(contents: Contents, target: GpuTarget) -> Written:
         "index.html": fill("page.html", name),
     }
     shape = [f"{axis}: {manifest['shape'][axis]}" for axis in "mnk"]
-    arrays = [each["name"] for each in manifest["arrays"] if each["access"] != "none"]
+    arrays = [shown_name(each) for each in manifest["arrays"] if each["access"] != "none"]
     shipped = [f"{name}.js", *(each["weights"]["file"] for each in manifest["arrays"] if "weights" in each)]
     usage = fill("wgsl.md", name, shipped=" and ".join(f"`{x}`" for x in shipped), arguments=", ".join(shape + arrays))
     return Written(files, list(sources), needs, usage)

@@ -41,6 +41,7 @@ typedef struct {
 typedef struct { @input_fields@ } @name@_input;
 typedef struct { @output_fields@ } @name@_output;
 @scalars@
+@aliases@
 
 // Strides are in elements.
 typedef struct {

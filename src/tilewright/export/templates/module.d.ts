@@ -17,7 +17,7 @@ export type Arguments = {
   k: number;
 @arrays@
   scalars?: Scalars;
-};
+}@aliased@;
 
 export interface BoundCall {
   /** Adds the product to a pass, any number of times. */
@@ -56,6 +56,7 @@ export const manifest: {
   readonly shape: { batch: number[]; min_m: number; m: number; n: number; k: number };
   readonly arrays: {
     name: string;
+    alias?: string;
     dtype: string;
     access: "read" | "write" | "none";
     bytes: FunctionOfM;

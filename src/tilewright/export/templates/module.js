@@ -162,11 +162,13 @@ function checkSize(axis, size) {
 }
 
 function checkedArrays(given) {
-  const known = ["m", "n", "k", "scalars", ...manifest.arrays.map(({ name }) => name)];
+  const known = ["m", "n", "k", "scalars", ...manifest.arrays.flatMap(({ name, alias }) => (alias ? [alias, name] : name))];
   const unknown = Object.keys(given).find((key) => !known.includes(key));
   if (unknown) throw new Refusal("BAD_ARGUMENT", unknown, `is not one of ${known.join(", ")}`);
   const arrays = {};
-  for (const { name, access, alignment, bytes } of manifest.arrays.filter(({ access }) => access !== "none")) {
+  for (const array of manifest.arrays.filter(({ access }) => access !== "none")) {
+    const { access, alignment, bytes } = array;
+    const name = nameIn(given, array);
     const { buffer = given[name], offset = 0 } = given[name] ?? {};
     if (!(buffer?.usage & GPUBufferUsage.STORAGE) || buffer.mapState !== "unmapped") {
       throw new Refusal("BAD_ARGUMENT", name, "must be an unmapped GPUBuffer with the STORAGE usage");
@@ -179,11 +181,18 @@ function checkedArrays(given) {
       throw new Refusal("TOO_SMALL", name, `needs ${needed} bytes, but has ${buffer.size - offset}`);
     }
     // Results come last. WebGPU forbids writing a buffer that is also read, even in another part.
-    const other = access === "write" && Object.keys(arrays).find((each) => arrays[each].buffer === buffer);
-    if (other) throw new Refusal("OVERLAP", name, `is in the same buffer as ${other}`);
-    arrays[name] = { buffer, offset };
+    const other = access === "write" && Object.values(arrays).find((each) => each.buffer === buffer);
+    if (other) throw new Refusal("OVERLAP", name, `is in the same buffer as ${other.name}`);
+    arrays[array.name] = { buffer, offset, name };
   }
   return arrays;
+}
+
+/** Which of an array's two names the caller uses. */
+function nameIn(given, { name, alias }) {
+  if (!alias || given[name] === undefined) return alias ?? name;
+  if (given[alias] !== undefined) throw new Refusal("BAD_ARGUMENT", name, `is another name for ${alias}; give only one`);
+  return name;
 }
 
 function checkedScalars(given) {
