@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from witness import without_the_last_step
 
 from tilewright.cli import app
-from tilewright.schedules.base import Schedule
+from tilewright.compiler.program import ProgramBuilder
 
 SHIM = Path(__file__).with_name("gemm_shim.c")
 TYPES = {"s": ("f32", "float"), "d": ("f64", "double")}
@@ -94,7 +94,7 @@ def test_gemm(letter, schedule, tmp_path):
 
 @pytest.mark.parametrize("letter", TYPES)
 def test_a_wrong_kernel_fails(letter, tmp_path, monkeypatch):
-    right = Schedule.program
-    monkeypatch.setattr(Schedule, "program", lambda *arguments: without_the_last_step(right(*arguments)))
+    right = ProgramBuilder.finish
+    monkeypatch.setattr(ProgramBuilder, "finish", lambda builder: without_the_last_step(right(builder)))
     report, launches, _ = run_tester(tmp_path, letter, "skinny")
     assert launches and "LESS THAN HALF ACCURATE" in report and "PASSED THE COMPUTATIONAL TESTS" not in report
