@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilewright.compiler.ir.types import BOOL, I32, I64, U8, DType
+from tilewright.compiler.ir.types import BOOL, I32, I64, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
-from tilewright.compiler.writer.convert import convert
+from tilewright.compiler.writer.convert import as_stored, convert
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Index, Value, apply, constant, join, maximum, minimum
+from tilewright.compiler.writer.values import Index, Value, apply, constant, counting, join, maximum, minimum
 from tilewright.gemm.epilogue.formula import Node
 from tilewright.gemm.epilogue.operations import OPERATIONS
-from tilewright.gemm.epilogue.reductions import INDEX_NAMES, REDUCTIONS
+from tilewright.gemm.epilogue.reductions import INDEX_NAMES
 from tilewright.gemm.problem import accumulator_type
 from tilewright.lazy import LazyModule
 from tilewright.schedules.gemm import Gemm
-from tilewright.schedules.place import Place, counting
+from tilewright.schedules.place import Place
 from tilewright.schedules.reduction.state import Cell, Reduction, reductions_of
 
 if TYPE_CHECKING:
@@ -76,11 +76,9 @@ class Output:
                     for column in (*range(0, columns, _LINE_BYTES // view.buffer.dtype.size), columns - 1):
                         view.prefetch(row, column)
 
-    @contextmanager
-    def in_cell(self, cell: Cell) -> Iterator[Output]:
+    def in_cell(self, cell: Cell) -> AbstractContextManager[Output]:
         """The tiles that are finished in here, at constant distances from this origin, are reduced together."""
-        with self._gathering(reductions_of(self.gemm.signature), cell) as output:
-            yield output
+        return self._gathering(reductions_of(self.gemm.signature), cell)
 
     @contextmanager
     def _gathering(self, reductions: list[Reduction], cell: Cell) -> Iterator[Output]:
@@ -149,7 +147,7 @@ class Output:
                 values[number] = convert(w, scalar, epilogue.dtypes[number]).splat(lanes)
             elif node.op == "index":
                 values[number] = w.let("index", self._indices(INDEX_NAMES[node.detail], layout))
-            elif node.op not in REDUCTIONS and not formula.reduction(number):
+            elif not formula.reduction(number):
                 values[number] = w.let(f"{node.op}_result", self._lower(number, node, values))
         for reduction in reductions_of(self.gemm.signature):
             self._reduce(reduction, Tile.split(layout, self._as(values[reduction.argument], reduction.reducer.dtype)))
@@ -159,8 +157,7 @@ class Output:
     def store(self, number: int, result: Tile) -> None:
         w, view, dtype = self.gemm.w, self.results[number], self.gemm.signature.outputs[number].dtype
         assert view is not None
-        rounded = convert(w, w.let("result", result.joined()), dtype)
-        view.store(Tile.split(result.layout, w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded)))
+        view.store(Tile.split(result.layout, as_stored(w, result.joined(), dtype)))
 
     def _reduce(self, reduction: Reduction, tile: Tile) -> None:
         """Outside `in_cell`, the tile is a cell by itself."""

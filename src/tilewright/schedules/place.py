@@ -7,17 +7,12 @@ from typing import NamedTuple
 
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.layout import COLUMNS, ROWS
-from tilewright.compiler.writer.values import Index, Value, constant, join
+from tilewright.compiler.writer.values import Index, Value, constant
 from tilewright.schedules.gemm import Gemm
 
 
 def as_type(index: Index, dtype: DType) -> Value:
     return index.cast(dtype) if isinstance(index, Value) else constant(index, dtype)
-
-
-def counting(start: int, lanes: int, dtype: DType) -> Value:
-    """The vector start, start + 1, ..."""
-    return join([constant(start + lane, dtype) for lane in range(lanes)])
 
 
 class Place(NamedTuple):

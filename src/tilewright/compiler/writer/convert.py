@@ -6,7 +6,7 @@ A narrow float that the target lacks is decoded and encoded with integer operati
 import operator
 from functools import reduce
 
-from tilewright.compiler.ir.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, U16, U32, UNSIGNED, DType
+from tilewright.compiler.ir.types import BF16, BOOL, E4M3, E5M2, F16, F32, F64, U8, U16, U32, UNSIGNED, DType
 from tilewright.compiler.isa.cpu import VCVTNE2PS2BF16, any_subnormal
 from tilewright.compiler.target import CpuTarget, GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
@@ -126,3 +126,9 @@ def _narrow_by_bits(w: KernelWriter, value: Value, dtype: DType) -> Value:
         rounded = select(magnitude < rebias + (1 << 23), subnormal, minimum(rounded, _first_special(dtype)))
     unsigned = select(magnitude > _F32_INFINITY, (1 << sign_bit) - 1, rounded)
     return (unsigned | (bits >> 31 << sign_bit)).cast(UNSIGNED[dtype.bits]).bitcast(dtype)
+
+
+def as_stored(w: KernelWriter, result: Value, dtype: DType) -> Value:
+    """Rounded to `dtype`. In memory, a bool is a byte."""
+    rounded = convert(w, w.let("result", result), dtype)
+    return w.let("rounded", rounded.cast(U8) if dtype is BOOL else rounded)

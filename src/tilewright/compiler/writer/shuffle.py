@@ -10,14 +10,14 @@ from tilewright.compiler.writer.values import Value
 def shuffle_xor(w: KernelWriter, value: Value, distance: int) -> Value:
     """The scalar of 32 or 64 bits that thread `thread_id ^ distance` gives.
 
-    The whole warp must call it; or the whole block, if `shuffles_in_warp` says no.
+    The whole warp must call it; or the whole block, if `_shuffles_in_warp` says no.
     """
     if value.dtype.size == 8:
         bits = w.let("bits", value.bitcast(U64))
         low, high = (shuffle_xor(w, half.cast(U32), distance).cast(U64) for half in (bits, bits >> 32))
         return w.let("shuffled", (high << 32 | low).bitcast(value.dtype))
     assert isinstance(w.target, GpuTarget)
-    if not shuffles_in_warp(w.target, w.threads, distance):
+    if not _shuffles_in_warp(w.target, w.threads, distance):
         w.barrier()
         w.store(w.exchange, w.thread_id, value.bitcast(U32))
         w.barrier()
@@ -28,6 +28,6 @@ def shuffle_xor(w: KernelWriter, value: Value, distance: int) -> Value:
     return w.result("shuffled", ampere.shuffle_xor(value.dtype, distance), value)
 
 
-def shuffles_in_warp(target: GpuTarget, threads: int, distance: int) -> bool:
+def _shuffles_in_warp(target: GpuTarget, threads: int, distance: int) -> bool:
     has_warps = target.api == "cuda" or bool(target.matrix_cores)
     return has_warps and threads % target.warp_lanes == 0 and distance < target.warp_lanes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Self
 
 from tilewright.compiler.ir import nodes as ir
@@ -12,7 +14,7 @@ from tilewright.compiler.ir.types import I32
 from tilewright.compiler.isa.common import prefetch
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.writer.kernel import KernelWriter, element
-from tilewright.compiler.writer.values import Index, Value, constant, join, maximum, minimum
+from tilewright.compiler.writer.values import Index, Value, counting, join, maximum, minimum
 from tilewright.errors import KernelError
 
 
@@ -144,8 +146,15 @@ class View:
             inside = columns > column
         else:
             remaining = maximum(minimum(columns - column, lanes), 0).cast(I32)
-            inside = join([constant(lane, I32) for lane in range(lanes)]) < remaining
+            inside = counting(0, lanes, I32) < remaining
         return inside if rows is None else (rows > row) & inside
+
+
+def any_lane(w: KernelWriter, mask: Value) -> Value:
+    mask = w.let("mask", mask)
+    while mask.lanes % 2 == 0:
+        mask = w.let("either", mask[: mask.lanes // 2] | mask[mask.lanes // 2 :])
+    return reduce(operator.or_, (mask[lane] for lane in range(mask.lanes)))
 
 
 def transpose(w: KernelWriter, rows: list[Value]) -> list[Value]:

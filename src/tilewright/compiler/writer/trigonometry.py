@@ -5,13 +5,13 @@ the usual ones. Payne and Hanek's integer product does it for the rest, in a bra
 """
 
 import math
-import operator
 from fractions import Fraction
-from functools import cache, reduce
+from functools import cache
 
 from tilewright.compiler.ir.types import F32, F64, SIGNED, UNSIGNED, DType
 from tilewright.compiler.writer.elementary import nearest, polynomial
 from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.compiler.writer.tiles import any_lane
 from tilewright.compiler.writer.values import Value, constant, maximum, minimum, pick, select
 
 _NEAR_BITS = {F32: 13, F64: 20}
@@ -92,12 +92,6 @@ def _reduce_far(w: KernelWriter, x: Value) -> tuple[Value, Value]:
     return quadrants.bitcast(integer), units * (2 * math.pi * 2.0**-width)
 
 
-def _any_lane(w: KernelWriter, mask: Value) -> Value:
-    while mask.lanes % 2 == 0:
-        mask = w.let("either", mask[: mask.lanes // 2] | mask[mask.lanes // 2 :])
-    return reduce(operator.or_, (mask[lane] for lane in range(mask.lanes)))
-
-
 def _reduce(w: KernelWriter, x: Value, phase: Value | int) -> tuple[Value, Value]:
     """The quadrants in |x|, plus `phase`, and the angle that is left. That is NaN unless x is finite."""
     x, far = w.let("magnitude", select(abs(x) < math.inf, abs(x), math.nan)), 2.0 ** _NEAR_BITS[x.dtype]
@@ -106,7 +100,7 @@ def _reduce(w: KernelWriter, x: Value, phase: Value | int) -> tuple[Value, Value
     quadrants = w.variable("quadrants", select(is_near, count, 0) + phase)
     angle = w.variable("angle", select(is_near, rest, x))
     # The lanes rotate through one copy of the long reduction. A copy for each takes far longer to compile.
-    with w.when(_any_lane(w, w.let("is_far", x >= far))), w.loop("lane", 0, x.lanes):
+    with w.when(any_lane(w, x >= far)), w.loop("lane", 0, x.lanes):
         first, is_far = w.let("first", angle[0]), w.let("is_far", angle[0] >= far)
         count, rest = _reduce_far(w, first)
         for variable, last in (

@@ -167,6 +167,11 @@ def join(parts: Sequence[Value]) -> Value:
     return pick(parts, range(sum(part.lanes for part in parts)))
 
 
+def counting(start: int, lanes: int, dtype: DType) -> Value:
+    """The vector start, start + 1, ..."""
+    return join([constant(start + lane, dtype) for lane in range(lanes)])
+
+
 def minimum(x: Number, y: Number) -> Value:
     return apply("min", x, y)
 

@@ -9,7 +9,7 @@ from math import gcd
 from typing import ClassVar, Literal, Self, TypeAlias
 
 from tilewright.compiler.ir.nodes import Buffer, Kernel
-from tilewright.compiler.ir.types import F16, I32, U32, DType
+from tilewright.compiler.ir.types import F16, I32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Digit, Layout
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, round_up
@@ -131,7 +131,7 @@ class Simt(Schedule[GpuTarget]):
         if problem.reduced:
             if self.threads.bit_count() > 1:
                 return "reductions shuffle, so its threads must number a power of two"
-            w.shared("exchange", U32, self.threads)
+            _ = w.exchange  # Asking for it allocates it.
         if problem.quantisation:
             if self.tile_k not in (HALF // 2, HALF, CHUNK) or self.tile_n % MAX_LANES:
                 return f"for quantised weights, tile_k must be 8, 16 or 32, and tile_n a multiple of {MAX_LANES}"

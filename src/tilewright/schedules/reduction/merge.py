@@ -6,18 +6,19 @@ from functools import lru_cache
 from math import prod
 
 from tilewright.compiler.ir.nodes import Kernel
-from tilewright.compiler.ir.types import BOOL, I32, U8
+from tilewright.compiler.ir.types import BOOL, I32
 from tilewright.compiler.program import LaunchArgument, ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, derive, most
 from tilewright.compiler.target import CpuTarget, Target
-from tilewright.compiler.writer.convert import convert
+from tilewright.compiler.writer.convert import as_stored
 from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.compiler.writer.tiles import any_lane
 from tilewright.compiler.writer.values import Value, constant, minimum
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import begin_with_pdl, operand_view
-from tilewright.schedules.reduction.reducers import State, any_lane, assign, beats, inserted, variables
+from tilewright.schedules.reduction.reducers import State, assign, beats, inserted, variables
 from tilewright.schedules.reduction.state import Reduction, States, StateView, by_lines
 from tilewright.schedules.tile_scheduler import batch_indices
 
@@ -129,8 +130,7 @@ def _kernel(
             if not results:
                 merged.write(rank, state)
             for view, result, (_, is_index) in zip(views, results, reduction.results, strict=False):
-                rounded = convert(w, w.let("result", reducer.result(w, state, is_index)), result.dtype)
-                view.write(rank, 0, w.let("rounded", rounded.cast(U8) if result.dtype is BOOL else rounded))
+                view.write(rank, 0, as_stored(w, reducer.result(w, state, is_index), result.dtype))
     name = "topk" if reduction.is_top_k else type(reducer).__name__.lower()
     ending = f"stores {' and '.join(each.name for each in results)}" if results else "stores one state for each group"
     summary = f"Merges each line's partial states in order, group_slots at a time, and {ending}."

@@ -14,15 +14,14 @@ from tilewright.compiler.ir.types import BOOL, I32, I64
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.shuffle import shuffle_xor
-from tilewright.compiler.writer.tiles import Tile
-from tilewright.compiler.writer.values import Index, Value, constant, minimum, select
-from tilewright.schedules.place import Place, as_type, counting
+from tilewright.compiler.writer.tiles import Tile, any_lane
+from tilewright.compiler.writer.values import Index, Value, constant, counting, minimum, select
+from tilewright.schedules.place import Place, as_type
 from tilewright.schedules.reduction.reducers import (
     Element,
     Ranking,
     State,
     across_lanes,
-    any_lane,
     assign,
     beats,
     either,

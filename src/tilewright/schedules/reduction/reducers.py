@@ -33,10 +33,6 @@ def pairwise(combine: Callable[[_Item, _Item], _Item], items: Sequence[_Item]) -
     return combine(pairwise(combine, items[:half]), pairwise(combine, items[half:])) if half else items[0]
 
 
-def any_lane(w: KernelWriter, mask: Value) -> Value:
-    return across_lanes(lambda x, y: (w.let("any", x[0] | y[0]),), (w.let("any", mask),))[0]
-
-
 def across_lanes(combine: Callable[[State, State], State], state: State) -> State:
     """Folds a state of vectors into one of scalars."""
     lanes = state[0].lanes
