@@ -20,6 +20,7 @@ from tilewright.bench.cases import Case, Shape
 from tilewright.checking import verdict
 from tilewright.cli.options import Options
 from tilewright.compiler.ir.types import BF16, F32, I8, as_dtype
+from tilewright.export.targets import AbsentDevice, named_target
 from tilewright.gemm.epilogue.expression import TILEWRIGHT, Expression, Term, parse
 from tilewright.gemm.epilogue.formula import flattened
 from tilewright.runtimes.registry import get_device
@@ -77,6 +78,7 @@ def test_every_combination_is_run_and_summarised(run):
     ratios = [each["peers"][0]["ratio"] for each in found[:4]]
     summary = {"geometric_mean": statistics.geometric_mean(ratios), "lowest": min(ratios)}
     assert json.loads(outcome.output)["summary"]["NumPy"] == pytest.approx(summary)
+    assert json.loads(outcome.output)["layouts"]["nt"]["NumPy"]["lowest"] == min(ratios[1::2])
     f32, bf16 = json.loads(outcome.output)["groups"]
     assert (f32["dtype"], bf16["dtype"]) == ("f32", "bf16") and f32["summary"] == {"NumPy": pytest.approx(summary)}
 
@@ -132,6 +134,25 @@ def test_drawn_shapes_follow_their_seed(monkeypatch):
     first, again, other = ([row.shape for row in Options(suites=["drawn"]).rows(seed=seed)] for seed in (1, 1, 2))
     assert len(first) == 60 and first == again != other
     assert 1 <= np.min(first) < 4 and 2048 < np.max(first) <= 4096
+
+
+def test_a_gpu_draws_a_layers_three_products():
+    card = AbsentDevice("cuda:0", named_target("sm_80"))
+    options = Options(suites=["drawn"], layouts=["tt"])
+    first, again, other = (options.cases(options.rows((), x, card), options.usual_dtypes(card)) for x in (1, 1, 2))
+    assert first == again != other and {case.dtype for case in first} == {BF16}
+    assert [case.layout for case in first] == ["nt"] * 44 + ["nn"] * 16 + ["tn"] * 16
+    for case in first:
+        tokens, *widths = reversed(case.shape) if case.layout == "tn" else case.shape
+        assert (1 if case.layout == "nt" else 256) <= tokens <= 16384 and set(widths) <= set(suites._MODEL_WIDTHS)
+
+
+@pytest.mark.parametrize("flag", ["", "--back-to-back"])
+def test_on_a_gpu_a_small_kernel_precedes_each_product(run, opencl, monkeypatch, flag):
+    launches = []
+    monkeypatch.setattr(harness.Harness, "small_kernel", lambda _: lambda: launches.append("small"))
+    outcome = run(f"{QUICK} {ONE_CASE} --device opencl --json {flag}")
+    assert results(outcome) and json.loads(outcome.output)["in_context"] == bool(launches) == (not flag)
 
 
 def test_a_file_of_shapes(run, device):

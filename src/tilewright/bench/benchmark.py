@@ -1,20 +1,25 @@
 """Checks a case, and then times it and its peers in alternating turns."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tilewright as tw
+from tilewright.api.arrays.array import Array
+from tilewright.api.arrays.strided import Strided
 from tilewright.bench.cases import Case, Inputs
 from tilewright.bench.cpu_harness import CpuHarness, NumpyHarness
 from tilewright.bench.harness import Harness, Implementation, import_peer, torch_with_cuda
 from tilewright.bench.portable_harness import PortableHarness
 from tilewright.bench.timing import Timeline, in_turns, median_ratio
 from tilewright.checking.verdict import quick_check
+from tilewright.compiler.ir.types import DType
+from tilewright.compiler.layout import dense_strides
 from tilewright.runtimes.base import Device
 from tilewright.runtimes.buffers import BufferDevice
 from tilewright.tuning.samples import sets_to_rotate
@@ -82,6 +87,22 @@ class Benchmark:
     turn_seconds: float
     compiled: bool
     timeline: Timeline
+    in_context: bool = False
+    """Whether a small kernel precedes each product. Back to back, launches overlap as they seldom do in a model."""
+
+    def compile_ahead(self, cases: Sequence[Case]) -> None:
+        """In parallel, where that is quicker. A case that cannot be planned raises its error when its turn comes."""
+        device = self.harnesses[0].device
+
+        def stand_in(shape: tuple[int, ...], dtype: DType, _: float) -> Array:
+            return Array(Strided(device, 0, shape, dense_strides(shape), dtype, None))
+
+        def plan(case: Case) -> None:
+            tw.plan(**case.arguments(case.inputs(stand_in)), device=device)
+
+        if device.name.startswith("cuda"):
+            with ThreadPoolExecutor(device.compilers) as threads:
+                wait([threads.submit(plan, case) for case in cases if not (case.format or case.is_packed)])
 
     @np.errstate(all="ignore")  # Random data may overflow in NumPy's epilogue.
     def run(self, case: Case) -> Result:
@@ -112,6 +133,8 @@ class Benchmark:
 
     def timer(self, name: str, run: Implementation, case: Case, harness: Harness, sets: list[Inputs]) -> Any:
         """A function that takes one turn, and gives the seconds of one call."""
+        if self.in_context:
+            run = partial(_after, harness.small_kernel(), run)
         if not harness.device.is_host:  # There, `settle` makes the first call, once no other library is in its way.
             run(sets[0])
 
@@ -129,6 +152,11 @@ class Benchmark:
             return seconds
 
         return take_turn
+
+
+def _after(first: Callable[[], object], run: Implementation, inputs: Inputs) -> Any:
+    first()
+    return run(inputs)
 
 
 def _is_hopeless(library: str, case: Case, harness: Harness, time_ours: Callable[[], float]) -> bool:

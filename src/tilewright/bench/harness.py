@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.bench.cases import Case, Inputs
 from tilewright.gemm.epilogue.expression import TILEWRIGHT
@@ -15,6 +17,7 @@ from tilewright.tuning.samples import Random, numpy_random
 
 Implementation: TypeAlias = Callable[[Inputs], Any]
 """Of a case: ours, or a peer's."""
+SMALL_KERNEL_ELEMENTS = 1024
 
 
 class Harness:
@@ -36,6 +39,12 @@ class Harness:
     def copy_bandwidth(self) -> float | None:
         """Bytes read and written each second by a large copy, if a peer can measure it."""
         return None
+
+    def small_kernel(self) -> Callable[[], object]:
+        """Launches a kernel that has nothing to do with the product."""
+        x = tw.to_device(np.ones((1, SMALL_KERNEL_ELEMENTS), np.float32), self.device)
+        a, b = (tw.to_device(np.ones(shape, np.float32), self.device) for shape in ((1, 0), (0, x.shape[1])))
+        return partial(tw.plan(a, b, c=x, out=x), a, b, c=x, out=x)
 
     def timer(self, run: Implementation, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
         """A function that makes `calls` calls, rotating through `sets`, and gives the seconds for each."""

@@ -24,6 +24,13 @@ _STACK = 100_000
 _DRAWN_SHAPES, _DRAWN_MAX_SIZE, _DRAWN_MIN_SECONDS = 60, 4096, 50e-6
 _SURELY_SLOW = 1 << 29
 """Multiply-adds that no CPU finishes in `_DRAWN_MIN_SECONDS`."""
+_MODEL_WIDTHS = (
+    *(384, 512, 768, 896, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584),
+    *(4096, 4864, 5120, 6144, 7168, 8192, 8960, 11008, 12288, 13824, 14336, 18944),
+)
+_MAX_TOKENS = 16384
+_GPU_DRAWS = (("forward", "nt", 44, 1), ("input_gradient", "nn", 16, 256), ("weight_gradient", "tn", 16, 256))
+"""A name, a layout, how many shapes, and the fewest tokens."""
 
 
 def _layers(weights: dict[str, tuple[int, int]], tokens: tuple[int, ...]) -> list[Row]:
@@ -56,11 +63,23 @@ _LISTED = {
 SUITES = (*_LISTED, "drawn")
 
 
-def suite(name: str, seed: int) -> list[Row]:
-    return [row._replace(suite=name) for row in (_drawn(seed) if name == "drawn" else _LISTED[name])]
+def suite(name: str, seed: int, for_gpu: bool = False) -> list[Row]:
+    draw = _drawn_for_gpu if for_gpu else _drawn_for_cpu
+    return [row._replace(suite=name) for row in (draw(seed) if name == "drawn" else _LISTED[name])]
 
 
-def _drawn(seed: int) -> Iterable[Row]:
+def _drawn_for_gpu(seed: int) -> Iterable[Row]:
+    """A linear layer's three products, with real models' widths and a log-uniform number of tokens."""
+    rng = random.Random(seed)
+    for name, layout, count, min_tokens in _GPU_DRAWS:
+        for _ in range(count):
+            tokens = round(min_tokens * (_MAX_TOKENS / min_tokens) ** rng.random())
+            first, second = rng.choices(_MODEL_WIDTHS, k=2)
+            shape = Shape(first, second, tokens) if layout == "tn" else Shape(tokens, first, second)
+            yield Row(name, shape, layouts=(layout,), layout_is_fixed=True)
+
+
+def _drawn_for_cpu(seed: int) -> Iterable[Row]:
     """Each size is log-uniform. Shapes so small that they would time only the call's overhead are passed over."""
     rng = random.Random(seed)
     shapes = (Shape(*(round(_DRAWN_MAX_SIZE ** rng.random()) for _ in "mnk")) for _ in itertools.count())

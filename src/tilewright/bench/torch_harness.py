@@ -12,7 +12,7 @@ import torch
 from tilewright.api.arrays.torch_kind import torch_dtype
 from tilewright.bench.cases import Case, Inputs, OperandSpec
 from tilewright.bench.cpu_harness import CpuHarness
-from tilewright.bench.harness import Harness, Implementation, peer_functions
+from tilewright.bench.harness import SMALL_KERNEL_ELEMENTS, Harness, Implementation, peer_functions
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, I8, DType
 from tilewright.gemm.epilogue import tensors
 from tilewright.gemm.epilogue.expression import PRODUCT, TILEWRIGHT, Term
@@ -158,6 +158,9 @@ class TorchHarness(Harness):
         source, target = (torch.empty(_COPY_BYTES, dtype=torch.uint8, device=self.device.name) for _ in range(2))
         seconds = min(self.device.time(lambda: [target.copy_(source) for _ in range(8)]) / 8 for _ in range(3))
         return 2 * _COPY_BYTES / seconds
+
+    def small_kernel(self) -> Callable[[], object]:
+        return partial(torch.neg_, torch.ones(SMALL_KERNEL_ELEMENTS, device=self.device.name))
 
     def timer(self, run: Implementation, sets: Sequence[Inputs], calls: int) -> Callable[[], float]:
         captured = list(sets) * math.ceil(min(calls, _GRAPH_CALLS) / len(sets))

@@ -35,6 +35,7 @@ def bench(
     turn: Annotated[float, Option(min=0, max=60, help="The seconds in each turn.")] = 0.04,
     peers: Annotated[Texts, Option("--peer", metavar="|".join(CPU_PEERS), help="On the CPU: only this peer.")] = None,
     seed: Annotated[int, Option(min=0, help="Of the suite of drawn shapes.")] = 0,
+    back_to_back: Annotated[bool, Option("--back-to-back", help="On a GPU: no other kernel between products.")] = False,
     packed: Annotated[bool, Option("--pack", help="Give Tilewright B as tw.pack lays it out.")] = False,
     compiled: Annotated[bool, Option("--compile", help="Also time torch.compile's max-autotune.")] = False,
     overheads: Annotated[bool, Option("--overheads", help="Measure first calls, host cost and memory.")] = False,
@@ -48,7 +49,7 @@ def bench(
         raise ValueError(f"--device: {device.name} has no clock; `tilewright check` runs kernels there")
     for peer in peers or ():
         _require_peer(peer, device)
-    rows = options.rows(_usual_shapes(device, bool(options.formats)), seed)
+    rows = options.rows(_usual_shapes(device, bool(options.formats)), seed, device)
     cases = [replace(case, is_packed=packed) for case in options.cases(rows, options.usual_dtypes(device))]
     if packed and (overheads or options.formats):
         raise ValueError("--pack times dense weights, and goes with neither --format nor --overheads")
@@ -70,16 +71,22 @@ def bench(
     if empty := [case for case in cases if not case.flops]:
         raise ValueError(f"--shape: {empty[0].shape} is empty, so there is nothing to time")
 
-    benchmark = Benchmark(harnesses_for(device, peers or CPU_PEERS), rounds, turn, compiled, Timeline(device))
+    harnesses, in_context = harnesses_for(device, peers or CPU_PEERS), not (back_to_back or device.is_host)
+    benchmark = Benchmark(harnesses, rounds, turn, compiled, Timeline(device), in_context)
+    benchmark.compile_ahead(cases)
     results = [benchmark.run(case) for case in display.with_progress(cases)]
     skinny = [(each.case, each.seconds) for each in results if each.seconds and min(each.case.shape[:2]) <= _SKINNY]
     bandwidth = benchmark.harnesses[-1].copy_bandwidth() if skinny else None
     if as_json:
         content = {"copy_bandwidth": bandwidth, "results": list(map(_describe, results)), "summary": _summary(results)}
         groups = [{"suite": x, "dtype": y, "summary": _summary(each)} for (x, y), each in _groups(results).items()]
-        print_json(display.describe_device(device) | content | {"packed": packed, "groups": groups})
+        layouts = {layout: _summary(members) for layout, members in _by_layout(results).items()}
+        settings = {"packed": packed, "in_context": in_context}
+        print_json(display.describe_device(device) | content | settings | {"groups": groups, "layouts": layouts})
     else:
         _print(results)
+        if in_context:
+            print("Each time includes a small unrelated kernel before the product; --back-to-back leaves it out.")
     if bandwidth and not as_json:
         for case, seconds in skinny:
             rate = case.input_bytes / seconds
@@ -123,6 +130,11 @@ def _groups(results: list[Result]) -> dict[tuple[str, str], list[Result]]:
     return groups
 
 
+def _by_layout(results: list[Result]) -> dict[str, list[Result]]:
+    layouts = dict.fromkeys(result.case.layout for result in results)
+    return {layout: [result for result in results if result.case.layout == layout] for layout in layouts}
+
+
 def _summary(results: list[Result]) -> dict[str, dict[str, float]]:
     by_peer, summary = defaultdict(list), {}
     for result in results:
@@ -160,6 +172,9 @@ def _print(results: list[Result]) -> None:
     if len(groups := _groups(results)) > 1:
         for group, members in groups.items():
             _print_summary(members, f" ({' '.join(filter(None, group))})")
+    if len(layouts := _by_layout(results)) > 1:
+        for layout, members in layouts.items():
+            _print_summary(members, f" ({layout})")
     _print_summary(results, "")
     display.print_caveats([result.report for result in results])
     for result in results:

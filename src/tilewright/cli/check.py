@@ -75,7 +75,7 @@ def _check_kernels(options: Options, as_json: bool) -> bool:
     takes_one_type = options.suites or options.shape_files or options.precision != "full"
     dtypes = options.usual_dtypes(device) if takes_one_type else _FLOATS if options.formats else (*_FLOATS, "i8")
     has_blocks = any(format.block > 1 for format in options.parse_formats())
-    cases = options.cases(options.rows(_WHOLE_BLOCK_SHAPES if has_blocks else _SHAPES), dtypes)
+    cases = options.cases(options.rows(_WHOLE_BLOCK_SHAPES if has_blocks else _SHAPES, device=device), dtypes)
     random = Harness(device).random
     results = [checked(case, case.inputs(random(), device), device, tw.check)[0] for case in with_progress(cases)]
     failures = [result for result in results if not result.report.ok]

@@ -64,13 +64,14 @@ class Options:
     gated: Annotated[str | None, Option(metavar="ACTIVATION", help='A gated product: silu, or "gelu(acc)".')] = None
     schedule: Annotated[str | None, Option(help="Use only this family of kernels.")] = None
 
-    def rows(self, usual_shapes: Sequence[str] = (), seed: int = 0) -> list[Row]:
+    def rows(self, usual_shapes: Sequence[str] = (), seed: int = 0, device: Device | None = None) -> list[Row]:
+        for_gpu = bool(device and not device.is_host and not is_software(device))
         shapes = self.shapes or (() if self.suites or self.shape_files else usual_shapes)
         rows = [Row("", _parse_shape(shape), layouts=("nn", "nt")) for shape in shapes]
         for name in self.suites or ():
             if name.lower() not in SUITES:
                 raise ValueError(f"--suite: expected one of {', '.join(SUITES)}, but got {name!r}")
-            rows += suite(name.lower(), seed)
+            rows += suite(name.lower(), seed, for_gpu)
         rows += [row for path in self.shape_files or () for row in read_shapes(path)]
         for text in self.only or ():
             if not any(text.casefold() in row.name.casefold() for row in rows):
@@ -79,7 +80,8 @@ class Options:
 
     def usual_dtypes(self, device: Device) -> list[str]:
         is_for_f32 = self.precision.lower() not in ("full", *QUANTISING_PRECISIONS)
-        return ["bf16" if device.target.name == "sm_90a" and not is_for_f32 else "f32"]
+        draws_for_cuda = device.name.startswith("cuda") and "drawn" in map(str.lower, self.suites or ())
+        return ["bf16" if (device.target.name == "sm_90a" or draws_for_cuda) and not is_for_f32 else "f32"]
 
     def cases(self, rows: Sequence[Row], usual_dtypes: Sequence[str]) -> list[Case]:
         if unknown := [layout for layout in self.layouts or () if layout.lower() not in LAYOUTS]:

@@ -30,14 +30,14 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest kernel for each product, and store it for later calls."""
-    rows = options.rows()
-    if not (rows or imports or export or listing):
+    has_shapes = options.shapes or options.suites or options.shape_files or options.only
+    if not (has_shapes or imports or export or listing):
         raise ValueError("give --shape, --suite or --shapes to tune; or --list, --export or --import")
     require_extension(export, "--export", ".json")
     if export and (export.is_dir() or not export.parent.is_dir()):  # Better now than after hours of tuning.
         raise ValueError(f"--export: {export} must be a file in a folder that exists")
-    device = best_device(options.device) if rows else None
-    cases = options.cases(rows, options.usual_dtypes(device)) if device else []
+    device = best_device(options.device) if has_shapes else None
+    cases = options.cases(options.rows(device=device), options.usual_dtypes(device)) if device else []
     if empty := [case for case in cases if not case.flops]:
         raise ValueError(f"--shape: {empty[0].shape} is empty, so there is nothing to tune")
 
