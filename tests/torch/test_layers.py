@@ -338,3 +338,20 @@ def test_traces_keep_our_operator():
     graph = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))
     for traced in (graph, torch.jit.trace(model, x), torch.export.export(model, (x,), strict=True).module()):
         assert products_of(traced, x) == ["tilewright::linear"] * 2
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_batch_invariant_layers_give_a_row_the_same_bits_however_they_are_run(place, weights):
+    model = nn.Sequential(nn.Linear(1100, 40), nn.ReLU()).to(place)
+    model = pickle.loads(pickle.dumps(twt.accelerate(model, weights, batch_invariant=True)))
+    x = torch.randn(70, 1100, device=place, requires_grad=True)
+    whole = model(x)
+    whole.sum().backward()
+    exported = torch.export.export(model, (x[5:6].detach(),)).module()
+    with torch.no_grad():
+        assert torch.equal(model(x[5]), whole[5]) and torch.equal(exported(x[5:6]), whole[5:6])
+    assert x.grad.any()
+    with pytest.raises(ValueError, match="batch_invariant: it does not hold under"):
+        torch.vmap(model)(x)
+    with pytest.raises(TypeError, match="batch_invariant: it needs plain"):
+        model(x.detach().to_sparse())

@@ -61,7 +61,7 @@ def run(request: Request, out: Any, cache: PlanCache = PLANS, options: Hashable 
     try:
         hash(options)
     except TypeError:
-        given = ", ".join(f"{name}={getattr(request.options, name)!r}" for name in Options._fields[:5])
+        given = ", ".join(f"{name}={getattr(request.options, name)!r}" for name in Options._fields[:6])
         raise TypeError(f"an option has the wrong type, among {given}") from None
     result = cache.run(options, request.inputs, request.scalars, out, request.options.is_gated)
     return Call(request, out, cache).run(options) if result is None else result
@@ -120,6 +120,10 @@ class Call:
             roles = self.request.roles + (Role.OUTPUT,) * len(self.resolved.dtypes)
             problem = lower(self.resolved, roles, views, key.alignments or [VECTOR_BYTES] * len(views))
             target, is_named = self.device.target_on(self.stream), options.device is not None
+            if options.batch_invariant:
+                if target != self.device.target:
+                    raise ValueError("batch_invariant: this stream has too few SMs to run all of the device's kernels")
+                problem = replace(problem, batch_invariant=True)
             planner = Planner(problem, self.device, target, options.schedule, m_may_vary=for_any_m is not None)
             return Template(self.resolved, planner, self.kind, key.alignments, bool(self.outs), is_named)
 

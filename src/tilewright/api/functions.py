@@ -31,6 +31,7 @@ def matmul(
     precision: str = _FULL,
     device: Any = None,
     schedule: Any = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Computes `epilogue(alpha * a @ b + beta * c, *operands)` in one kernel.
 
@@ -51,13 +52,14 @@ def matmul(
             quantising the array that meets a `tw.Packed`.
         device: Such as "cpu" or "cuda:0". By default where the arrays are.
         schedule: The name of a family of kernels, to overrule the planner.
+        batch_invariant: Makes each row's bits the same whatever M, its place and the number of threads are.
 
     Raises:
         ValueError: The shapes do not fit.
         TypeError: A type is not supported, or the epilogue cannot be fused.
         UnavailableError: The device, or its driver, is missing.
     """
-    bare = c is epilogue is out_dtype is acc_dtype is device is schedule is None
+    bare = c is epilogue is out_dtype is acc_dtype is device is schedule is None and batch_invariant is False
     if bare and alpha is beta is _ONE and operands is _NO_OPERANDS and precision is _FULL:
         result = PLANS.run(_BARE, (a, b), (), out)
         return Call(make_request(a, b), out).run(_BARE) if result is None else result
@@ -74,6 +76,7 @@ def matmul(
         precision=precision,
         device=device,
         schedule=schedule,
+        batch_invariant=batch_invariant,
     )
     return run(request, out)
 

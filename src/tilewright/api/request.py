@@ -19,6 +19,7 @@ class Options(NamedTuple):
     precision: Any = "full"
     device: Any = None
     schedule: Any = None
+    batch_invariant: Any = False
     formula: Formula | None = None
     """None for the bare product, which keeps the commonest key quick to hash."""
     is_gated: bool = False
@@ -73,6 +74,7 @@ def make_request(
     precision: Any = "full",
     device: Any = None,
     schedule: Any = None,
+    batch_invariant: Any = False,
     up: Any = None,
     activation: Callable[[Any], Any] | None = None,
 ) -> Request:
@@ -88,6 +90,7 @@ def make_request(
         precision,
         device,
         schedule,
+        batch_invariant,
         None if formula == PLAIN else formula,
         up is not None,
         bool(alpha != 0),

@@ -55,6 +55,8 @@ def resolve(
     options, formula = request.options, request.formula
     if options.precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, but is {options.precision!r}")
+    if not isinstance(options.batch_invariant, bool | np.bool_):
+        raise TypeError(f"batch_invariant must be True or False, but is {options.batch_invariant!r}")
     multiplied = request.with_role(inputs, Role.A, Role.B)
     operands = request.with_role(list(zip(request.names, inputs, strict=True)), Role.EPILOGUE)
     batch, m, n, k, shape = _product_shape(multiplied, request.names)

@@ -81,13 +81,15 @@ class Case:
     """Whether B is dense, and has been through `tw.pack`."""
     is_gram: bool = False
     suite: str = ""
+    batch_invariant: bool = False
 
     def __str__(self) -> str:
         sizes = f"{self.batch}*{self.shape}" if self.batch > 1 else str(self.shape)
         inputs = f"{self.dtype_name}x{self.format}" if self.format else self.dtype_name
         types = f"{inputs}>{self.out_dtype}" if self.out_dtype else inputs
         precision = "" if self.precision == "full" else self.precision
-        return " ".join(filter(None, (self.name, sizes, types, precision, self.layout, "packed" * self.is_packed)))
+        traits = "packed" * self.is_packed, "invariant" * self.batch_invariant
+        return " ".join(filter(None, (self.name, sizes, types, precision, self.layout, *traits)))
 
     @property
     def dtype(self) -> DType:
@@ -110,7 +112,8 @@ class Case:
     def dense(self) -> "Case":
         """As a peer runs it: none multiplies mixed types, or reads a `tw.Packed`."""
         precision = "full" if self.precision in QUANTISING_PRECISIONS else self.precision
-        return replace(self, dtypes=(self.dtype,), schedule=None, precision=precision, format=None, is_packed=False)
+        dense = replace(self, dtypes=(self.dtype,), precision=precision, format=None, is_packed=False)
+        return replace(dense, schedule=None, batch_invariant=False)
 
     def shrunk_to(self, flops: int) -> "Case":
         """Its largest sizes are halved until it has no more."""
@@ -173,8 +176,8 @@ class Case:
         """For `tw.plan` and `tw.check`."""
         arrays = {"a": inputs.a, "b": inputs.bs[0], "operands": inputs.operands}
         gating = {"up": inputs.bs[1], "activation": self.gate} if self.gate else {}
-        options = {name: getattr(self, name) for name in ("epilogue", "schedule", "precision", "out_dtype")}
-        return arrays | gating | options
+        options = ("epilogue", "schedule", "precision", "out_dtype", "batch_invariant")
+        return arrays | gating | {name: getattr(self, name) for name in options}
 
     def evaluate(self, multiply: Callable[[Any, Any], Any], functions: Mapping[str, Any], inputs: Inputs) -> Any:
         """The same computation, step by step, with another library's functions."""

@@ -71,7 +71,7 @@ def describe_case(case: Case) -> dict[str, Any]:
     types = {"dtype": case.dtype_name, "out_dtype": case.out_dtype and case.out_dtype.name, "precision": case.precision}
     weights = {"format": case.format and case.format.name, "group": case.format and case.format.group}
     sizes = {"name": case.name, "batch": case.batch, **case.shape._asdict()}
-    return {**sizes, **types, **weights, "layout": case.layout, **fusion}
+    return {**sizes, **types, **weights, "layout": case.layout, **fusion, "batch_invariant": case.batch_invariant}
 
 
 def describe_report(report: Report) -> dict[str, Any]:

@@ -21,7 +21,9 @@ _WEIGHTS_HELP = "B, as [N, K]: a .npy file to quantise by --format, or a checkpo
 _TENSOR_HELP = "The checkpoint's tensor; with --gated, the gate's and then the up's."
 
 
-@with_options("epilogue", "operands", "gated", "formats", "group", "out_dtype", "precision", "schedule")
+@with_options(
+    "epilogue", "operands", "gated", "formats", "group", "out_dtype", "precision", "schedule", "batch_invariant"
+)
 def export(
     target: Annotated[str, Option("--target", help=f"One of {', '.join(TARGETS)}.")],
     shapes: Annotated[list[str], Option("--shape", metavar="MxNxK")],

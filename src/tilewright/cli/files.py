@@ -107,4 +107,4 @@ def read_product(a: Path, b: Path, dtype: DType | None, options: Options) -> tup
     arrays = [read_array(path, dtype) for path in (a, b)]
     left, right = (each if dtype is None or each.dtype == dtype.numpy else tw.cast(each, dtype) for each in arrays)
     same = {"epilogue": epilogue, "operands": operands, "out_dtype": out_dtype, "device": options.device}
-    return left, right, same | {"precision": options.precision.lower()}
+    return left, right, same | {"precision": options.precision.lower(), "batch_invariant": options.batch_invariant}

@@ -63,6 +63,7 @@ class Options:
     operands: Annotated[Texts, Option("--operand", metavar="NAME=VALUE", help=_OPERAND_HELP)] = None
     gated: Annotated[str | None, Option(metavar="ACTIVATION", help='A gated product: silu, or "gelu(acc)".')] = None
     schedule: Annotated[str | None, Option(help="Use only this family of kernels.")] = None
+    batch_invariant: Annotated[bool, Option("--batch-invariant", help="The same bits for a row at any M.")] = False
 
     def rows(self, usual_shapes: Sequence[str] = (), seed: int = 0, device: Device | None = None) -> list[Row]:
         for_gpu = bool(device and not device.is_host and not is_software(device))
@@ -92,6 +93,7 @@ class Options:
             "operands": tuple(_operand_spec(name, value) for name, value in values.items()),
             "gate": None if self.gated is None else _parse_activation(self.gated),
             "schedule": self.schedule,
+            "batch_invariant": self.batch_invariant,
             "precision": self.precision.lower(),
             "out_dtype": parse_dtype(self.out_dtype.lower(), "--out-dtype") if self.out_dtype else None,
         }

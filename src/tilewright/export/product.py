@@ -109,6 +109,8 @@ class Product:
 
 
 def _choose(problem: Problem, target: Target, preferred: object) -> Schedule[Any]:
+    if problem.batch_invariant:  # Another family would sum in another order.
+        return choose(problem, target, preferred).schedule
     with contextlib.suppress(ValueError):
         return choose(problem, target, preferred).schedule
     return choose(problem, target).schedule

@@ -133,6 +133,8 @@ class Problem(_Product[Operand]):
     """Whether it is the transpose of the caller's product, so that A is the caller's B."""
     triangular: bool = False
     """Whether the results above the diagonal may be left out."""
+    batch_invariant: bool = False
+    """Whether a row's bits must not depend on M, on its place or on the number of threads."""
 
     @cached_property
     def m(self) -> int:
@@ -247,6 +249,8 @@ class Problem(_Product[Operand]):
     @property
     def oriented(self) -> Problem:
         """Swapped, if that makes B the packed one; or else the result row-major, which every family stores best."""
+        if self.batch_invariant:  # The result's layout must not decide which schedules there are.
+            return self
         if self.is_quantised:
             swaps = not any(each.quantisation for each in self.b)
         elif self.in_panels or (self.a[0].in_panels and self.a[0].is_k_major):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from tilewright.compiler.target import AMX, CpuTarget, Target
 from tilewright.gemm.problem import Problem
 from tilewright.lazy import LazyModule
-from tilewright.schedules.base import Schedule
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, why_unfit
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.shallow import Shallow
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
@@ -22,11 +24,13 @@ from tilewright.schedules.quantised.unpack import Unpack, dense_slabs
 from tilewright.schedules.split_k import SplitK
 
 if TYPE_CHECKING:
+    from tilewright.planner import invariance
     from tilewright.schedules import gpu
     from tilewright.schedules.cpu import amx
     from tilewright.schedules.cpu import quantised as cpu_quantised
 else:
     gpu, amx, cpu_quantised = (LazyModule(f"tilewright.schedules.{x}") for x in ("gpu", "cpu.amx", "cpu.quantised"))
+    invariance = LazyModule("tilewright.planner.invariance")
 
 Costs: TypeAlias = dict[Schedule[Any], float]
 
@@ -71,6 +75,9 @@ def choose(
     problem: Problem, target: Target, wanted: object = None, tuning: bool = False, skipped: Container[object] = ()
 ) -> Choice:
     """`wanted` is None, the name of a family or a preset, or one schedule. `tuning` adds the tuning-only configs."""
+    order, is_ordered = None, problem.batch_invariant and invariance.needs_an_order(problem, target)
+    if is_ordered and not isinstance(wanted, Schedule):
+        order = _fixed_order(invariance.Layer.of(problem, target), wanted)
     whole, problem = problem.oriented, after_prologue(problem.oriented, target)
     if not problem.batches * problem.m * problem.n:  # Only reductions have results then.
         wanted = Map()
@@ -78,25 +85,34 @@ def choose(
         wanted = _with_nothing_to_decode(wanted, problem, target)
     costs: Costs = {}
     refusals: dict[str, str] = {}
-    for schedule in (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning):
+    configs = (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning)
+    why_refused = order.why_refused if order else invariance.why_unordered if is_ordered else why_unfit
+    for schedule in order.candidates(configs) if order else configs:
         if schedule in skipped:
             continue
-        if problem.in_panels and not schedule.innermost.reads_panels:
-            refusals.setdefault(schedule.family, "it does not read the panels of tw.pack")
-        elif (reason := schedule.why_invalid(problem, target)) is None:
+        if (reason := why_refused(schedule, problem, target)) is None:
             costs[schedule] = schedule.cost(problem, target)
         else:
             refusals.setdefault(schedule.family, reason)
     if not costs:
         reasons = "; ".join(f"{family}: {reason}" for family, reason in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
-    if not (isinstance(wanted, Schedule) or wanted in _presets(target)):
+    if not (order or isinstance(wanted, Schedule) or wanted in _presets(target)):
         costs |= _with_split_k(costs, problem, target, tuning)
     for schedule in costs:
         refusals.pop(schedule.family, None)
     among = f"it has the least estimated time of {len(costs)} candidates"
+    among += " that sum in the order which batch_invariant has fixed" if order else ""
     reason = among if wanted is None else "it was asked for" if len(costs) == 1 else f"{among} in {wanted!r}"
     return Choice(whole, dict(sorted(costs.items(), key=lambda item: item[1])), refusals, reason)
+
+
+@lru_cache(KERNELS_KEPT)
+def _fixed_order(layer: invariance.Layer, wanted: object) -> invariance.Order:
+    rankings = {each: list(choose(each, layer.target, wanted).costs) for each in layer.typical_problems()}
+    if (order := invariance.best_order(rankings, layer.target)) is None:
+        raise ValueError(f"batch_invariant: schedule {wanted!r} promises no order of summation")
+    return order
 
 
 def _quantised_only(target: Target) -> list[str]:
@@ -161,8 +177,11 @@ def _quantised_configs(problem: Problem, target: Target, wanted: object, tuning:
     elif wanted != Unpack.family and wanted in _quantised_only(target):
         raise ValueError(f"schedule: {wanted!r} needs weights of one format, multiplied as x @ w.T")
     slab = next(iter(dense_slabs(problem, target)))
+    if not isinstance(wanted, Schedule):  # The order is fixed for the whole problem, and not for a slab.
+        slab = replace(slab, batch_invariant=False)
     inner = choose(slab, target, None if wanted == Unpack.family else wanted, tuning).costs
-    return members + [Unpack(each) for each in islice(inner, None if tuning else _UNPACKED_CANDIDATES)]
+    count = None if tuning or problem.batch_invariant else _UNPACKED_CANDIDATES
+    return members + [Unpack(each) for each in islice(inner, count)]
 
 
 def _members(chosen: list[type[Schedule[Any]]], problem: Problem, target: Target, tuning: bool) -> list[Schedule[Any]]:

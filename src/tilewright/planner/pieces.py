@@ -13,7 +13,7 @@ from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.errors import UnavailableError
 from tilewright.gemm.operand import Axis
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.base import Schedule
+from tilewright.schedules.base import LONGEST_GPU_CHAIN, Schedule
 from tilewright.schedules.cpu.mirror import launch_mirror
 from tilewright.schedules.map_reduce import VECTORS_PER_BLOCK, partial_bytes
 from tilewright.schedules.quantised.prologue import after_prologue
@@ -28,8 +28,6 @@ _DEEPEST_SHARE = 0.75
 """K is cut if it alone takes more than this of the reach."""
 _MAX_REACHES = 1024
 """No device holds more, and merely listing the pieces would take minutes."""
-_LONGEST_CHAIN = 1 << 20
-"""Of additions into one accumulator. Past 2^24, f32 would not even count."""
 
 
 @dataclass(eq=False)
@@ -108,7 +106,7 @@ class _Cutter:
         self.builder, self.schedule, self.target = builder, schedule, target
         self.reach = target.reach_bytes - _BINDING_SLACK
         self.splits = schedule.splits if isinstance(schedule, SplitK) else 1
-        self.max_k = min(target.max_k, self.splits * _LONGEST_CHAIN)
+        self.max_k = min(target.max_k, self.splits * LONGEST_GPU_CHAIN)
 
     def build(self, problem: Problem) -> None:
         axis = self._axis_to_cut(problem.largest)

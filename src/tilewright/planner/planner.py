@@ -106,7 +106,7 @@ class Planner:
         if not (isinstance(self.target, CpuTarget) and m == self.problem.n > 1 and self.problem.k):
             return None
         whole, general = self.problem.with_rows(m), self.range_of(m).choice
-        if whole.triangular or not whole.may_be_symmetric:
+        if whole.triangular or whole.batch_invariant or not whole.may_be_symmetric:
             return None
         planner = Planner(replace(whole, triangular=True), self.device, self.target, self.wanted, uses_tuning=False)
         choice = planner.range_of(m).choice
@@ -170,7 +170,8 @@ class Planner:
         # Half the rows take at least half the time, so what was twice too slow there cannot win here.
         affordable = 2 * min(last.choice.costs.values())
         hopeful = {each.innermost for each, cost in last.choice.costs.items() if cost <= affordable}
-        hopeless, programs = last.choice.costs.keys() - hopeful, {last.choice.schedule: last.programs}
+        hopeless = {each for each in last.choice.costs if each.innermost not in hopeful}
+        programs = {last.choice.schedule: last.programs}
         for each in range(top // 2 + width, top, width) if end < top else ():
             choice = self._choose_at(each, hopeless)
             fresh = Programs(choice.schedule, choice.problem, self.target, top // 2 + 1, top)

@@ -48,7 +48,7 @@ def key_of(problem: Problem, device: Device, family: object) -> dict[str, Any]:
         "bucket": {name: size and 1 << (size - 1).bit_length() for name, size in shape_of(problem).items()},
         "arrays": {each.name: _describe(each, not device.is_host) for each in problem.supplied},
         "sums": problem.acc.name,
-        "precision": problem.precision,
+        "precision": problem.precision + " batch-invariant" * problem.batch_invariant,
         "epilogue": _spelt(problem.epilogue.formula),
         "schedule": family,
     }

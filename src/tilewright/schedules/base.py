@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from tilewright.compiler.program import Program, ProgramBuilder
-from tilewright.compiler.target import CpuTarget, GpuTarget
+from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.gemm.problem import Problem
 
 KERNELS_KEPT = 256
 """How many written kernels each family remembers."""
 SPLIT_K_GRAIN = 16
 """The splits of K are multiples of this deep, so that each is as aligned as the first."""
+LONGEST_GPU_CHAIN = 1 << 20
+"""Of additions into one accumulator. Past 2^24, f32 would not even count."""
 _SHALLOWEST_GPU_SPLIT, _MAX_GPU_SPLITS = 256, 512
 
 _Target = TypeVar("_Target", CpuTarget, GpuTarget)
+
+
+class Summation(NamedTuple):
+    """An order of summation. Two schedules that state the same one give a result the same bits."""
+
+    method: Hashable
+    """What adds the products to an accumulator, with k rising; and anything else that decides the roundings."""
+    cuts: Sequence[int] = ()
+    """The ks at which a sum starts again from zero. The parts are then added in order."""
 
 
 class Schedule(ABC, Generic[_Target]):
@@ -26,6 +37,8 @@ class Schedule(ABC, Generic[_Target]):
     family: ClassVar[str]
     reads_panels: ClassVar[bool] = False
     """Whether it takes Bs that are packed for a CPU."""
+    order_fields: ClassVar[Mapping[str, object]] = {}
+    """The fields that a config copies from another schedule to sum as it does, with their values if that lacks them."""
 
     def __post_init__(self) -> None:
         """Equal schedules share their place in every cache, so 32.0 and NumPy's 32 must behave as 32 does."""
@@ -47,6 +60,10 @@ class Schedule(ABC, Generic[_Target]):
         """The numbers of splits that are worth considering, for split-K around it."""
         return ()
 
+    def summation(self, problem: Problem, target: _Target) -> Summation | None:
+        """For a valid problem, and the same at any M. One that states none is never used under `batch_invariant`."""
+        return None
+
     @property
     def innermost(self) -> Schedule[Any]:
         """The one that multiplies."""
@@ -67,6 +84,12 @@ class Schedule(ABC, Generic[_Target]):
     def program(self, problem: Problem, target: _Target) -> Program:
         self.build(builder := ProgramBuilder(problem.slots), problem, target)
         return builder.finish()
+
+
+def why_unfit(schedule: Schedule[Any], problem: Problem, target: Target) -> str | None:
+    if problem.in_panels and not schedule.innermost.reads_panels:
+        return "it does not read the panels of tw.pack"
+    return schedule.why_invalid(problem, target)
 
 
 def splits_to_fill(k: int, copies_that_fit: float) -> Iterator[int]:

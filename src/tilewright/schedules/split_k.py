@@ -14,7 +14,7 @@ from tilewright.compiler.target import CpuTarget, Target
 from tilewright.gemm.epilogue.formula import PLAIN, Epilogue
 from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem, accumulator_type
-from tilewright.schedules.base import SPLIT_K_GRAIN, Schedule, why_not_sizes
+from tilewright.schedules.base import SPLIT_K_GRAIN, Schedule, Summation, why_not_sizes
 from tilewright.schedules.map_reduce import launch_map_reduce, map_reduce_seconds, partial_bytes
 
 MAX_GPU_PARTIAL_BYTES, _MAX_CPU_PARTIAL_BYTES = 256 << 20, 32 << 20
@@ -42,12 +42,20 @@ class SplitK(Schedule[Any]):
             return "splits cannot be split again"
         if problem.k < self.splits * k_grain(problem):
             return f"K is too short for {self.splits} splits"
-        on_cpu = isinstance(target, CpuTarget)
-        budget = _MAX_CPU_PARTIAL_BYTES if on_cpu else min(MAX_GPU_PARTIAL_BYTES, target.reach_bytes // 4)  # type: ignore[union-attr]
-        if partial_bytes(problem, self.splits + 1) > budget:
+        if not (problem.batch_invariant or self._fits_workspace(problem, target)):
             return "its partial sums would take too much workspace"
         reasons = (self.inner.why_invalid(part, target) for part in _parts_to_cost(problem, self.splits))
         return next(filter(None, reasons), None)
+
+    def _fits_workspace(self, problem: Problem, target: Target) -> bool:
+        on_cpu = isinstance(target, CpuTarget)
+        budget = _MAX_CPU_PARTIAL_BYTES if on_cpu else min(MAX_GPU_PARTIAL_BYTES, target.reach_bytes // 4)  # type: ignore[union-attr]
+        return partial_bytes(problem, self.splits + 1) <= budget
+
+    def summation(self, problem: Problem, target: Target) -> Summation | None:
+        parts = _parts_to_cost(problem, self.splits)
+        methods = tuple(self.inner.summation(part, target) for part in parts)
+        return None if None in methods else Summation(methods, range(parts[0].k, problem.k, parts[0].k)[: self.splits])
 
     def cost(self, problem: Problem, target: Target) -> float:
         multiplying = sum(self.inner.cost(part, target) for part in _parts_to_cost(problem, self.splits))
@@ -56,6 +64,12 @@ class SplitK(Schedule[Any]):
         return seconds if isinstance(target, CpuTarget) else _GPU_MARGIN * seconds
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: Target) -> None:
+        if problem.batch_invariant and not self._fits_workspace(problem, target):
+            # It has to split K at any M, so it takes some rows at a time.
+            for half in problem.halves(next(axis for axis in problem.result_axes if problem.extent(axis) > 1)):
+                with builder.scope():
+                    self.build(builder, half, target)
+            return
         cuts = equal_cuts(problem, self.splits)
         build_split_k(builder, problem, target, cuts, lambda part: self.inner.build(builder, part, target))
 

@@ -87,7 +87,7 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, activation, residual, with_preactivation = arguments
+        x, weight, bias, activation, residual, _, with_preactivation = arguments
         if is_unobserved(x, weight, bias, residual):
             outputs = kernels.linear(*arguments)
         else:
@@ -108,14 +108,21 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
         if grad_pre is not None:
             grad_x, grad_b = operand_gradients(matmul, grad_pre, ctx.layouts, x, None if weight is None else weight.t())
         # Autograd sums an addend's gradient over the axes along which it was broadcast.
-        gradients = (grad_x, None if grad_b is None else grad_b.t(), grad_pre, None, grad_result, None)
+        gradients = (grad_x, None if grad_b is None else grad_b.t(), grad_pre, None, grad_result, None, None)
         return tuple(each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=True))
 
 
 def _record_linear(
-    gives_both: bool, x: Tensor, weight: Tensor, bias: Any = None, activation: str | None = None, residual: Any = None
+    gives_both: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+    batch_invariant: bool = False,
 ) -> Any:
-    outputs = _Linear.apply(x, weight, bias, activation, residual, gives_both or activation is not None)
+    with_preactivation = gives_both or activation is not None
+    outputs = _Linear.apply(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
     return outputs if gives_both else outputs[0]
 
 

@@ -22,6 +22,7 @@ from tilewright.api.arrays.torch_kind import PLAIN_TYPES
 from tilewright.torch import kernels
 from tilewright.torch.activations import name_of
 from tilewright.torch.operators import LINEAR, MATMUL
+from tilewright.torch.rules import is_plain
 
 _NO_PACKED = "this takes no tw.Packed; use tw.matmul, or accelerate(model, weights=...) for layers with gradients"
 
@@ -38,7 +39,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Any = None,
+    residual: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Computes `activation(x @ weight.T + bias) + residual` in one kernel, and records it for autograd.
 
@@ -49,6 +56,7 @@ def linear(
         activation: "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function or
             module that means one of them, such as `tw.gelu`, `F.gelu` or `nn.GELU()`.
         residual: It broadcasts to the result, whose type it widens if it is wider than `x`.
+        batch_invariant: As for `tw.matmul`. It holds for the result, and not for the gradients.
     """
     if type(weight) is Packed:
         raise TypeError(f"weight: {_NO_PACKED}")
@@ -56,10 +64,22 @@ def linear(
     if is_transforming():
         import tilewright.torch.transforms as transforms
 
+        refuse_transform(batch_invariant)
         return transforms.linear(x, weight, bias, name, residual)
     if is_unobserved(x, weight, bias, residual):
-        return kernels.linear(x, weight, bias, name, residual)
-    return LINEAR(x, weight, bias, name, residual)
+        return kernels.linear(x, weight, bias, name, residual, batch_invariant)
+    return LINEAR(x, weight, bias, name, residual, batch_invariant)
+
+
+def refuse_transform(batch_invariant: bool) -> None:
+    if batch_invariant:
+        raise ValueError("batch_invariant: it does not hold under torch.func or forward-mode differentiation")
+
+
+def require_plain(*tensors: Any) -> None:
+    """For a batch-invariant layer, which cannot leave a product to PyTorch."""
+    if others := [type(each).__name__ for each in tensors if each is not None and not is_plain(each)]:
+        raise TypeError(f"batch_invariant: it needs plain, dense tensors of floats, and this {others[0]} is not one")
 
 
 def is_transforming() -> bool:

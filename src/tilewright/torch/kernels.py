@@ -31,11 +31,12 @@ def linear(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    batch_invariant: bool = False,
     with_preactivation: bool = False,
     only_cached: bool = False,
 ) -> Any:
     """With `only_cached`, it gives None for layouts that it has not run before."""
-    variant = (bias is not None, activation, residual is not None, with_preactivation, _precision(x))
+    variant = (bias is not None, activation, residual is not None, with_preactivation, _precision(x), batch_invariant)
     request = trace_linear(*variant)
     inputs = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
@@ -53,7 +54,12 @@ def linear(
 
 @cache
 def trace_linear(
-    has_bias: bool, activation: str | None, has_residual: bool, with_preactivation: bool, precision: str
+    has_bias: bool,
+    activation: str | None,
+    has_residual: bool,
+    with_preactivation: bool,
+    precision: str,
+    invariant: bool,
 ) -> Request:
     def epilogue(acc: Any, *addends: Any) -> Any:
         preactivation = acc + addends[0] if has_bias else acc
@@ -66,7 +72,7 @@ def trace_linear(
     addends = [name for name, is_given in (("bias", has_bias), ("residual", has_residual)) if is_given]
     fused = epilogue if addends or activation or with_preactivation else None
     request = make_request(None, None, epilogue=fused, operands=[object() for _ in addends], precision=precision)
-    return request._replace(names=("x", "weight", *addends))
+    return request._replace(names=("x", "weight", *addends)).with_options(batch_invariant=invariant)
 
 
 def _precision(x: Tensor) -> str:

@@ -1,7 +1,7 @@
 """tilewright.torch.Linear and tilewright.torch.accelerate.
 
-Pickled models name this module's `Linear`, `blank_layer`, `blank_quantised_layer`, `blank_chain` and `layer_forward`,
-so those must stay here.
+Pickled models name this module's `Linear`, `blank_layer`, `blank_quantised_layer`, `blank_chain`, `layer_forward` and
+`invariant_forward`, so those must stay here.
 """
 
 import sys
@@ -21,7 +21,7 @@ from torch.nn.utils import parametrize
 from tilewright.gemm.quantised.named import named_format
 from tilewright.torch import kernels
 from tilewright.torch.chains import activation_of, is_unwatched, steps_of
-from tilewright.torch.functions import is_transforming, is_unobserved, linear
+from tilewright.torch.functions import is_transforming, is_unobserved, linear, require_plain
 from tilewright.torch.quantised.layer import Quantised, convert
 from tilewright.torch.quantised.words import quantised_words
 from tilewright.torch.rules import is_plain
@@ -54,10 +54,23 @@ def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 torch.fx.wrap(layer_forward)  # A symbolic trace then holds the choice, which it cannot make without tensors.
 
 
+@torch.fx.wrap  # type: ignore[untyped-decorator]
+def invariant_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _needs_pytorchs_operators():
+        raise ValueError("batch_invariant: ONNX and torch.func.functionalize would leave the product to other kernels")
+    require_plain(x, weight, bias)
+    return linear(x, weight, bias, batch_invariant=True)
+
+
 class Linear(nn.Linear):  # type: ignore[misc]
     """`nn.Linear` on Tilewright's kernels. Its arguments, parameters and state dict are the same."""
 
+    batch_invariant = False
+
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only what this test alone guards)
+            if self.batch_invariant:
+                return invariant_forward(input, self.weight, self.bias)
         return layer_forward(input, self.weight, self.bias)
 
     def _get_name(self) -> str:
@@ -67,7 +80,12 @@ class Linear(nn.Linear):  # type: ignore[misc]
 class _Conv1D(nn.Module):  # type: ignore[misc]
     """For Hugging Face's `Conv1D`: a linear layer whose weight is (K, N)."""
 
+    batch_invariant = False
+
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self.batch_invariant:
+                return invariant_forward(x, self.weight.t(), self.bias)
         return layer_forward(x, self.weight.t(), self.bias)
 
     def __repr__(self) -> str:
@@ -89,7 +107,8 @@ def _run_chain(steps: list[Any], x: Any) -> Any:
 
 def _fusible(layer: Any, follower: Any) -> str | None:
     is_ours = getattr(type(layer), "forward", None) in (Linear.forward, _Conv1D.forward)
-    return activation_of(follower) if is_ours and is_unwatched(layer) else None
+    # Training never fuses, and a batch-invariant layer is to give it the same bits as inference.
+    return activation_of(follower) if is_ours and is_unwatched(layer) and not layer.batch_invariant else None
 
 
 def _fused(layer: nn.Module, activation: str, x: Any) -> Any:
@@ -110,6 +129,7 @@ def accelerate(
     model: Model,
     weights: str | None = None,
     filter: Callable[[str, nn.Module], bool] | None = None,
+    batch_invariant: bool = False,
     *,
     group: int | tuple[int, int] | None = None,
 ) -> Model:
@@ -124,6 +144,7 @@ def accelerate(
         weights: A format of `tw.quantize`, such as "int4". Each layer's weight is quantised, and the dense one freed.
             One that another module holds too, such as a tied embedding, stays dense.
         filter: Given a layer's name and the layer, it says whether to change it.
+        batch_invariant: As for `tw.matmul`, in the forward pass of each layer that is changed.
         group: As for `tw.quantize`.
 
     Raises:
@@ -133,6 +154,8 @@ def accelerate(
         raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a layer's name and the layer, but is {filter!r}")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be True or False, but is {batch_invariant!r}")
     if weights is None and group is not None:
         raise ValueError("group is for quantised weights; pass their format too, such as weights='int4'")
     layers = {name: each for name, each in model.named_modules() if _is_layer(each)}
@@ -145,7 +168,11 @@ def accelerate(
                 # Parametrising made a subclass, which copies of the layer share, and is undone by taking its base.
                 accelerated = type(type(layer).__name__, (accelerated,), dict(vars(type(layer))))
             layer.__class__ = accelerated
+        if batch_invariant:
+            layer.batch_invariant = True
     for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and any(map(_must_be_called, module.children())):
+            module.activation_relu_or_gelu = 0  # Or its fused path would bypass the layers.
         kind: Any = type(module)
         steps = steps_of(module, kind.forward) or ()
         if any(_fusible(*pair) for pair in pairwise(steps)) and not parametrize.is_parametrized(module):
@@ -170,9 +197,10 @@ def _quantise(model: nn.Module, layers: dict[str, nn.Module], format: str, group
             raise ValueError(f"{name or 'model'}: {error}") from None
     for layer, words, description in ready:
         convert(layer, _quantised(getattr(layer, "_original", type(layer))), words, description, group)
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer) and any(isinstance(x, Quantised) for x in module.children()):
-            module.activation_relu_or_gelu = 0  # Or its fused path would bypass the layers, and need dense weights.
+
+
+def _must_be_called(layer: nn.Module) -> bool:
+    return isinstance(layer, Quantised) or getattr(layer, "batch_invariant", False)
 
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:

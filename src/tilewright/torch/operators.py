@@ -17,7 +17,10 @@ from tilewright.torch import kernels, rules
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 LIBRARY = torch.library.Library("tilewright", "DEF")
-_LINEAR_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None"
+_LINEAR_ARGUMENTS = (
+    "Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
+    "bool batch_invariant=False"
+)
 
 
 def define(name: str, schema: str, kernel: Any, fake: Any) -> Any:
@@ -74,7 +77,12 @@ def _fake_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _fake_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     shape = rules.linear_shape(x, weight, bias, activation, residual)
     return x.new_empty(shape, dtype=rules.linear_dtype(x, weight, residual))

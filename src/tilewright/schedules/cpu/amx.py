@@ -13,7 +13,7 @@ from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.operand import Operand
 from tilewright.gemm.panels import word_length
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.base import Schedule, why_not_sizes
+from tilewright.schedules.base import Schedule, Summation, why_not_sizes
 from tilewright.schedules.cpu import amx_kernel as kernel
 from tilewright.schedules.cpu import costs, prepack
 from tilewright.schedules.cpu.amx_kernel import SIDE
@@ -95,6 +95,10 @@ class Amx(Schedule[CpuTarget]):
     @property
     def _is_on_panels(self) -> bool:
         return not (self.swapped or self.copies_b)
+
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation:
+        """Each block of K goes on from the accumulators of the one before."""
+        return Summation(self.family)
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         def seconds(problem: Problem) -> float:

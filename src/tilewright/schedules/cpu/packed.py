@@ -1,6 +1,6 @@
 """The CPU's general schedule: the sizes of its microkernel, blocks and tasks, and what they cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import lcm
@@ -13,7 +13,7 @@ from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.panels import PANEL_ROWS, word_length
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.base import Schedule, why_not_sizes
+from tilewright.schedules.base import Schedule, Summation, why_not_sizes
 from tilewright.schedules.cpu import costs, packed_b, prepack
 from tilewright.schedules.cpu import packed_kernel as kernel
 from tilewright.schedules.cpu.arithmetic import Arithmetic
@@ -47,6 +47,7 @@ _L1_WAY_BYTES, _ONE_SET_SLOWING = 4096, 1.04
 class Packed(Schedule[CpuTarget]):
     family: ClassVar[str] = "packed"
     reads_panels: ClassVar[bool] = True
+    order_fields: ClassVar[Mapping[str, object]] = {"block_k": kernel.DEEPEST_BLOCK, "streams": 1}
 
     rows: int
     vectors: int
@@ -145,6 +146,12 @@ class Packed(Schedule[CpuTarget]):
         if not tuning and max(problem.m, problem.n) >= _AMPLE_SIDE * target.threads:
             return ()
         return costs.split_counts(problem, target) if self == next(self.configs(problem, target)) else ()
+
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation | None:
+        arithmetic = Arithmetic.of(problem.signature, target)
+        depth = self.depth(problem, target) * arithmetic.group
+        method = arithmetic.dot.name if arithmetic.dot else arithmetic.acc
+        return Summation(method, range(depth, problem.k, depth) or ()) if self.streams == 1 else None
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         def seconds(problem: Problem) -> float:

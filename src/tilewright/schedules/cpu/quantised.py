@@ -1,7 +1,7 @@
 """The CPU's two schedules for quantised weights: the sizes of their patches and tasks, and what they cost."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -12,7 +12,7 @@ from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import CHUNK, PANEL_ROWS
-from tilewright.schedules.base import Schedule, why_not_sizes
+from tilewright.schedules.base import Schedule, Summation, why_not_sizes
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.costs import Tasks
 from tilewright.schedules.cpu.dots import Dots, FloatDots
@@ -105,6 +105,9 @@ class Streaming(_OnRecords):
         heights = (3, 6, 8) if target.vector_registers < 32 else (3, 6, 12)
         yield from (cls(rows, _vectors(rows + 2, target)) for rows in heights if rows <= problem.m)
 
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation:
+        return Summation(self.family)
+
     def _records(self, problem: Problem, target: CpuTarget) -> Dots:
         assert problem.quantisation
         return Dots.of(problem.quantisation, problem.precision, target)
@@ -128,6 +131,7 @@ class Staged(_OnRecords):
     """Decodes into L1, once for a task. It suits many rows in f32."""
 
     family: ClassVar[str] = "staged"
+    order_fields: ClassVar[Mapping[str, object]] = {"block_k": CHUNK}
 
     block_k: int
 
@@ -144,6 +148,9 @@ class Staged(_OnRecords):
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         reason = super().why_invalid(problem, target)
         return reason or (f"block_k must be a multiple of {CHUNK}" if self.block_k % CHUNK else None)
+
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation:
+        return Summation(self.family, range(self.block_k, problem.k, self.block_k))
 
     def _records(self, problem: Problem, target: CpuTarget) -> Records:
         return Records(target)

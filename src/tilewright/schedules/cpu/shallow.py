@@ -20,7 +20,7 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
 from tilewright.compiler.writer.values import Value, constant, maximum, minimum, select
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
-from tilewright.schedules.base import KERNELS_KEPT, Schedule
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.arithmetic import Arithmetic, Words
 from tilewright.schedules.cpu.costs import Tasks
@@ -57,6 +57,9 @@ class Shallow(Schedule[CpuTarget]):
         if problem.k > DEEPEST:
             return f"it needs K to be at most {DEEPEST}"
         return costs.why_too_many(_tasks(problem, target))
+
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation:
+        return Summation(accumulator_type(problem.acc))
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         return _tasks(problem, target).cycles / costs.CYCLES_PER_SECOND

@@ -19,7 +19,7 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile
 from tilewright.compiler.writer.values import Value, constant
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
-from tilewright.schedules.base import KERNELS_KEPT, Schedule
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation
 from tilewright.schedules.cpu import costs
 from tilewright.schedules.cpu.costs import Tasks
 from tilewright.schedules.cpu.lines import in_groups, launch_lines, own_lines, share_lines
@@ -50,6 +50,9 @@ class Tiny(Schedule[CpuTarget]):
         if max(problem.m if self.swapped else problem.n, problem.k) > LARGEST:
             return f"it needs K, and M or N, to be at most {LARGEST}"
         return costs.why_too_many(self._tasks(problem, target))
+
+    def summation(self, problem: Problem, target: CpuTarget) -> Summation:
+        return Summation(accumulator_type(problem.acc))
 
     def cost(self, problem: Problem, target: CpuTarget) -> float:
         return (_SPECIALISING_CYCLES + self._tasks(problem, target).cycles) / costs.CYCLES_PER_SECOND

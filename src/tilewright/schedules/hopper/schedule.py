@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from math import lcm
 from typing import ClassVar, Self
@@ -14,7 +14,7 @@ from tilewright.compiler.sizes import ceil_div, derive
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
-from tilewright.schedules.base import Schedule, splits_to_fill, why_not_sizes
+from tilewright.schedules.base import Schedule, Summation, splits_to_fill, why_not_sizes
 from tilewright.schedules.hopper import heuristics
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, warp_cell
 from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
@@ -33,11 +33,17 @@ _REGISTERS_BESIDE_A_WGMMA = 26
 _LOW_RASTER_GROUP = 4
 _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
+_WITH_KNOWN_ORDER = (
+    *("tile_m", "tile_n", "consumers", "pingpong", "cluster_m", "cluster_n", "cluster_k", "deferred", "blocks_per_sm"),
+    *("store_slots", "swapped", "raster_rows", "prefetch_steps", "register_a", "eight_bit"),
+)
+"""The fields that `summation` accounts for. A config that sets any other is never used under `batch_invariant`."""
 
 
 @dataclass(frozen=True)
 class Hopper(Tiling, Schedule[GpuTarget]):
     family: ClassVar[str] = "hopper"
+    order_fields: ClassVar[Mapping[str, object]] = {"cluster_k": 1}
 
     swapped: bool = False
     """It computes the transpose, so that a small M is the wgmma's width, which can be as little as 8."""
@@ -163,6 +169,17 @@ class Hopper(Tiling, Schedule[GpuTarget]):
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         return splits_to_fill(problem.k, max_active_clusters(self, target) / self._tiles(problem))
+
+    def summation(self, problem: Problem, target: GpuTarget) -> Summation | None:
+        """A wgmma's sums depend neither on its width, nor on which operand is its A, nor on where that lies."""
+        if any(getattr(self, x.name) != x.default for x in fields(self) if x.name not in _WITH_KNOWN_ORDER):
+            return None
+        prepared = self._prepared(problem)
+        arithmetic, steps, blocks = prepared.arithmetic, prepared.num_steps, self.cluster_k
+        # The parts of a split f32 meet in an order that tells A from B.
+        promotion = arithmetic.promotes and (arithmetic.is_scaled, arithmetic.parts > 1 and self.swapped)
+        cuts = tuple(steps * rank // blocks * arithmetic.depth for rank in range(1, blocks))
+        return Summation(("wgmma", frozenset((arithmetic.a, arithmetic.b)), promotion), cuts)
 
     def cost(self, problem: Problem, target: GpuTarget, costs: heuristics.Costs = heuristics.H200_COSTS) -> float:
         prepared = self._prepared(problem)

@@ -15,7 +15,7 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.gemm.formats import compute_types
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem, accumulator_type
-from tilewright.schedules.base import Schedule, splits_to_fill
+from tilewright.schedules.base import Schedule, Summation, splits_to_fill
 from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
 from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second
@@ -112,6 +112,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         return splits_to_fill(problem.k, copies_that_fit(target, self._blocks(problem), self.warps * target.warp_lanes))
+
+    def summation(self, problem: Problem, target: GpuTarget) -> Summation:
+        return Summation(self.instruction)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         steps, threads = ceil_div(problem.k, self.tile_k), self.warps * target.warp_lanes

@@ -12,8 +12,8 @@ from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Value, minimum
-from tilewright.gemm.problem import Problem, Signature
-from tilewright.schedules.base import KERNELS_KEPT, Schedule, why_not_sizes
+from tilewright.gemm.problem import Problem, Signature, accumulator_type
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, why_not_sizes
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
@@ -65,6 +65,9 @@ class Direct(Schedule[GpuTarget]):
     @property
     def _tile(self) -> tuple[int, int]:
         return self.m0 * self.threads_m, self.n0 * self.threads_n
+
+    def summation(self, problem: Problem, target: GpuTarget) -> Summation:
+        return Summation(accumulator_type(problem.acc))
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         columns, load = self.n0 * problem.products, 1 if target.device_class in ("mobile", "cpu") else 6

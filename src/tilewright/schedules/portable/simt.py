@@ -19,7 +19,7 @@ from tilewright.compiler.writer.values import Index, Value, constant, maximum
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.gemm.quantised.format import CHUNK, HALF
-from tilewright.schedules.base import KERNELS_KEPT, Schedule, splits_to_fill, why_not_sizes
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill, why_not_sizes
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
@@ -152,6 +152,11 @@ class Simt(Schedule[GpuTarget]):
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         return splits_to_fill(problem.k, copies_that_fit(target, self._blocks(problem), self.threads))
+
+    def summation(self, problem: Problem, target: GpuTarget) -> Summation:
+        """The last step of quantised weights goes first."""
+        acc = _accumulator_type(problem.signature, target)
+        return Summation((acc, self.tile_k, self.edges) if problem.quantisation else acc)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         columns = self.thread_n * problem.products

@@ -20,7 +20,7 @@ from tilewright.compiler.writer.values import Index, Value, minimum
 from tilewright.gemm.operand import Axis, Operand, OperandType, Role, stack_strides
 from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.gemm.quantised.format import CHUNK, HALF, PANEL_ROWS, QUADS
-from tilewright.schedules.base import KERNELS_KEPT, Schedule
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation
 from tilewright.schedules.cpu import costs as cpu
 from tilewright.schedules.gemm import begin_with_pdl, operand_view
 from tilewright.schedules.portable.costs import streaming_seconds
@@ -50,6 +50,10 @@ class Unpack(Schedule[Any]):
     def why_invalid(self, problem: Problem, target: Target) -> str | None:
         reasons = (self.inner.why_invalid(slab, target) for slab in dense_slabs(problem, target))
         return next(filter(None, reasons), None)
+
+    def summation(self, problem: Problem, target: Target) -> Summation | None:
+        first, *others = {self.inner.summation(slab, target) for slab in dense_slabs(problem, target)}
+        return None if others else first
 
     def cost(self, problem: Problem, target: Target) -> float:
         decoded = {each.name for each in problem.b if each.quantisation}

@@ -15,6 +15,7 @@ from torch.nn import functional
 from tilewright.api.arrays.packed import Packed
 from tilewright.compiler.ir.types import BF16, F16, U8
 from tilewright.gemm.quantised.named import NAMED_FORMATS
+from tilewright.torch.functions import require_plain
 from tilewright.torch.quantised.operators import DEQUANTIZE, quantised_linear
 from tilewright.torch.quantised.weight import QuantisedWeight
 from tilewright.torch.quantised.words import Description, quantised_words
@@ -31,11 +32,14 @@ class Quantised(nn.Module):  # type: ignore[misc]
     group: Any
     is_transposed: bool
     """Whether the dense weight was (K, N), as in Hugging Face's `Conv1D`."""
+    batch_invariant = False
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Tensor) and not is_plain(input):
+            if self.batch_invariant:
+                require_plain(input)
             return functional.linear(input, self.weight.t() if self.is_transposed else self.weight, self.bias)
-        return quantised_linear(input, self.words, self.bias, self.description_text)
+        return quantised_linear(input, self.words, self.bias, self.description_text, False, self.batch_invariant)
 
     @property
     def description(self) -> Description:

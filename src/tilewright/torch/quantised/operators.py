@@ -9,27 +9,45 @@ from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.torch import kernels, rules
 from tilewright.torch.autograd import register_gradient
-from tilewright.torch.functions import is_transforming, is_unobserved
+from tilewright.torch.functions import is_transforming, is_unobserved, refuse_transform
 from tilewright.torch.operators import autocast_inputs, define, define_product
 from tilewright.torch.quantised.words import Description
 
 
-def quantised_linear(x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool = False) -> Tensor:
+def quantised_linear(
+    x: Tensor,
+    words: Tensor,
+    bias: Tensor | None,
+    description: str,
+    backward: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
     """`x @ weight.T + bias`; or with `backward`, `x @ weight + bias`."""
     if is_transforming():
+        refuse_transform(batch_invariant)
         x, bias = autocast_inputs(x, bias)
         result = _Transformed.apply(x, words, description, backward)
         return result if bias is None else result + bias
-    return (_kernel if is_unobserved(x, words, bias) else QUANTISED_LINEAR)(x, words, bias, description, backward)
+    run = _kernel if is_unobserved(x, words, bias) else QUANTISED_LINEAR
+    return run(x, words, bias, description, backward, batch_invariant)
 
 
-def _kernel(x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool = False) -> Tensor:
-    key, inputs = (description, backward, bias is None), (x, words) if bias is None else (x, words, bias)
+def _kernel(
+    x: Tensor,
+    words: Tensor,
+    bias: Tensor | None,
+    description: str,
+    backward: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    key = description, backward, bias is None, batch_invariant
+    inputs = (x, words) if bias is None else (x, words, bias)
     if (result := PLANS.run(key, inputs, (), None)) is not None:
         return result
     _result_shape(x, words, bias, description, backward)
     weight = Description.parse(description).packed(words)
-    request = kernels.trace_linear(bias is not None, None, False, False, "full").with_options(out_dtype=x.dtype)
+    request = kernels.trace_linear(bias is not None, None, False, False, "full", batch_invariant)
+    request = request.with_options(out_dtype=x.dtype)
     call = Call(request._replace(inputs=(x, weight if backward else weight.T, *inputs[2:])), None)
     call.arrays = inputs  # The cache knows the words as a plain tensor, so a repeated call wraps nothing.
     return call.run(key)
@@ -42,7 +60,7 @@ def _result_shape(x: Tensor, words: Tensor, bias: Tensor | None, description: st
     return rules.quantised_linear_shape(x, words, weight.shape[::-1] if backward else weight.shape, bias)
 
 
-def _fake(x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool = False) -> Tensor:
+def _fake(x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool = False, *_: Any) -> Tensor:
     return x.new_empty(_result_shape(x, words, bias, description, backward))
 
 
@@ -58,16 +76,18 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     """It keeps no activation for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, words: Tensor, bias: Any, description: str, backward: bool = False) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, words: Tensor, bias: Any, description: str, backward: bool = False, *options: Any
+    ) -> Tensor:
         # Saving the words would let hooks offload them, and fail once DDP has broadcast the buffers again.
         ctx.words, ctx.reverse = words, (description, not backward)
-        return quantised_linear(x, words, bias, description, backward)
+        return quantised_linear(x, words, bias, description, backward, *options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         for_x, _, for_bias = ctx.needs_input_grad[:3]
         grad_x = quantised_linear(gradient, ctx.words, None, *ctx.reverse) if for_x else None
-        return grad_x, None, gradient if for_bias else None, None, None  # Autograd sums the bias's over the rows.
+        return grad_x, None, gradient if for_bias else None, None, None, None  # Autograd sums the bias's rows.
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
@@ -97,7 +117,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         return _Transformed.apply(x.movedim(axes[0], 0), *weight), 0
 
 
-_ARGUMENTS = "Tensor x, Tensor words, Tensor? bias, str description, bool backward=False"
+_ARGUMENTS = "Tensor x, Tensor words, Tensor? bias, str description, bool backward=False, bool batch_invariant=False"
 QUANTISED_LINEAR = define_product("quantised_linear", f"({_ARGUMENTS}) -> Tensor", _kernel, _fake)
 register_gradient(QUANTISED_LINEAR, _Recorded.apply)
 DEQUANTIZE = define(

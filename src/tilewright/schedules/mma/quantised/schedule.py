@@ -1,6 +1,6 @@
 """Which quantised problems the kernel takes, what each tiling should cost, and the launches that it needs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, Self
@@ -12,7 +12,7 @@ from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem, accumulator_type
-from tilewright.schedules.base import Schedule, splits_to_fill
+from tilewright.schedules.base import Schedule, Summation, splits_to_fill
 from tilewright.schedules.mma.quantised.costs import H100_COSTS, Costs, seconds
 from tilewright.schedules.mma.quantised.kernel import SM_REGISTERS, Tiling, quantised_kernel
 from tilewright.schedules.mma.quantised.product import RESULTS, TOKENS
@@ -36,6 +36,7 @@ _MAX_REGISTERS = 255
 @dataclass(frozen=True, kw_only=True)
 class QuantisedMma(Tiling, Schedule[GpuTarget]):
     family: ClassVar[str] = "mma"
+    order_fields: ClassVar[Mapping[str, object]] = {"warps_k": 1, "step": _STEPS[0], "scales_sums": False}
 
     @classmethod
     def configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
@@ -94,6 +95,12 @@ class QuantisedMma(Tiling, Schedule[GpuTarget]):
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         return splits_to_fill(problem.k // self.warps_k, copies_that_fit(target, self._blocks(problem), self.threads))
+
+    def summation(self, problem: Problem, target: GpuTarget) -> Summation:
+        """With one slice and rounded weights, it sums as the dense kernel does."""
+        instruction = f"mma.m16n8k16.f32.{problem.a[0].dtype}"
+        is_plain = self.warps_k == 1 and not self.scales_sums
+        return Summation(instruction if is_plain else (instruction, self.warps_k, self.step, self.scales_sums))
 
     def cost(self, problem: Problem, target: GpuTarget, costs: Costs = H100_COSTS) -> float:
         return seconds(self, self._blocks(problem), problem, target, costs) + _repacking(problem).seconds(target)
