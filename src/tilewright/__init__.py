@@ -43,6 +43,7 @@ from tilewright.runtimes.registry import devices
 
 if TYPE_CHECKING:
     from tilewright.api.pack import pack
+    from tilewright.api.prepare import prepare
     from tilewright.api.quantize import quantize
     from tilewright.api.user_kernels.writer import KernelWriter
     from tilewright.api.weights.load import load_weights
@@ -56,6 +57,7 @@ else:  # A product needs none of these.
     __getattr__, __dir__ = lazy_names(
         globals(),
         pack="api.pack",
+        prepare="api.prepare",
         quantize="api.quantize",
         KernelWriter="api.user_kernels.writer",
         load_weights="api.weights.load",
@@ -108,6 +110,7 @@ __all__ = [
     "minimum",
     "pack",
     "plan",
+    "prepare",
     "quantize",
     "reference",
     "relu",

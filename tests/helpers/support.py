@@ -70,6 +70,12 @@ def pretending(runtime, **changes):
     return device
 
 
+def forbid_planning(monkeypatch):
+    monkeypatch.setattr("tilewright.planner.planner.choose", lambda *_, **__: pytest.fail("it planned again"))
+    monkeypatch.setattr("tilewright.planner.tuned.choose", lambda *_, **__: pytest.fail("it planned again"))
+    monkeypatch.setattr("tilewright.runtimes.cache._read", lambda _: pytest.fail("it compiled again"))
+
+
 def launches(plan):
     return [line.split()[1].rstrip(":") for line in plan.explain().splitlines() if line.startswith("Launch ")]
 

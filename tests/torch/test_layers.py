@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import forbid_planning
 from tensors import Operators
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -355,3 +356,17 @@ def test_batch_invariant_layers_give_a_row_the_same_bits_however_they_are_run(pl
         torch.vmap(model)(x)
     with pytest.raises(TypeError, match="batch_invariant: it needs plain"):
         model(x.detach().to_sparse())
+
+
+def test_a_prepared_model_neither_plans_nor_compiles(place, monkeypatch):
+    model = nn.Sequential(nn.Linear(24, 128), nn.ReLU(), nn.Linear(128, 8, bias=False)).to(place)
+    with pytest.raises(ValueError, match="no accelerated layer"):
+        twt.prepare(model, max_m=3)
+    twt.accelerate(twt.accelerate(model), "int4", lambda name, _: name == "2")
+    twt.prepare(model, max_m=3)
+    forbid_planning(monkeypatch)
+    for rows in [(1, 1), (2,), (1, 3)]:
+        x = torch.randn(*rows, 24, device=place)
+        with torch.no_grad():
+            fused = model(x)
+        assert_close(fused, model(x))

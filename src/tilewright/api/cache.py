@@ -11,6 +11,7 @@ from tilewright.api.launch_plan import LAUNCHERS, LaunchPlan, OverlapError, Temp
 from tilewright.api.lowering import alignments_of
 from tilewright.gemm.epilogue.formula import flattened
 from tilewright.gemm.epilogue.trace import Scalar
+from tilewright.planner.planner import Planner
 from tilewright.runtimes.base import BEFORE_EVICTION, BoundedDict
 from tilewright.runtimes.cpu.threads import LIMITS
 
@@ -58,6 +59,8 @@ class PlanCache:
 
     def __init__(self, takes_any_m: bool = True) -> None:
         self._entries = BoundedDict[Any](4096)
+        self._prepared = BoundedDict[Planner](1024)
+        """Apart from the entries, so that they outlast any number of values of M."""
         self._takes_any_m = takes_any_m
 
     def run(
@@ -126,7 +129,15 @@ class PlanCache:
         if may_vary and (for_any_m := key.without_m(inputs, outs, is_gated)):
             self._entries.put(for_any_m, plan.template)
 
+    def keep(self, planner: Planner) -> Planner:
+        return self._prepared.put(planner.key, planner)
+
+    def kept_for(self, planner: Planner) -> Planner:
+        """The one that `tw.prepare` has put to work on the same problem, or else this one."""
+        return self._prepared.get(planner.key, planner) if self._prepared else planner
+
     def clear(self) -> None:
+        self._prepared.clear()
         self._entries.clear()
         LAUNCHERS.clear()
 

@@ -125,6 +125,7 @@ class Call:
                     raise ValueError("batch_invariant: this stream has too few SMs to run all of the device's kernels")
                 problem = replace(problem, batch_invariant=True)
             planner = Planner(problem, self.device, target, options.schedule, m_may_vary=for_any_m is not None)
+            planner = self._cache.kept_for(planner)
             return Template(self.resolved, planner, self.kind, key.alignments, bool(self.outs), is_named)
 
         if for_any_m:

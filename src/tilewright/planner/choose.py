@@ -74,7 +74,10 @@ class Choice(NamedTuple):
 def choose(
     problem: Problem, target: Target, wanted: object = None, tuning: bool = False, skipped: Container[object] = ()
 ) -> Choice:
-    """`wanted` is None, the name of a family or a preset, or one schedule. `tuning` adds the tuning-only configs."""
+    """`wanted` is None, the name of a family or a preset, or one schedule. `tuning` adds the tuning-only configs.
+
+    `skipped` holds schedules and families that cannot win.
+    """
     order, is_ordered = None, problem.batch_invariant and invariance.needs_an_order(problem, target)
     if is_ordered and not isinstance(wanted, Schedule):
         order = _fixed_order(invariance.Layer.of(problem, target), wanted)
@@ -85,7 +88,7 @@ def choose(
         wanted = _with_nothing_to_decode(wanted, problem, target)
     costs: Costs = {}
     refusals: dict[str, str] = {}
-    configs = (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning)
+    configs = (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning, skipped)
     why_refused = order.why_refused if order else invariance.why_unordered if is_ordered else why_unfit
     for schedule in order.candidates(configs) if order else configs:
         if schedule in skipped:
@@ -144,7 +147,9 @@ def _with_split_k(whole: Costs, problem: Problem, target: Target, tuning: bool) 
     return {each: each.cost(problem, target) for each in hopefuls if each.why_invalid(problem, target) is None}
 
 
-def _configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> list[Schedule[Any]]:
+def _configs(
+    problem: Problem, target: Target, wanted: object, tuning: bool, skipped: Container[object]
+) -> list[Schedule[Any]]:
     present, presets = families(target), _presets(target)
     if isinstance(wanted, Schedule) and isinstance(wanted.innermost, (*present, Map)):
         return [wanted]
@@ -158,10 +163,12 @@ def _configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> 
     if problem.k == 0 and wanted in (None, "hopper", "wgmma", "mma"):  # There is nothing to multiply.
         chosen = [Map if Map().why_invalid(problem, target) is None else present[-1]]
         chosen += [Tiny] if Tiny in present else []  # It stores short rows without masks.
-    return _members(chosen, problem, target, tuning)
+    return _members([family for family in chosen if family not in skipped], problem, target, tuning)
 
 
-def _quantised_configs(problem: Problem, target: Target, wanted: object, tuning: bool) -> list[Schedule[Any]]:
+def _quantised_configs(
+    problem: Problem, target: Target, wanted: object, tuning: bool, skipped: Container[object]
+) -> list[Schedule[Any]]:
     """A family that is asked for decodes in its main loop if it can, and otherwise gets the weights unpacked."""
     decoding = quantised_families(target) if problem.quantisation else ()
     if isinstance(wanted, Schedule):
@@ -169,13 +176,15 @@ def _quantised_configs(problem: Problem, target: Target, wanted: object, tuning:
         if decodes or isinstance(wanted, Unpack) or type(wanted.innermost) in set(decoding) - set(families(target)):
             return [wanted]
     chosen = [family for family in decoding if wanted in (None, family.family, _ALIASES.get(family.family))]
-    members = _members(chosen, problem, target, tuning)
+    members = _members([family for family in chosen if family not in skipped], problem, target, tuning)
     if wanted is not None and chosen:
         is_dense_too = any(family.family == chosen[0].family for family in families(target))
         if not is_dense_too or any(each.why_invalid(problem, target) is None for each in members):
             return members
     elif wanted != Unpack.family and wanted in _quantised_only(target):
         raise ValueError(f"schedule: {wanted!r} needs weights of one format, multiplied as x @ w.T")
+    if Unpack in skipped:
+        return members
     slab = next(iter(dense_slabs(problem, target)))
     if not isinstance(wanted, Schedule):  # The order is fixed for the whole problem, and not for a slab.
         slab = replace(slab, batch_invariant=False)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 from tilewright.compiler.program import Program
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import AMX, CpuTarget, GpuTarget, Target
 from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
+from tilewright.gemm.operand import VECTOR_BYTES
 from tilewright.gemm.problem import Problem
 from tilewright.planner import store, tuned
 from tilewright.planner.choose import Choice, choose
@@ -71,9 +72,35 @@ class Planner:
     _binders: dict[Programs, Binder] = field(default_factory=dict, init=False)
     _entries: dict[int, list[store.Entry]] = field(default_factory=dict, init=False)
     """What has been tuned, by the power of two that ends its bucket."""
+    _kept: dict[int, Planned] = field(default_factory=dict, init=False)
+    """By M."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for planners that would make the same plans."""
+        problem = self.problem.with_rows(2) if self.m_may_vary else self.problem
+        described = tuple(getattr(problem, each.name) for each in fields(problem))
+        return described, self.device, self.target, self.wanted, self.m_may_vary
+
+    def representatives(self, ms: range) -> Iterator[int]:
+        """Loading these loads every kernel for `ms`. The largest come first, as theirs take longest to compile."""
+        end = ms.stop - 1
+        while end >= ms.start:
+            width = _range_width(1 << (end - 1).bit_length(), isinstance(self.target, CpuTarget)) or 1
+            own = range(max(ms.start, round_up(end, width) - width + 1), end + 1)
+            # Without one program for the range, M's alignment and its nearness to an end may each change a kernel.
+            yield from [end] if self.range_of(end).programs.general else {*own[:VECTOR_BYTES], *own[-VECTOR_BYTES:]}
+            end = own.start - 1
+        tuned_ms = [entry["shape"].get("m") for entries in self._entries.values() for entry in entries]
+        yield from (m for m in tuned_ms if type(m) is int and m in ms)
+
+    def keep(self, m: int) -> None:
+        self._kept[m] = self.load(m)
 
     def load(self, m: int) -> Planned:
         """Compiles if need be. Where a driver can do less than its device's description says, it chooses again."""
+        if m in self._kept:
+            return self._kept[m]
         (choice, programs), target = self.range_of(m), self.target
         try:
             if is_on_trial(target, choice):
@@ -169,8 +196,10 @@ class Planner:
         last = self._ranges[top]
         # Half the rows take at least half the time, so what was twice too slow there cannot win here.
         affordable = 2 * min(last.choice.costs.values())
-        hopeful = {each.innermost for each, cost in last.choice.costs.items() if cost <= affordable}
-        hopeless = {each for each in last.choice.costs if each.innermost not in hopeful}
+        cheap = [each for each, cost in last.choice.costs.items() if cost <= affordable]
+        hopeful = {each.innermost for each in cheap}
+        hopeless: set[object] = {each for each in last.choice.costs if each.innermost not in hopeful}
+        hopeless |= {type(each) for each in last.choice.costs} - {type(each) for each in (*cheap, *hopeful)}
         programs = {last.choice.schedule: last.programs}
         for each in range(top // 2 + width, top, width) if end < top else ():
             choice = self._choose_at(each, hopeless)

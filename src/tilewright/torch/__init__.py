@@ -7,6 +7,6 @@ with importing("torch", "torch"):
 
 from tilewright.torch import autograd  # noqa: F401, as importing it registers the gradients.
 from tilewright.torch.functions import linear, matmul
-from tilewright.torch.layers import Linear, accelerate
+from tilewright.torch.layers import Linear, accelerate, prepare
 
-__all__ = ["Linear", "accelerate", "linear", "matmul"]
+__all__ = ["Linear", "accelerate", "linear", "matmul", "prepare"]

@@ -37,19 +37,33 @@ def linear(
 ) -> Any:
     """With `only_cached`, it gives None for layouts that it has not run before."""
     variant = (bias is not None, activation, residual is not None, with_preactivation, _precision(x), batch_invariant)
-    request = trace_linear(*variant)
     inputs = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
-    result = PLANS.run(variant, inputs, request.scalars, None)
+    result = PLANS.run(variant, inputs, trace_linear(*variant).scalars, None)
     if result is not None or only_cached:
         return result
-    rules.linear_shape(x, weight, bias, activation, residual)
-    dtype = rules.linear_dtype(x, weight, residual)
-    options = request.options._replace(out_dtype=(dtype, x.dtype) if with_preactivation else dtype)
-    call = Call(request._replace(options=options, inputs=(x, weight.t(), *inputs[2:])), None)
+    call = linear_call(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
     call.arrays = inputs  # The cache is to know the weight as it comes: transposing it would be a tenth of a call.
     return call.run(variant)
+
+
+def linear_call(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    batch_invariant: bool,
+    with_preactivation: bool = False,
+) -> Call:
+    rules.linear_shape(x, weight, bias, activation, residual)
+    has_bias, has_residual, dtype = bias is not None, residual is not None, rules.linear_dtype(x, weight, residual)
+    request = trace_linear(has_bias, activation, has_residual, with_preactivation, _precision(x), batch_invariant)
+    request = request.with_options(out_dtype=(dtype, x.dtype) if with_preactivation else dtype)
+    return Call(
+        request._replace(inputs=(x, weight.t(), *(each for each in (bias, residual) if each is not None))), None
+    )
 
 
 @cache

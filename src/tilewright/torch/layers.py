@@ -4,6 +4,7 @@ Pickled models name this module's `Linear`, `blank_layer`, `blank_quantised_laye
 `invariant_forward`, so those must stay here.
 """
 
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,11 +19,15 @@ from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from tilewright.api.call import Call
+from tilewright.api.prepare import checked_range, prepare_calls
 from tilewright.gemm.quantised.named import named_format
 from tilewright.torch import kernels
 from tilewright.torch.chains import activation_of, is_unwatched, steps_of
 from tilewright.torch.functions import is_transforming, is_unobserved, linear, require_plain
+from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.quantised.layer import Quantised, convert
+from tilewright.torch.quantised.operators import quantised_call
 from tilewright.torch.quantised.words import quantised_words
 from tilewright.torch.rules import is_plain
 
@@ -150,8 +155,7 @@ def accelerate(
     Raises:
         ValueError: A layer cannot be quantised, as with a NaN weight. The model is then unchanged.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    _require_module(model)
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a layer's name and the layer, but is {filter!r}")
     if not isinstance(batch_invariant, bool):
@@ -178,6 +182,38 @@ def accelerate(
         if any(_fusible(*pair) for pair in pairwise(steps)) and not parametrize.is_parametrized(module):
             module.__class__ = _chain(kind)
     return model
+
+
+def prepare(model: nn.Module, *, max_m: int, min_m: int = 1) -> None:
+    """As `tw.prepare`, for the forward pass of every accelerated layer. M counts the rows of a layer's input.
+
+    Call it once the model has its device and its type, and under any autocast that it will run under.
+    """
+    _require_module(model)
+    ms = checked_range(min_m, max_m)
+    layers = [each for each in model.modules() if isinstance(each, Linear | _Conv1D | Quantised) and _is_layer(each)]
+    if not layers:
+        raise ValueError("model has no accelerated layer; call tilewright.torch.accelerate first")
+    chains = (steps_of(each, inspect.unwrap(type(each).forward)) or () for each in model.modules())
+    fused = [(pair[0], name) for steps in chains for pair in pairwise(steps) if (name := _fusible(*pair))]
+    uses = [(layer, None) for layer in layers] + [x for x in fused if x[0] in layers and next(x[0].parameters()).is_cpu]
+    with torch.no_grad():
+        # Reading a parametrised weight may advance its state.
+        prepare_calls((_example_call(*each) for each in uses if not parametrize.is_parametrized(each[0])), ms)
+
+
+def _example_call(layer: Any, activation: str | None) -> Call:
+    if isinstance(layer, Quantised):
+        x, bias = autocast_inputs(layer.float_type.new_empty(2, layer.in_features), layer.bias)
+        return quantised_call(x, layer.words, bias, layer.description_text, False, layer.batch_invariant)
+    weight = layer.weight.t() if isinstance(layer, _Conv1D) else layer.weight
+    x, weight, bias = autocast_inputs(weight.new_empty(2, weight.shape[1]), weight, layer.bias)
+    return kernels.linear_call(x, weight, bias, activation, None, layer.batch_invariant)
+
+
+def _require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
 
 
 def _quantise(model: nn.Module, layers: dict[str, nn.Module], format: str, group: Any) -> None:

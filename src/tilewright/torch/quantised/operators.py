@@ -44,13 +44,19 @@ def _kernel(
     inputs = (x, words) if bias is None else (x, words, bias)
     if (result := PLANS.run(key, inputs, (), None)) is not None:
         return result
+    call = quantised_call(x, words, bias, description, backward, batch_invariant)
+    call.arrays = inputs  # The cache knows the words as a plain tensor, so a repeated call wraps nothing.
+    return call.run(key)
+
+
+def quantised_call(
+    x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool, batch_invariant: bool
+) -> Call:
     _result_shape(x, words, bias, description, backward)
     weight = Description.parse(description).packed(words)
     request = kernels.trace_linear(bias is not None, None, False, False, "full", batch_invariant)
-    request = request.with_options(out_dtype=x.dtype)
-    call = Call(request._replace(inputs=(x, weight if backward else weight.T, *inputs[2:])), None)
-    call.arrays = inputs  # The cache knows the words as a plain tensor, so a repeated call wraps nothing.
-    return call.run(key)
+    inputs = (x, weight if backward else weight.T, *([] if bias is None else [bias]))
+    return Call(request.with_options(out_dtype=x.dtype)._replace(inputs=inputs), None)
 
 
 def _result_shape(x: Tensor, words: Tensor, bias: Tensor | None, description: str, backward: bool) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ needs those words, so shared memory would add nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import lcm
 from typing import NamedTuple, cast
 
@@ -56,6 +57,7 @@ def _code_load(quantisation: Quantisation, plane: BitPlane, k: int) -> _Load:
     return _Load(plane, line)
 
 
+@lru_cache(64)  # Every config's cost asks.
 def step_loads(quantisation: Quantisation, step: int) -> list[_Load]:
     halves = range(0, step, HALF)
     fields = [_field_load(quantisation, field, step, k) for k in halves for field in quantisation.fields.values()]

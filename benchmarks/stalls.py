@@ -1,0 +1,70 @@
+"""What `tw.prepare` takes for Llama-3-8B's five weights with a cold cache, and the host's time for each later call.
+
+python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--unprepared]
+"""
+
+import argparse
+import gc
+import os
+import random
+import tempfile
+import time
+
+import numpy as np
+import torch
+
+import tilewright as tw
+
+WEIGHTS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+STALL_SECONDS = 0.01
+
+
+def sizes(max_m: int, draws: int) -> list[int]:
+    """Log-uniform, and so many that they meet every range of M."""
+    generator = random.Random(0)
+    return list(dict.fromkeys(round(max_m ** generator.random()) for _ in range(draws)))
+
+
+def main(options: argparse.Namespace) -> None:
+    where, same = {"device": options.device, "dtype": torch.bfloat16}, {"batch_invariant": options.batch_invariant}
+    weights = [torch.randn(shape, **where) for shape in WEIGHTS]
+    weights = [tw.quantize(each, options.format) if options.format else each for each in weights]
+    layers = [(torch.randn(options.max_m, each.shape[1], **where), each.T) for each in weights]
+    wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
+    # As a server does, it keeps PyTorch from asking the driver for memory, and Python from walking all its modules.
+    for rows in (1, 2 * options.max_m):
+        torch.empty(rows, max(n for n, _ in WEIGHTS), **where)
+    gc.freeze()
+    wait()
+
+    times = [time.perf_counter()]
+    for x, weight in () if options.unprepared else layers:
+        tw.prepare(x, weight, max_m=options.max_m, **same)
+        times.append(time.perf_counter())
+    print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
+
+    calls = []
+    for m in sizes(options.max_m, options.draws):
+        for x, weight in layers:
+            wait()
+            start = time.perf_counter()
+            tw.matmul(x[:m], weight, **same)
+            calls.append((time.perf_counter() - start, m, weight.shape[1]))
+    seconds = np.array([each[0] for each in calls])
+    stalls, (longest, m, n) = seconds[seconds >= STALL_SECONDS], max(calls)
+    print(f"{len(calls)} calls, each with a new M: median {np.median(seconds) * 1e3:.2f} ms, ", end="")
+    print(f"99th percentile {np.quantile(seconds, 0.99) * 1e3:.2f} ms, longest {longest * 1e3:.2f} ms (M={m}, N={n})")
+    print(f"{len(stalls)} took {STALL_SECONDS * 1e3:.0f} ms or more, and {stalls.sum():.2f} s in all")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="On the CPU, a call's time includes its product.")
+    parser.add_argument("--max-m", type=int, default=8192)
+    parser.add_argument("--draws", type=int, default=1000, help="Of M.")
+    parser.add_argument("--format")
+    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--unprepared", action="store_true")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TILEWRIGHT_CACHE=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own.
+        main(parser.parse_args())

@@ -1,0 +1,94 @@
+"""tw.prepare: later calls neither plan nor compile, and give the bits that they would have anyway."""
+
+import threading
+
+import numpy as np
+import pytest
+from quantised import random_packed
+from support import BF16, F32, assert_equal, forbid_planning, normal, put
+
+import tilewright as tw
+from tilewright.api.cache import PLANS
+from tilewright.compiler.target import FLAGSHIPS
+from tilewright.export.targets import AbsentDevice
+from tilewright.runtimes.registry import get_device
+
+
+def with_bias(acc, bias, skip):
+    return acc + bias + skip
+
+
+def test_later_calls_only_launch_and_give_the_same_bits(place, monkeypatch):
+    w, bias = put(normal((300, 24), seed=1), place), tw.to_device(normal(24), place)
+
+    def arguments(*rows):
+        x, skip = (tw.to_device(normal((*rows, width)), place) for width in (300, 24))
+        return {"a": x, "b": w, "epilogue": with_bias, "operands": (bias, skip)}
+
+    shapes = [(1,), (1, 1), (2,), (3,), (2, 3), (7,)]
+    PLANS.clear()
+    tw.prepare(**arguments(2), max_m=7)
+    with monkeypatch.context() as patch:
+        forbid_planning(patch)
+        results = [tw.matmul(**arguments(*rows)) for rows in shapes]
+        PLANS._entries.clear()  # As some thousands of other shapes would.
+        tw.matmul(**arguments(5))
+    PLANS.clear()
+    for rows, result in zip(shapes, results, strict=True):
+        assert_equal(tw.matmul(**arguments(*rows)), result)
+
+
+class Recording(AbsentDevice):
+    compilers = 4
+
+    def __init__(self, arch):
+        super().__init__(arch, FLAGSHIPS[arch])
+        self.first_threads = {}
+
+    def load(self, program):
+        for launch in program.launches:
+            self.first_threads.setdefault(launch.kernel, threading.current_thread())
+        return super().load(program)
+
+
+@pytest.mark.parametrize(("arch", "kind"), [("sm_90", "dense"), ("sm_90", "int4"), ("sm_80", "gated")])
+def test_a_cards_kernels_are_all_compiled_on_other_threads(arch, kind):
+    device, x = Recording(arch), np.empty((140, 1024), BF16)
+    w = random_packed(kind, (256, 1024)).T if kind == "int4" else np.empty((256, 1024), BF16).T
+    same = {"device": device} | ({"up": w, "activation": tw.silu, "batch_invariant": True} if kind == "gated" else {})
+    tw.prepare(x[:2], w, min_m=30, max_m=140, **same)
+    for m in (30, 33, 71, 128, 140):
+        tw.plan(x[:m], w, **same)
+    assert device.first_threads and threading.current_thread() not in device.first_threads.values()
+
+
+def test_a_tuned_m_and_an_out_are_prepared_too(monkeypatch):
+    x, w, out = normal((8, 77)), normal((77, 20), seed=1), np.empty((8, 20), F32)
+    tw.tune(x[:6], w, out=out[:6], budget=0)
+    tw.prepare(x, w, out=out, min_m=5, max_m=8)
+    forbid_planning(monkeypatch)
+    assert all(tw.matmul(x[:m], w, out=out[:m]).base is out for m in (5, 6, 8))
+
+
+def test_a_failure_to_compile_is_raised(monkeypatch):
+    def refuse(_):
+        raise tw.KernelError("no room")
+
+    monkeypatch.setattr(get_device("cpu"), "load", refuse)
+    with pytest.raises(tw.KernelError, match="no room"):
+        tw.prepare(normal((2, 13)), normal((13, 5)), max_m=2)
+
+
+@pytest.mark.parametrize(
+    ("a", "same", "error", "message"),
+    [
+        (normal((1, 8)), {"max_m": 4}, ValueError, "two or more rows"),
+        (normal((8, 3)).T, {"max_m": 4}, ValueError, "evenly spaced"),
+        (normal((3, 8)), {"max_m": 4, "epilogue": lambda acc: tw.sum(acc, 0)}, ValueError, "more than each row"),
+        (normal((3, 8)), {"max_m": 4, "min_m": 5}, ValueError, "min_m must be from 1 to max_m"),
+        (normal((3, 8)), {"max_m": 4.0}, TypeError, "max_m must be an integer"),
+    ],
+)
+def test_bad_arguments_are_refused(a, same, error, message):
+    with pytest.raises(error, match=message):
+        tw.prepare(a, normal((8, 5)), **same)
