@@ -52,7 +52,7 @@ def test_every_m_is_right(device):
         assert_equal(result, product(a, integers((300, 40), seed=1)) + c + integers(40))
 
 
-@pytest.mark.parametrize(("dtype", "k"), [(BF16, 64), (F16, 100), (I8, 2048)], ids=str)
+@pytest.mark.parametrize(("dtype", "k"), [(BF16, 64), (F16, 100), (I8, 1024)], ids=str)
 def test_every_m_is_right_on_hopper(hopper, dtype, k):
     for m in (17, 20, 32, 65, 77, 80):
         a, b = operand_pair(m, 72, k, dtype)

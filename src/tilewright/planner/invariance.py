@@ -19,7 +19,8 @@ from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack
 from tilewright.schedules.split_k import SplitK
 
-_TYPICAL_MS = (1, 16, 128, 1024, 8192)
+_GPU_MS, _CPU_MS = (1, 16, 128, 1024, 8192), (1, 4, 16, 128, 1024)
+"""Typical values of M, from decoding to prefill."""
 _TYPICAL_THREADS = 8
 _MODELS_FOR_EACH_M = 4
 _NO_PROMISE = "it promises no order of summation, which batch_invariant needs"
@@ -68,13 +69,12 @@ class Layer(NamedTuple):
         return Layer(a, bs, problem.acc, problem.precision, target)
 
     def typical_problems(self) -> list[Problem]:
-        """From decoding to prefill."""
         n, dtype = self.bs[0].shape[1], self.a.dtype if self.a.dtype.is_float and self.a.dtype.size > 1 else F32
         formula = trace(1, 1, None, None, (), silu)[0] if len(self.bs) > 1 else PLAIN
         d = Operand("d", Role.OUTPUT, dtype, (1, n), (n, 1), (), Slot("d"))
         epilogue = Epilogue.typed(formula, self.acc, (), (dtype,))
         row = Problem((self.a, *self.bs, d), self.acc, epilogue, precision=self.precision)
-        return [row.with_rows(m) for m in _TYPICAL_MS]
+        return [row.with_rows(m) for m in (_CPU_MS if isinstance(self.target, CpuTarget) else _GPU_MS)]
 
 
 class Order(NamedTuple):
