@@ -1,6 +1,6 @@
 """What `tw.prepare` takes for Llama-3-8B's five weights with a cold cache, and the host's time for each later call.
 
-python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--unprepared]
+python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--model] [--unprepared]
 """
 
 import argparse
@@ -9,11 +9,14 @@ import os
 import random
 import tempfile
 import time
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 import tilewright as tw
+import tilewright.torch
 
 WEIGHTS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
 STALL_SECONDS = 0.01
@@ -25,11 +28,25 @@ def sizes(max_m: int, draws: int) -> list[int]:
     return list(dict.fromkeys(round(max_m ** generator.random()) for _ in range(draws)))
 
 
+def as_calls(weights: list[Any], options: argparse.Namespace) -> tuple[list[Any], list[Any]]:
+    """What prepares them, and a function of x for each."""
+    same = {"batch_invariant": options.batch_invariant}
+    bs = [(tw.quantize(each, options.format) if options.format else each).T for each in weights]
+    steps = [partial(tw.prepare, x.new_empty(2, x.shape[1]), b, **same) for x, b in zip(weights, bs, strict=True)]
+    return steps, [partial(tw.matmul, b=b, **same) for b in bs]
+
+
+def as_model(weights: list[Any], options: argparse.Namespace) -> tuple[list[Any], list[Any]]:
+    model = torch.nn.ModuleList(torch.nn.Linear(k, n, bias=False, device="meta") for n, k in WEIGHTS)
+    model.load_state_dict({f"{at}.weight": each for at, each in enumerate(weights)}, assign=True)
+    tilewright.torch.accelerate(model.requires_grad_(False), options.format, batch_invariant=options.batch_invariant)
+    return [partial(tilewright.torch.prepare, model)], list(model)
+
+
 def main(options: argparse.Namespace) -> None:
-    where, same = {"device": options.device, "dtype": torch.bfloat16}, {"batch_invariant": options.batch_invariant}
-    weights = [torch.randn(shape, **where) for shape in WEIGHTS]
-    weights = [tw.quantize(each, options.format) if options.format else each for each in weights]
-    layers = [(torch.randn(options.max_m, each.shape[1], **where), each.T) for each in weights]
+    where = {"device": options.device, "dtype": torch.bfloat16}
+    steps, layers = (as_model if options.model else as_calls)([torch.randn(x, **where) for x in WEIGHTS], options)
+    inputs = [torch.randn(options.max_m, k, **where) for _, k in WEIGHTS]
     wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
     # As a server does, it keeps PyTorch from asking the driver for memory, and Python from walking all its modules.
     for rows in (1, 2 * options.max_m):
@@ -38,18 +55,18 @@ def main(options: argparse.Namespace) -> None:
     wait()
 
     times = [time.perf_counter()]
-    for x, weight in () if options.unprepared else layers:
-        tw.prepare(x, weight, max_m=options.max_m, **same)
+    for prepare in () if options.unprepared else steps:
+        prepare(max_m=options.max_m)
         times.append(time.perf_counter())
     print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
 
     calls = []
     for m in sizes(options.max_m, options.draws):
-        for x, weight in layers:
+        for x, layer, (n, _) in zip(inputs, layers, WEIGHTS, strict=True):
             wait()
             start = time.perf_counter()
-            tw.matmul(x[:m], weight, **same)
-            calls.append((time.perf_counter() - start, m, weight.shape[1]))
+            layer(x[:m])
+            calls.append((time.perf_counter() - start, m, n))
     seconds = np.array([each[0] for each in calls])
     stalls, (longest, m, n) = seconds[seconds >= STALL_SECONDS], max(calls)
     print(f"{len(calls)} calls, each with a new M: median {np.median(seconds) * 1e3:.2f} ms, ", end="")
@@ -64,6 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=1000, help="Of M.")
     parser.add_argument("--format")
     parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--model", action="store_true", help="As accelerated layers, in one call.")
     parser.add_argument("--unprepared", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TILEWRIGHT_CACHE=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own.
