@@ -68,6 +68,8 @@ def objects():
     yield "traffic.lines[i]", traffic.lines[0], "file line buffer is_write space transactions least excess"
     yield "KernelWriter", writer, " ".join(name for name in dir(writer) if not name.startswith("_"))
     yield "value", writer.thread_id, "dtype lanes"
+    yield "tile", writer.tile((2, 2)), "dtype shape T __getitem__ __matmul__"
+    yield "view", writer.view(writer.shared("memory", "f32", 4), (2, 2)), "load store T __matmul__"
     yield "kernel", writer.finish(), "source run"
 
 

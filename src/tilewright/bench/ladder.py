@@ -4,7 +4,7 @@ Steps 1 to 11 follow the matmul example of gpu.cpp, and keep its numbers. Each i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.schedules import Direct, Simt
+from tilewright.schedules.portable.rolled import RolledSimt
 
 SIZES = (Shape(32, 32, 32), Shape(256, 512, 128), Shape(4096, 8192, 4096))
 DISPATCHES = 30
@@ -63,8 +64,8 @@ STEPS = (
     Step(1, "no-op: the cost of a launch", None, None),
     Step(2, "naive: one result a thread", None, Direct(m0=1, n0=1, k0=1, threads_m=16, threads_n=16)),
     Step(3, "shared 16×16 tiles", 2, _SHARED),
-    Step(4, "1D block tiling: 16 results a thread", 3, _TILES_1D),
-    Step(5, "2D block tiling: 8×8 a thread", 4, _TILES_2D),
+    Step(4, "1D block tiling: 16 results a thread", 3, RolledSimt(**asdict(_TILES_1D))),
+    Step(5, "2D block tiling: 8×8 a thread", 4, RolledSimt(**asdict(_TILES_2D))),
     Step(6, "step 4, unrolled", 4, replace(_TILES_1D, unroll=4)),
     Step(7, "step 5, unrolled", 5, replace(_TILES_2D, unroll=8)),
     Step(8, "vec4 accumulators and stores", 7, _VECTORS),
@@ -104,10 +105,11 @@ def _idle_kernel(target: GpuTarget) -> Kernel:
 def source_of(step: Step, device: Device, shape: Shape) -> str:
     """It touches no memory, so the device may be absent."""
     target, (m, n, k) = _gpu_target(device), shape
+    header = f"// Step {step.number} of the ladder: {step.idea}.\n//\n"
     if step.number == 1:
-        return device.source(_idle_kernel(target))
+        return header + device.source(_idle_kernel(target))
     a, b = np.empty((m, k), step.dtype.numpy), np.empty((k, n), step.dtype.numpy, "C" if step.b_is_row_major else "F")
-    return tw.plan(a, b, acc_dtype=step.dtype, schedule=step.schedule, device=device).source
+    return header + tw.plan(a, b, acc_dtype=step.dtype, schedule=step.schedule, device=device).source
 
 
 class Ladder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -35,11 +35,22 @@ class Digit(NamedTuple):
     step: int
 
 
+def _merged(digits: tuple[Digit, ...]) -> list[Digit]:
+    """A digit that goes on where the one before ends needs no division of its own."""
+    merged: list[Digit] = []
+    for digit in (each for each in digits if each.size > 1):
+        if merged and (merged[-1].axis, merged[-1].size * merged[-1].step) == (digit.axis, digit.step):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * digit.size)
+        else:
+            merged.append(digit)
+    return merged
+
+
 def position(digits: tuple[Digit, ...], number: Any) -> tuple[Any, Any]:
     """The row and column that `number` stands for."""
     place: list[Any] = [0, 0]
     weight, total = 1, prod(digit.size for digit in digits)
-    for axis, size, step in digits:
+    for axis, size, step in digits if isinstance(number, int) else _merged(digits):
         if size > 1:
             value = number // weight
             weight *= size
@@ -95,6 +106,20 @@ class Layout:
         """Where each register starts, from its thread's origin."""
         count = prod(digit.size for digit in self.registers)
         return tuple(position(self.registers, register) for register in range(count))
+
+    @property
+    def num_threads(self) -> int:
+        return prod(digit.size for digit in self.threads)
+
+    def threads_along(self, axis: int) -> list[tuple[int, int]]:
+        """For each digit that moves along it: how far apart those threads' numbers are, and how many there are."""
+        sizes = [digit.size for digit in self.threads]
+        return [(prod(sizes[:place]), digit.size) for place, digit in enumerate(self.threads) if digit.axis == axis]
+
+    def collapsed(self, axes: Container[int]) -> Layout:
+        """Of what is left when those axes are reduced. It gives the registers, but no longer the threads' origins."""
+        threads, registers = (tuple(x for x in each if x.axis not in axes) for each in (self.threads, self.registers))
+        return Layout(threads, registers, 1 if COLUMNS in axes else self.run)
 
     def origin(self, thread: Any) -> tuple[Any, Any]:
         """A thread's first row and column. `thread` may be an int, an array or a kernel's value."""

@@ -54,11 +54,17 @@ class Launch(NamedTuple):
     """On a GPU, the grid's third axis."""
     assists: bool = False
     """Whether it only prepares for the main kernel, or tidies up after it."""
+    height: int = 1
+    """On a GPU, the grid's second axis. It is never an expression."""
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.blocks, self.height, self.layers
 
     def at(self, size: int) -> Launch:
         arguments = {name: x if type(x) is int else x.at(size) for name, x in self.arguments.items()}  # type: ignore[union-attr]
         blocks, workers, layers = evaluate(self.blocks, size), evaluate(self.workers, size), evaluate(self.layers, size)
-        return Launch(self.kernel, blocks, arguments, workers, layers, self.assists)
+        return Launch(self.kernel, blocks, arguments, workers, layers, self.assists, self.height)
 
 
 class Program(NamedTuple):

@@ -1,6 +1,7 @@
 """The emulator as a device: a card of some architecture, with memory that starts undefined."""
 
 from collections.abc import Hashable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -63,13 +64,13 @@ class EmulatedDevice(BufferDevice):
         return kernel
 
     def command(self, compiled: ir.Kernel, launch: Launch, arguments: list[int | Range]) -> Grid:
-        threads = launch.blocks * launch.layers * max(compiled.threads, 32)
+        threads = prod(launch.grid) * max(compiled.threads, 32)
         if threads > _MAX_THREADS:
             raise ValueError(f"{compiled.name} is too large to emulate: {threads:,} threads, of {_MAX_THREADS:,}")
         if launch.blocks % compiled.cluster:
             raise KernelError(f"{compiled.name}: {launch.blocks} blocks do not make clusters of {compiled.cluster}")
         bindings = _bind(dict(zip(compiled.parameters, arguments, strict=True)))
-        return Grid(compiled, launch.blocks, launch.layers, bindings, self.target.warp_lanes, self.target.matrix_cores)
+        return Grid(compiled, launch.grid, bindings, self.target.warp_lanes, self.target.matrix_cores)
 
     def submit(self, commands: list[Any]) -> None:
         for grid in commands:

@@ -171,7 +171,7 @@ class OpenclDevice(BufferDevice):
                     raise ValueError(f"{parameter.name}: its buffer is WRITE_ONLY, so no kernel may read it")
                 values += [argument.buffer, argument.offset // parameter.dtype.size]
         threads = launch.kernel.threads
-        grid, block = (launch.blocks * threads, 1, launch.layers), (threads, 1, 1)
+        grid, block = (launch.blocks * threads, launch.height, launch.layers), (threads, 1, 1)
 
         def enqueue() -> None:
             with self._setting_arguments:

@@ -194,7 +194,7 @@ class WebgpuDevice(BufferDevice):
         for pipeline, bindings, launch in commands:
             compute.set_pipeline(pipeline)
             compute.set_bind_group(0, bindings)
-            compute.dispatch_workgroups(launch.blocks, 1, launch.layers)
+            compute.dispatch_workgroups(*launch.grid)
         compute.end()
         return encoder
 

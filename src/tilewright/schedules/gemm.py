@@ -36,7 +36,8 @@ def operand_view(
     offset: Index = 0
     for axis, index in enumerate(batch):
         offset += index * w.scalar(f"{name}_batch{axis}_stride", offset_type)
-    return View(w, buffer, (row_stride, column_stride), offset, extents, operand.vector)
+    names = {Role.A: ("rows", "k"), Role.B: ("k", "columns")}.get(operand.role, ("rows", "columns"))
+    return View(w, buffer, (row_stride, column_stride), offset, extents, operand.vector, names)
 
 
 class Gemm:

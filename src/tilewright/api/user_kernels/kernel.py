@@ -1,12 +1,13 @@
 """A user's finished kernel: its source in each language, and running it on each device."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from tilewright.api.arrays.lookup import KINDS, NUMPY
@@ -14,67 +15,112 @@ from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import choose_device, in_order_with
 from tilewright.api.user_kernels.printing import without_prints
-from tilewright.api.user_kernels.values import number_of, whole_number
+from tilewright.api.user_kernels.values import check_size, number_of, whole_number
 from tilewright.compiler.emulator.overflow import watch_overflow
 from tilewright.compiler.emulator.uniformity import non_uniform_barrier
 from tilewright.compiler.ir import nodes as ir
+from tilewright.compiler.ir.ops import BLOCK_COUNTS
 from tilewright.compiler.ir.serialise import serialise
-from tilewright.compiler.ir.types import F64, I64, U64, UNSIGNED, DType
+from tilewright.compiler.ir.types import F16, F64, I64, U64, UNSIGNED, DType
 from tilewright.compiler.isa.matrix import MatrixInstruction
 from tilewright.compiler.isa.table import instructions
 from tilewright.compiler.printers.languages import LANGUAGES, print_in
 from tilewright.compiler.program import Launch, Program, Slot
-from tilewright.compiler.target import CpuTarget, GpuTarget
-from tilewright.errors import MissingTypeError, UnavailableError, warn
+from tilewright.compiler.target import FLAGSHIPS, CpuTarget, GpuTarget, Target
+from tilewright.compiler.writer.draft import ANY_TARGET
+from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.errors import KernelError, MissingTypeError, UnavailableError, warn
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.runtimes.emulated import EmulatedDevice
 
 _SPELLINGS = {"cuda": {"ptx"}, "hip": {"amdgcn"}, "opencl": {"ptx", "amdgcn"}}
 _MAX_BLOCKS = 2**31 - 1
+_STAND_INS: dict[str, Target] = {
+    # Only a product of tiles needs more than the oldest card has.
+    "cuda": replace(FLAGSHIPS["sm_80"], native_floats=(F16,)),
+    "hip": GpuTarget(name="hip", api="hip", has_f64=True, native_floats=(F16,)),
+    "opencl": GpuTarget(name="opencl", api="opencl", has_f64=True, native_floats=(F16,)),
+    "wgsl": GpuTarget(name="wgsl", api="webgpu"),
+    "llvm": ANY_TARGET,
+}
+"""What each language's source is written for."""
 
 
 @dataclass(eq=False)
 class Kernel:
     """What `KernelWriter.finish` gives."""
 
-    _emulated: ir.Kernel
-    """With the calls of `w.print`."""
+    _name: str
+    _write_for: Callable[[Target], KernelWriter]
     _parameters: Mapping[str, ir.Var | ir.Buffer]
     """By the user's names, with those that the kernel never uses."""
+    _multiples: Mapping[str, int]
+    _minimums: Mapping[str, int]
+    """What its views need of the scalars, by the user's names."""
     _dtypes: frozenset[DType]
     _instructions: tuple[MatrixInstruction, ...]
-    _signed_operations: tuple[tuple[ir.Op, ir.Line], ...]
+    _signed_operations: Sequence[tuple[ir.Op, ir.Line]]
+    _written: dict[tuple[Target, bool], ir.Kernel] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._portable = self._finished(ANY_TARGET)
+        stores = (each for each in ir.walk(self._portable.body) if isinstance(each, ir.Store))
+        if not any(each.target.buffer.space == "global" for each in stores):
+            raise KernelError("the kernel stores to no output, so it would do nothing")
+
+    def __getstate__(self) -> bytes:
+        """What waits for a target is closures, which pickle itself refuses."""
+        return bytes(cloudpickle.dumps({**vars(self), "_written": {}}))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def __repr__(self) -> str:
-        return f"<kernel {self._kernel.name}({', '.join(self._parameters)}), {self._kernel.threads} threads a block>"
+        return f"<kernel {self._name}({', '.join(self._parameters)}), {self._portable.threads} threads a block>"
 
-    @cached_property
-    def _kernel(self) -> ir.Kernel:
-        return without_prints(self._emulated)
+    def _finished(self, target: Target) -> ir.Kernel:
+        return self._write_for(target).finish(self._name, "A kernel written with tw.KernelWriter.")
+
+    def _for(self, target: Target, subject: str = "", prints: bool = False) -> ir.Kernel:
+        """As that target runs it. It refuses one that lacks a type, an instruction or a resource."""
+        subject = subject or f"target: {target.name}"
+        self._check_types(subject, target.has_f64, target.has_i64)
+        self._check_instructions(target, subject)
+        if (kernel := self._written.get((target, prints))) is None:
+            kernel = self._finished(target) if prints else without_prints(self._finished(target))
+            kernel = self._written[target, prints] = serialise(kernel) if isinstance(target, CpuTarget) else kernel
+        if isinstance(target, GpuTarget):
+            _check_resources(kernel, target, subject)
+            if target.api == "webgpu" and self._refusal_by_browsers:
+                warn(self._refusal_by_browsers)  # Unlike browsers, wgpu runs it.
+        return kernel
 
     @cached_property
     def _refusal_by_browsers(self) -> str | None:
-        return non_uniform_barrier(self._kernel)
-
-    @cached_property
-    def _serial(self) -> ir.Kernel:
-        return serialise(self._kernel)
+        return non_uniform_barrier(self._portable)
 
     def source(self, language: str) -> str:
-        """In "cuda", "hip", "opencl", "wgsl" or "llvm". Its first comment says how to launch it."""
-        if not isinstance(language, str) or language not in LANGUAGES:
-            raise ValueError(f"language must be one of {', '.join(LANGUAGES)}, but is {language!r}")
-        self._check_types(f"language: {language}", has_f64=language != "wgsl", has_i64=language != "wgsl")
+        """In "cuda", "hip", "opencl", "wgsl" or "llvm", or for an architecture such as "gfx942".
+
+        Its first comment says how to launch it.
+        """
+        if not isinstance(language, str) or language not in (*LANGUAGES, *FLAGSHIPS):
+            raise ValueError(f"language must be one of {', '.join((*LANGUAGES, *FLAGSHIPS))}, but is {language!r}")
+        target, subject = FLAGSHIPS.get(language) or _STAND_INS[language], f"language: {language}"
+        if language in FLAGSHIPS:
+            return print_in(FLAGSHIPS[language].api, self._for(target, subject))
+        self._check_types(subject, target.has_f64, target.has_i64)
         for each in self._instructions:
             if _SPELLINGS.get(language, set()).isdisjoint(each.spellings):
-                raise UnavailableError(f"language: {language} has no {each.name}, which is for {each.arch}")
+                raise UnavailableError(f"{subject} has no {each.name}, which is for {each.arch}")
         if language == "wgsl" and self._refusal_by_browsers:
             warn(self._refusal_by_browsers)
-        return print_in(language, self._serial if language == "llvm" else self._kernel)
+        kernel = without_prints(self._finished(target))
+        return print_in(language, serialise(kernel) if language == "llvm" else kernel)
 
-    def run(self, /, blocks: int, device: Any = None, **arguments: Any) -> None:
-        """Runs `blocks` blocks, with an argument for each parameter, by name.
+    def run(self, /, blocks: int | tuple[int, ...], device: Any = None, **arguments: Any) -> None:
+        """Runs a grid of `blocks`, along up to three axes, with an argument for each parameter, by name.
 
         Arrays are contiguous, and of the declared type. Those on the host are copied to the device, and outputs
         back. `device` is by default where the arrays are.
@@ -85,29 +131,38 @@ class Kernel:
             if isinstance(parameter, ir.Var):
                 dtype = parameter.type.dtype
                 number = np.array(number_of(arguments[name], dtype, name), dtype.numpy)
+                if dtype.is_integer:
+                    check_size(int(number), name, self._multiples.get(name, 1), self._minimums.get(name))
                 scalars[parameter.name] = int(number.view(UNSIGNED[dtype.bits].numpy))
             else:
                 arrays[name] = parameter, _flat_view(arguments[name], parameter, name)
         chosen = choose_device(device, [view for _, view in arrays.values()], list(arrays))
-        self._check_device(chosen)
-        _check_memory(self._kernel, arrays, chosen)
-        max_blocks = chosen.target.max_blocks if isinstance(chosen.target, GpuTarget) else _MAX_BLOCKS
-        if blocks := whole_number(blocks, "blocks", 0, max_blocks):
-            self._launch(blocks, chosen, scalars, dict(arrays.values()))
+        kernel = self._for(chosen.target, f"device: {chosen.name}", prints=isinstance(chosen, EmulatedDevice))
+        _check_memory(kernel, arrays, chosen)
+        if prod(grid := _grid(blocks, kernel, chosen.target)):
+            self._launch(kernel, grid, chosen, scalars, dict(arrays.values()))
             for name, (buffer, _) in arrays.items():
                 if buffer.writable:
                     KINDS[type(arguments[name])].written((arguments[name],))
 
-    def _launch(self, blocks: int, device: Device, scalars: dict[str, int], views: dict[ir.Buffer, Strided]) -> None:
+    def _launch(
+        self,
+        kernel: ir.Kernel,
+        grid: list[int],
+        device: Device,
+        scalars: dict[str, int],
+        views: dict[ir.Buffer, Strided],
+    ) -> None:
         # A stream other than the default may be capturing a graph, which must not miss the kernel.
         stream = next((view.stream for view in views.values() if view.stream != DEFAULT_STREAM), DEFAULT_STREAM)
         residents = {buffer: _resident(view, device, stream) for buffer, view in views.items()}
         slots = {buffer.name: Slot(buffer.name, reach=(0, max(view.span[1], 1))) for buffer, view in views.items()}
+        width, height, layers = grid
         if isinstance(device.target, CpuTarget):
-            launch = Launch(self._serial, blocks, scalars | slots, workers=min(blocks, device.target.threads))
+            blocks, sizes = prod(grid), dict(zip(BLOCK_COUNTS, grid, strict=True))
+            launch = Launch(kernel, blocks, {**sizes, **scalars, **slots}, workers=min(blocks, device.target.threads))
         else:
-            kernel = self._emulated if isinstance(device, EmulatedDevice) else self._kernel
-            launch = Launch(kernel, blocks, scalars | slots)
+            launch = Launch(kernel, width, scalars | slots, height=height, layers=layers)
         bind = device.load(Program(tuple(slots), (launch,)))
         with in_order_with(views.values(), device, stream), watch_overflow(self._signed_operations):
             bind(tuple(view.address for view in residents.values()), stream)()
@@ -128,9 +183,7 @@ class Kernel:
             if dtype in self._dtypes and not present:
                 raise MissingTypeError(f"{subject} has no {dtype}, which the kernel uses")
 
-    def _check_device(self, device: Device) -> None:
-        target, kernel, subject = device.target, self._kernel, f"device: {device.name}"
-        self._check_types(subject, target.has_f64, target.has_i64)
+    def _check_instructions(self, target: Target, subject: str) -> None:
         arch = target.matrix_cores if isinstance(target, GpuTarget) else ""
         for each in self._instructions:
             own = instructions(arch).get(each.name) if arch else None
@@ -138,16 +191,33 @@ class Kernel:
                 raise UnavailableError(
                     f"{subject} lacks the {each.name} of {each.arch}; device='emulator:{each.arch}' has it"
                 )
-        if isinstance(target, GpuTarget):
-            for what, needed, limit in (
-                ("threads in a block", kernel.threads, target.max_threads),
-                ("bytes of shared memory", kernel.shared_bytes, target.shared_bytes),
-                ("arrays", sum(isinstance(each, ir.Buffer) for each in kernel.parameters), target.max_buffers),
-            ):
-                if needed > limit:
-                    raise UnavailableError(f"{subject} allows {limit:,} {what}, but the kernel has {needed:,}")
-            if target.api == "webgpu" and self._refusal_by_browsers:
-                warn(self._refusal_by_browsers)  # Unlike browsers, wgpu runs it.
+
+
+def _check_resources(kernel: ir.Kernel, target: GpuTarget, subject: str) -> None:
+    for what, needed, limit in (
+        ("threads in a block", kernel.threads, target.max_threads),
+        ("bytes of shared memory", kernel.shared_bytes, target.shared_bytes),
+        ("arrays", sum(isinstance(each, ir.Buffer) for each in kernel.parameters), target.max_buffers),
+    ):
+        if needed > limit:
+            raise UnavailableError(f"{subject} allows {limit:,} {what}, but the kernel has {needed:,}")
+
+
+def _grid(blocks: object, kernel: ir.Kernel, target: Target) -> list[int]:
+    sizes = list(blocks) if isinstance(blocks, tuple | list) else [blocks]
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"blocks: a grid has one to three axes, but this one has {len(sizes)}")
+    limits = (
+        (target.max_blocks, target.max_layers, target.max_layers)
+        if isinstance(target, GpuTarget)
+        else (_MAX_BLOCKS,) * 3
+    )
+    grid = [whole_number(size, "blocks", 0, limit) for size, limit in zip([*sizes, 1, 1], limits, strict=False)]
+    if prod(grid[kernel.axes :]) > 1:
+        raise ValueError(f"blocks is {blocks}, but the kernel never reads w.block_ids[{kernel.axes}] or a later one")
+    if isinstance(target, CpuTarget) and prod(grid) > _MAX_BLOCKS:
+        raise ValueError(f"blocks: a CPU runs at most {_MAX_BLOCKS:,} in all, but got {blocks}")
+    return grid
 
 
 def _flat_view(array: Any, buffer: ir.Buffer, name: str) -> Strided:

@@ -1,58 +1,83 @@
 """tw.KernelWriter. Every mistake is refused at the line that makes it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from tilewright.api.user_kernels.distribution import MAX_REGISTERS, Shape
+from tilewright.api.user_kernels.functions import Functions
 from tilewright.api.user_kernels.kernel import Kernel
 from tilewright.api.user_kernels.printing import print_instruction
 from tilewright.api.user_kernels.text import Names, one_line
-from tilewright.api.user_kernels.values import Operand, Scopes, Value, check_vector, common_dtype, whole_number
+from tilewright.api.user_kernels.tiles import Tile
+from tilewright.api.user_kernels.values import (
+    Elementwise,
+    Operand,
+    Scopes,
+    Value,
+    check_vector,
+    common_dtype,
+    whole_number,
+)
+from tilewright.api.user_kernels.views import View, is_per_block, tile_shape
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.ir.types import BOOL, DTYPES, F64, I32, U8, UNSIGNED, DType, Type, as_dtype
+from tilewright.compiler.ir.types import BOOL, DTYPES, I32, U8, UNSIGNED, DType, Type, as_dtype
 from tilewright.compiler.isa.matrix import Fragment, MatrixInstruction, fragment_name
 from tilewright.compiler.layout import position
-from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer import values as inner
-from tilewright.compiler.writer.convert import convert, pack_words
-from tilewright.compiler.writer.kernel import KernelWriter as InnerWriter
+from tilewright.compiler.writer.convert import pack_words
+from tilewright.compiler.writer.draft import Draft
+from tilewright.compiler.writer.shuffle import WARP, shuffle
 from tilewright.errors import KernelError
+from tilewright.gemm.epilogue import reductions
 
-_ANY_DEVICE = CpuTarget("any", vector_bytes=16, vector_registers=16, l2_bytes=0, threads=1, native_floats=())
-"""It has no conversion of its own, so what is written for it runs everywhere."""
 _MAX_THREADS = 1024
 _MAX_SHARED_ELEMENTS = 1 << 24
+_REDUCTIONS = reductions.sum, reductions.max, reductions.min, reductions.logsumexp, reductions.argmax, reductions.argmin
 
 
 class KernelWriter:
     """Records what one thread does while ordinary Python runs. `finish` gives the kernel.
 
     Attributes:
-        thread_id, block_id, block_count: The thread's place in its block, and the block's in the launch, as i32.
+        thread_id, block_id, block_count: The thread's place in its block, and the block's along x, as i32.
+        block_ids, block_counts: The block's place, and the grid's size, along x, y and z.
     """
 
     def __init__(self, name: str, threads: int = 256) -> None:
         """`threads` is the size of a block."""
         self._names = Names()
         self._name = self._names.fresh(name)
-        self._writer = writer = InnerWriter(_ANY_DEVICE, whole_number(threads, "threads", 1, _MAX_THREADS))
+        self._writer = writer = Draft(whole_number(threads, "threads", 1, _MAX_THREADS))
         self._scopes = Scopes(writer)
+        self._functions = self._scopes.functions = Functions(self._scopes)
         self._parameters: dict[str, ir.Var | ir.Buffer] = {}
         self._buffers: list[ir.Buffer] = []
         self._instructions: list[MatrixInstruction] = []
         self.thread_id = self._scopes.everywhere(writer.thread_id)
-        self.block_id = self._scopes.everywhere(writer.block_id)
-        self.block_count = self._scopes.everywhere(writer.block_count)
+        self.block_ids = tuple(map(self._scopes.everywhere, writer.block_ids))
+        self.block_counts = tuple(map(self._scopes.everywhere, writer.block_counts))
+        self.block_id, self.block_count = self.block_ids[0], self.block_counts[0]
 
     def finish(self) -> Kernel:
         """The kernel, to print or to run."""
         if len(self._scopes.open) > 1:
             raise KernelError("finish() cannot be called inside a `with` block of the kernel")
-        kernel = self._writer.finish(self._name, "A kernel written with tw.KernelWriter.")
-        if not any(each.target.buffer.space == "global" for each in ir.walk(kernel.body) if isinstance(each, ir.Store)):
-            raise KernelError("the kernel stores to no output, so it would do nothing")
-        dtypes, signed_operations = frozenset(self._scopes.dtypes), tuple(self._scopes.signed_operations)
-        return Kernel(kernel, dict(self._parameters), dtypes, tuple(self._instructions), signed_operations)
+        scopes, parameters = self._scopes, dict(self._parameters)
+        multiples, minimums = (
+            {name: needs[each.name] for name, each in parameters.items() if each.name in needs}
+            for needs in (scopes.multiples, scopes.minimums)
+        )
+        return Kernel(
+            self._name,
+            self._writer.snapshot(),
+            parameters,
+            {name: multiple for name, multiple in multiples.items() if multiple > 1},
+            minimums,
+            frozenset(scopes.dtypes),
+            tuple(self._instructions),
+            scopes.signed_operations,
+        )
 
     # ---- Parameters and memory
 
@@ -79,10 +104,16 @@ class KernelWriter:
         self._buffers.append(self._writer.shared(self._names.fresh(name), own, length, alignment=16))
         return self._buffers[-1]
 
+    def registers(self, name: str, dtype: Any, length: int) -> ir.Buffer:
+        """A flat array for each thread, which a `loop` can index. It starts undefined."""
+        own, length = self._stored_dtype(dtype), whole_number(length, "length", 1, MAX_REGISTERS)
+        self._buffers.append(self._writer.register_array(self._names.fresh(name), own, length))
+        return self._buffers[-1]
+
     def load(self, buffer: ir.Buffer, index: Operand, lanes: int = 1, mask: Operand | None = None) -> Value:
         """`lanes` elements from `index` on, which must be a multiple of `lanes`. Where `mask` is false, zeros."""
         place, lanes = self._index(buffer, index), whole_number(lanes, "lanes", 1, 4)
-        check_vector(Type(buffer.dtype, lanes), "lanes")
+        _check_access(buffer, lanes, "lanes")
         return self._scopes.here(self._writer.load(buffer, place, lanes, self._mask(mask)))
 
     def store(self, buffer: ir.Buffer, index: Operand, value: Operand, mask: Operand | None = None) -> None:
@@ -90,60 +121,119 @@ class KernelWriter:
         place = self._index(buffer, index)
         if not buffer.writable:
             raise TypeError("buffer: an input cannot be written; declare it with w.output")
-        self._writer.store(buffer, place, self._scopes.lower(value, "value", buffer.dtype), self._mask(mask))
+        stored = self._scopes.lower(value, "value", buffer.dtype)
+        _check_access(buffer, stored.lanes, "value")
+        self._writer.store(buffer, place, stored, self._mask(mask))
 
     def barrier(self) -> None:
         """All threads of the block meet, and then see what the others have stored."""
         self._writer.barrier()
 
+    # ---- Tiles
+
+    def view(
+        self,
+        buffer: ir.Buffer,
+        shape: tuple[Operand, Operand],
+        strides: tuple[Operand, Operand] | None = None,
+        offset: Operand = 0,
+        edges: str | tuple[str, str] = "masked",
+        vector: int = 1,
+    ) -> View:
+        """An array as a matrix, by default row-major, whose `load` and `store` move tiles.
+
+        `edges` says what a tile does past the last row and the last column: "none", "masked", "clamped" or
+        "overlapping". `vector` promises that every row and tile starts and ends at a multiple of so many elements.
+        """
+        self._check_buffer(buffer)
+        return View.checked(self._scopes, buffer, shape, strides, offset, edges, vector)
+
+    def tile(self, shape: Shape, value: Operand = 0.0, dtype: Any = None, per: str = "thread") -> Tile:
+        """A tile that holds `value` everywhere: each thread's own, or with "block", one for all."""
+        number = self._scopes.scalar(value, "value", None if dtype is None else as_dtype(dtype, "dtype"))
+        return Tile.filled(self._scopes, tile_shape(shape), number, is_per_block(per))
+
+    # ---- Between threads
+
+    def shuffle(self, value: Operand, lane: Operand) -> Value:
+        """The value that thread `lane % 32` of the same 32 gives. The whole block must call it."""
+        if (threads := self._writer.threads) % WARP:
+            raise ValueError(f"w.shuffle needs whole warps of {WARP} threads, but a block has {threads}")
+        given, source = self._scopes.scalar(value, "value"), self._scopes.integer(lane, "lane").cast(I32)
+        return self._scopes.here(self._writer.later_value("shuffled", given.type, lambda w: shuffle(w, given, source)))
+
+    def reduce(self, reduction: Callable[..., Any], value: Operand, threads: int | None = None) -> Value:
+        """`tw.sum` or another reduction, over the block or each group of so many neighbouring threads.
+
+        The whole block must call it, and each thread gets its group's result.
+        """
+        if not any(reduction is each for each in _REDUCTIONS):
+            names = ", ".join(f"tw.{each.__name__}" for each in _REDUCTIONS)
+            raise TypeError(f"reduction must be one of {names}, but is {reduction!r}")
+        block = self._writer.threads
+        group = block if threads is None else whole_number(threads, "threads", 1, block)
+        if block % group:
+            raise ValueError(f"threads must divide the block's {block}, but is {group}")
+        # Each thread holds one element of this tile, and each group one row.
+        reduced: Tile = reduction(self.tile((block // group, group), value, per="block"), axis=1)
+        return reduced._own_element()
+
     # ---- Values
 
-    def let(self, name: str, value: Operand) -> Value:
-        """Gives a value a name in the source. Of a variable, it is a copy."""
+    def let(self, name: str, value: Operand) -> Elementwise:
+        """Gives a value or a tile a name in the source. Of a variable, it is a copy."""
+        if isinstance(value, Tile):
+            return self._own(value)._named(self._names.fresh(name), is_variable=False)
         return self._scopes.here(self._writer.let(self._names.fresh(name), self._scopes.lower(value, "value")))
 
-    def variable(self, name: str, start: Operand, dtype: Any = None) -> Value:
-        """A value that `assign` can change. A Python number is f32, i32 or bool, unless `dtype` says otherwise."""
-        first = self._scopes.lower(start, "start", None if dtype is None else as_dtype(dtype, "dtype"))
+    def variable(self, name: str, start: Operand, dtype: Any = None) -> Elementwise:
+        """A value or a tile that `assign` can change. A Python number is f32, i32 or bool, unless `dtype` says."""
+        wanted = None if dtype is None else as_dtype(dtype, "dtype")
+        if isinstance(start, Tile):
+            return self._own(start, wanted)._named(self._names.fresh(name), is_variable=True)
+        first = self._scopes.lower(start, "start", wanted)
         return self._scopes.here(self._writer.variable(self._names.fresh(name), first), is_variable=True)
 
-    def assign(self, variable: Value, value: Operand) -> None:
-        if not isinstance(variable, Value) or not variable._is_variable:
+    def assign(self, variable: Elementwise, value: Operand) -> None:
+        if not isinstance(variable, Elementwise) or not variable._is_variable:
             raise TypeError(f"variable must come from w.variable, but is {variable!r}")
-        self._scopes.assign(variable, value)
+        self._scopes.check(variable, "variable", variable._dtype)
+        variable._assign(value)
 
-    def cast(self, value: Operand, dtype: Any) -> Value:
+    def cast(self, value: Operand, dtype: Any) -> Elementwise:
         """Rounds once, to the nearest and ties to even. Into an integer it saturates, and NaN gives 0.
 
         A Python number becomes a constant of that type.
         """
         new = as_dtype(dtype, "dtype")
-        if not isinstance(value, Value | list | tuple):
+        if not isinstance(value, Elementwise | list | tuple):
             return self._scopes.everywhere(self._scopes.lower(value, "value", new))
-        old = self._scopes.lower(value, "value")
-        check_vector(Type(new, old.lanes), "dtype")
-        if old.dtype.size == 8 and new.is_narrow_float:
-            self._scopes.dtypes.add(F64)
-        converted = convert(self._writer, self._writer.let("original", old), new)
-        return self._scopes.here(self._writer.let(f"in_{new}", converted))
+        return self._functions.cast(value, new)
 
-    def where(self, condition: Operand, x: Operand, y: Operand) -> Value:
+    def bitcast(self, value: Operand, dtype: Any) -> Elementwise:
+        """The same bits, as another type of the same size."""
+        old, new = common_dtype(value), as_dtype(dtype, "dtype")
+        if old.size != new.size or BOOL in (old, new):
+            raise TypeError(f"dtype: a bit cast is between numbers of one size, but this is from {old} to {new}")
+        return self._scopes.compute(
+            "bitcast", lambda _, x: x.bitcast(UNSIGNED[old.bits]).bitcast(new), [value], [old], new
+        )
+
+    def where(self, condition: Operand, x: Operand, y: Operand) -> Elementwise:
         """`x` where `condition` holds, and `y` elsewhere. Both are computed."""
-        chooser = self._scopes.lower(condition, "condition", BOOL)
-        chosen = inner.select(chooser, *self._scopes.alike((x, y), "where", chooser.lanes))
-        return self._scopes.result(chosen, condition, x, y)
+        return self._scopes.where(condition, x, y)
 
-    def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
+    def fma(self, x: Operand, y: Operand, z: Operand) -> Elementwise:
         """x * y + z, which for floats is rounded once."""
         if common_dtype(x, y, z).is_float:
             return self._scopes.apply("fma", "fma", x, y, z)
         return self._scopes.apply("fma", "mul", x, y) + z
 
-    def minimum(self, x: Operand, y: Operand) -> Value:
+    def minimum(self, x: Operand, y: Operand) -> Elementwise:
         """Undefined if either is NaN."""
         return self._scopes.apply("minimum", "min", x, y)
 
-    def maximum(self, x: Operand, y: Operand) -> Value:
+    def maximum(self, x: Operand, y: Operand) -> Elementwise:
         """Undefined if either is NaN."""
         return self._scopes.apply("maximum", "max", x, y)
 
@@ -164,6 +254,11 @@ class KernelWriter:
         """A list, such as an instruction's slots, may be longer than any vector."""
         if isinstance(value, list | tuple):
             return [part for each in value for part in self._printed(each)]
+        if isinstance(value, Tile):
+            value._require_threads_own("w.print", "store it in an output to see it")
+            return self._printed(
+                [[value[row, column] for column in range(value.shape[1])] for row in range(value.shape[0])]
+            )
         return [self._scopes.lower(value, "values") if isinstance(value, Value) else str(value)]
 
     # ---- Control flow
@@ -240,9 +335,16 @@ class KernelWriter:
         self._buffers.append(buffer)
         return buffer
 
-    def _index(self, buffer: ir.Buffer, index: Operand) -> inner.Value:
+    def _own(self, tile: Tile, dtype: DType | None = None) -> Tile:
+        self._scopes.check(tile, "value", dtype or tile._dtype)
+        return tile
+
+    def _check_buffer(self, buffer: ir.Buffer) -> None:
         if not any(buffer is each for each in self._buffers):
             raise TypeError(f"buffer must come from this writer's input, output or shared, but is {buffer!r}")
+
+    def _index(self, buffer: ir.Buffer, index: Operand) -> inner.Value:
+        self._check_buffer(buffer)
         place = self._scopes.integer(index, "index")
         return place if place.dtype.size == 8 else place.cast(I32)
 
@@ -268,6 +370,12 @@ class KernelWriter:
         if len(slots) != fragment.size:
             raise ValueError(f"{name}: {instruction.name} takes {fragment.size} slots, but got {len(slots)}")
         return pack_words(inner.join([self._scopes.scalar(slot, name, _slot_dtype(fragment)) for slot in slots]))
+
+
+def _check_access(buffer: ir.Buffer, lanes: int, argument: str) -> None:
+    check_vector(Type(buffer.dtype, lanes), argument)
+    if lanes > 1 and buffer.space == "registers":
+        raise ValueError(f"{argument}: a register array is read and written one element at a time")
 
 
 def _slot_dtype(fragment: Fragment) -> DType:

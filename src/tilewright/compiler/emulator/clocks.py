@@ -22,7 +22,7 @@ _MAX_AGENTS = 384
 
 
 class Clocks:
-    def __init__(self, block_threads: int, blocks: int, first_block: int) -> None:
+    def __init__(self, block_threads: int, blocks: int, first_block: tuple[int, ...]) -> None:
         self._block_threads, self._first_block = block_threads, first_block
         self.threads = threads = block_threads * blocks
         self.known = np.eye(threads, threads + _MAX_AGENTS, dtype=np.int32)
@@ -44,9 +44,13 @@ class Clocks:
             return next(name for (name, _), agent in self._async_agents.items() if agent == agents.max())
         blocks = itertools.groupby(np.unique(agents).tolist(), lambda thread: thread // self._block_threads)
         return " and ".join(
-            f"{list_lanes([thread % self._block_threads for thread in group])} of block {self._first_block + rank}"
+            f"{list_lanes([thread % self._block_threads for thread in group])} of block {self.block(rank)}"
             for rank, group in blocks
         )
+
+    def block(self, rank: int) -> int | tuple[int, ...]:
+        x, *others = self._first_block
+        return (x + rank, *others) if others else x + rank
 
     def now(self, threads: Array) -> Array:
         return self.known[threads, threads]

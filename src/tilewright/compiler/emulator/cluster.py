@@ -18,8 +18,7 @@ _State = TypeVar("_State")
 
 class Grid(NamedTuple):
     kernel: ir.Kernel
-    blocks: int
-    layers: int
+    blocks: tuple[int, int, int]
     bindings: Mapping[str, Binding]
     warp_lanes: int
     architecture: str
@@ -45,10 +44,10 @@ class Block(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, grid: Grid, first_block: int, layer: int) -> None:
+    def __init__(self, grid: Grid, first_block: tuple[int, int, int]) -> None:
         kernel = grid.kernel
-        self.grid, self.first_block, self.layer = grid, first_block, layer
-        self.clocks = Clocks(kernel.threads, kernel.cluster, first_block)
+        self.grid, self.first_block = grid, first_block
+        self.clocks = Clocks(kernel.threads, kernel.cluster, first_block[: kernel.axes])
         self.blocks = [
             Block(rank, rank * kernel.threads + np.arange(kernel.threads), {b.name: _fresh(b) for b in kernel.shared})
             for rank in range(kernel.cluster)

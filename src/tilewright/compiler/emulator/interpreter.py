@@ -1,6 +1,7 @@
 """Walks a team through its statements. Where threads diverge, those that a branch leaves out are masked."""
 
 import inspect
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,14 +26,14 @@ def run_grid(grid: Grid) -> None:
     regions = [each.region if isinstance(each, Tensor) else each for each in grid.bindings.values()]
     histories = {each.history for each in regions if isinstance(each, Region) and each.history}
     with np.errstate(all="ignore"):
-        for layer in range(grid.layers):
-            for first_block in range(0, grid.blocks, grid.kernel.cluster):
-                cluster = Cluster(grid, first_block, layer)
-                for block in cluster.blocks:
-                    cluster.runs[_run(Team(cluster, block, block.threads), grid.kernel.body)] = None
-                cluster.finish()
-                for history in histories:
-                    history.end_cluster()
+        width, height, layers = grid.blocks
+        for z, y, x in itertools.product(range(layers), range(height), range(0, width, grid.kernel.cluster)):
+            cluster = Cluster(grid, (x, y, z))
+            for block in cluster.blocks:
+                cluster.runs[_run(Team(cluster, block, block.threads), grid.kernel.body)] = None
+            cluster.finish()
+            for history in histories:
+                history.end_cluster()
 
 
 def _run(team: Team, body: ir.Block) -> Run:
@@ -113,10 +114,10 @@ def _move(team: Team, statement: ir.Load | ir.Store) -> None:
         dtype, lanes = statement.var.type
         loaded = np.zeros((0, lanes), dtype.numpy)
         if len(team.acting):
-            loaded = team.load(team.place(statement.source), lanes, team.acting)
+            loaded = team.read(statement.source, lanes)
         team.variables[statement.var.name] = team.spread(loaded)
     elif len(team.acting):
-        team.store(team.place(statement.target), team.each(statement.value), team.acting)
+        team.write(statement.target, team.each(statement.value))
     if statement.mask is not None:
         team.activate(before)
 

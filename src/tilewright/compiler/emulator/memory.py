@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.history import Access, History, Race
+from tilewright.compiler.ir.nodes import Buffer
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.sizes import round_up
 
@@ -105,6 +106,32 @@ class Region:
 def _among(threads: Array, where: Array) -> Array:
     threads, where = np.broadcast_arrays(threads, where.any(axis=1))
     return np.asarray(threads[where])
+
+
+class RegisterArray:
+    """A row for each thread of a team. `rows` says which of them act, and `threads` are those rows' numbers."""
+
+    def __init__(self, array: Buffer, threads: int) -> None:
+        self._name, self._length = array.name, array.length
+        self._values = np.zeros((threads, array.length), array.dtype.numpy)
+        self._defined = np.zeros((threads, array.length), np.bool_)
+
+    def _cells(self, rows: Array, indices: Array, threads: Array, verb: str) -> tuple[Array, Array]:
+        if (outside := (indices < 0) | (indices >= self._length)).any():
+            text = f"{verb} {self._name}[{indices[outside][0]}], outside its {self._length:,} elements"
+            raise FindingError("out-of-bounds access", _among(threads, outside), text)
+        return np.flatnonzero(rows)[:, None], indices
+
+    def read(self, rows: Array, indices: Array, threads: Array) -> Array:
+        cells = self._cells(rows, indices, threads, "read")
+        if (undefined := ~self._defined[cells]).any():
+            text = f"read {self._name}[{indices[undefined][0]}], which they have not written yet"
+            raise FindingError("uninitialised read", _among(threads, undefined), text)
+        return self._values[cells]
+
+    def write(self, rows: Array, indices: Array, values: Array, threads: Array) -> None:
+        cells = self._cells(rows, indices, threads, "write")
+        self._values[cells], self._defined[cells] = values, True
 
 
 class Tensor(NamedTuple):

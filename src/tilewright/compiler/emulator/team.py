@@ -8,9 +8,10 @@ from tilewright.compiler.emulator import overflow, traffic
 from tilewright.compiler.emulator.cluster import Block, Cluster
 from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.history import Access
-from tilewright.compiler.emulator.memory import Region
+from tilewright.compiler.emulator.memory import Region, RegisterArray
 from tilewright.compiler.emulator.operations import OPERATIONS, PARTIAL
 from tilewright.compiler.ir import nodes as ir
+from tilewright.compiler.ir.ops import BLOCK_COUNTS, BLOCK_IDS
 from tilewright.errors import warn
 
 
@@ -34,6 +35,7 @@ class Team:
         self.cluster, self.block, self.clocks, self.threads = cluster, block, cluster.clocks, threads
         self.warp_lanes = cluster.grid.warp_lanes
         self.variables = {name: each for name, each in cluster.grid.bindings.items() if isinstance(each, np.ndarray)}
+        self.arrays = {each: RegisterArray(each, len(threads)) for each in cluster.grid.kernel.register_arrays}
         self.hazards: dict[str, Hazard] = {}
         self.assigned: set[str] = set()
         """The variables that have changed since the last wgmma fence."""
@@ -96,8 +98,8 @@ class Team:
         cluster = self.cluster
         if name == "thread_id":
             return self.threads % cluster.grid.kernel.threads
-        block = cluster.first_block + self.block.rank
-        return {"block_id": block, "block_count": cluster.grid.blocks, "layer_id": cluster.layer}[name]
+        x, y, z = cluster.first_block
+        return (x + self.block.rank, y, z, *cluster.grid.blocks)[(BLOCK_IDS + BLOCK_COUNTS).index(name)]
 
     def each(self, expr: ir.Expr) -> Array:
         """[active thread, lane]."""
@@ -174,6 +176,18 @@ class Team:
     def store(self, place: Place, values: Array, threads: Array) -> None:
         indices = self.vectors(place, values.shape[1], threads, write=True)
         place.region.write(indices, values, self.access(place.region, threads))
+
+    def read(self, element: ir.Element, lanes: int) -> Array:
+        """What each active thread finds there."""
+        if element.buffer.space == "registers":
+            return self.arrays[element.buffer].read(self.active, self.each(element.index), self.acting)
+        return self.load(self.place(element), lanes, self.acting)
+
+    def write(self, element: ir.Element, values: Array) -> None:
+        if element.buffer.space == "registers":
+            self.arrays[element.buffer].write(self.active, self.each(element.index), values, self.acting)
+        else:
+            self.store(self.place(element), values, self.acting)
 
     # ---- Collectives
 

@@ -69,6 +69,12 @@ class _Analysis:
             match statement:
                 case ir.Let(var, value) | ir.Assign(var, value):
                     self.define(var, self.cause(value), divergence)
+                case ir.Store(ir.Element(buffer, index), value, mask) if buffer.space == "registers":
+                    # An array is as uniform as its least uniform element.
+                    if cause := self.cause(index, value, mask) or (divergence and divergence.cause):
+                        self.variables.setdefault(buffer.name, cause)
+                case ir.Load(var, ir.Element(buffer, index), mask) if buffer.space == "registers":
+                    self.define(var, self.variables.get(buffer.name) or self.cause(index, mask), divergence)
                 case ir.Load(var, ir.Element(buffer, index, row), mask):
                     memory = "shared memory" if buffer.space == "shared" else "an output"
                     read = f"a read of {memory} ({buffer.name}, at {statement.line})" if buffer.writable else None

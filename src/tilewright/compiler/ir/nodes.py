@@ -7,7 +7,7 @@ line that wrote them, so that an error can point there.
 from __future__ import annotations
 
 import linecache
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from operator import attrgetter
@@ -83,11 +83,14 @@ Expr: TypeAlias = Const | Var | Op | Pick
 
 @_node
 class Buffer:
-    """A flat array: a kernel parameter (global) or an allocation of one block (shared)."""
+    """A flat array: a kernel parameter (global), an allocation of one block (shared), or one thread's own.
+
+    A register array is read and written one element at a time, at any index, so loops over it need no unrolling.
+    """
 
     name: str
     dtype: DType
-    space: Literal["global", "shared"]
+    space: Literal["global", "shared", "registers"]
     writable: bool = True
     length: int = 0
     byte_offset: int = 0
@@ -262,6 +265,13 @@ class Call(Statement):
 
 
 @_node
+class Deferred(Statement):
+    """Only in a draft: it writes its statements once the target is known."""
+
+    write: Callable[[Any], None]
+
+
+@_node
 class Role:
     name: str
     warpgroups: int
@@ -282,7 +292,7 @@ WARPGROUP_THREADS = 128
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A program for every thread of a one-dimensional grid of blocks."""
+    """A program for every thread of a grid of blocks."""
 
     name: str
     summary: str
@@ -295,6 +305,9 @@ class Kernel:
     """Programmatic dependent launch: it may start before the previous kernel ends, and waits for that itself."""
     blocks_per_sm: int = 1
     """CUDA's compiler is told to leave registers for this many."""
+    register_arrays: tuple[Buffer, ...] = ()
+    axes: int = 1
+    """How many of the grid's axes it reads."""
 
     @cached_property
     def shared_bytes(self) -> int:

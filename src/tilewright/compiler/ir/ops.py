@@ -13,7 +13,8 @@ from tilewright.compiler.ir.types import BOOL, F16, Type
 _NUMBERS = ("int", "uint", "float")
 _INTEGERS = ("int", "uint")
 
-LAUNCH_VALUES = ("thread_id", "block_id", "block_count", "layer_id")
+BLOCK_IDS, BLOCK_COUNTS = ("block_x", "block_y", "block_z"), ("blocks_x", "blocks_y", "blocks_z")
+LAUNCH_VALUES = ("thread_id", *BLOCK_IDS, *BLOCK_COUNTS)
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 # name: (number of arguments, the kinds of element that it takes)

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilewright.compiler.ir import nodes as ir
+from tilewright.compiler.ir.ops import BLOCK_COUNTS, BLOCK_IDS
 from tilewright.compiler.ir.rewrite import substitute
-from tilewright.compiler.ir.types import BOOL, I32, U8, Type
+from tilewright.compiler.ir.types import BOOL, I32, U8, DType, Type
 from tilewright.compiler.ir.verify import verify
 
 _INDEX = Type(I32)
@@ -23,13 +24,30 @@ _Node = TypeVar("_Node")
 
 def serialise(kernel: ir.Kernel) -> ir.Kernel:
     """For kernels whose threads synchronise only at barriers: no roles, and no instructions of a whole warp."""
+    kernel = _with_flat_grid(kernel)
     if kernel.threads == 1:
         return kernel
     serialiser = _Serialiser(kernel)
-    body = serialiser.block(kernel.body)
+    body = serialiser.block(substitute(kernel.body, serialiser.is_in_register_array, serialiser.in_scratch))
     serial = replace(kernel, body=body, shared=(*kernel.shared, *serialiser.scratch.values()), threads=1)
-    verify(serial)
+    verify(serial := replace(serial, register_arrays=()))
     return serial
+
+
+def _with_flat_grid(kernel: ir.Kernel) -> ir.Kernel:
+    """A CPU's grid has one axis. Two more parameters say how to cut it into three."""
+    if kernel.axes == 1:
+        return kernel
+
+    def op(name: str, *args: ir.Expr) -> ir.Expr:
+        return ir.Op(_INDEX, name, args)
+
+    width, height = (ir.Var(_INDEX, name) for name in BLOCK_COUNTS[:2])
+    row, rows = op("div", op(BLOCK_IDS[0]), width), op("div", op(BLOCK_COUNTS[0]), width)
+    ids = op("rem", op(BLOCK_IDS[0]), width), op("rem", row, height), op("div", row, height)
+    values = dict(zip(BLOCK_IDS + BLOCK_COUNTS, (*ids, width, height, op("div", rows, height)), strict=True))
+    body = substitute(kernel.body, lambda x: isinstance(x, ir.Op) and x.name in values, lambda x: values[x.name])
+    return replace(kernel, body=body, parameters=(*kernel.parameters, width, height))
 
 
 def _substitute(node: Any, change: Callable[[ir.Expr], ir.Expr]) -> Any:
@@ -48,7 +66,7 @@ def _declared(block: ir.Block) -> list[ir.Var]:
 class _Serialiser:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.threads, self.scratch_end = kernel.threads, kernel.shared_bytes
-        self.scratch: dict[ir.Var, ir.Buffer] = {}
+        self.scratch: dict[ir.Var | ir.Buffer, ir.Buffer] = {}
         self.names = {each.name for each in kernel.parameters + kernel.shared + tuple(_declared(kernel.body))}
         self.uniform = set(kernel.parameters)
 
@@ -129,12 +147,25 @@ class _Serialiser:
     def _slot(self, var: ir.Var, thread: ir.Expr) -> ir.Element:
         dtype = U8 if var.type.dtype is BOOL else var.type.dtype
         lanes = var.type.lanes
-        if var not in self.scratch:
-            offset, length = -(-self.scratch_end // _ALIGNMENT) * _ALIGNMENT, self.threads * lanes
-            self.scratch[var] = ir.Buffer(self._fresh(f"each_{var.name}"), dtype, "shared", True, length, offset)
-            self.scratch_end = offset + length * dtype.size
         index = thread if lanes == 1 else ir.Op(_INDEX, "mul", (thread, ir.Const(_INDEX, lanes)))
-        return ir.Element(self.scratch[var], index)
+        return ir.Element(self._scratch_for(var, dtype, lanes), index)
+
+    @staticmethod
+    def is_in_register_array(node: object) -> bool:
+        return isinstance(node, ir.Element) and node.buffer.space == "registers"
+
+    def in_scratch(self, element: ir.Element) -> ir.Element:
+        array, kind = element.buffer, element.index.type
+        first = ir.Op(_INDEX, "mul", (_THREAD_ID, ir.Const(_INDEX, array.length)))
+        index = ir.Op(kind, "add", (first if kind == _INDEX else ir.Op(kind, "cast", (first,)), element.index))
+        return ir.Element(self._scratch_for(array, array.dtype, array.length), index)
+
+    def _scratch_for(self, held: ir.Var | ir.Buffer, dtype: DType, each: int) -> ir.Buffer:
+        if held not in self.scratch:
+            offset, length = -(-self.scratch_end // _ALIGNMENT) * _ALIGNMENT, self.threads * each
+            self.scratch[held] = ir.Buffer(self._fresh(f"each_{held.name}"), dtype, "shared", True, length, offset)
+            self.scratch_end = offset + length * dtype.size
+        return self.scratch[held]
 
     def _fresh(self, name: str) -> str:
         while name in self.names:

@@ -7,7 +7,10 @@ from tilewright.errors import KernelError
 
 
 def verify(kernel: ir.Kernel) -> set[str]:
-    """Gives the names that the kernel's effects depend on. A KernelError names the Python line that is wrong."""
+    """Gives the names that the kernel's effects depend on, with an @ before those of launch values.
+
+    A KernelError names the Python line that is wrong.
+    """
     verifier = _Verifier(kernel)
     verifier.block(kernel.body)
     live = verifier.used
@@ -20,7 +23,8 @@ def verify(kernel: ir.Kernel) -> set[str]:
 class _Verifier:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self.visible: dict[str, ir.Parameter] = {each.name: each for each in kernel.parameters + kernel.shared}
+        declared = kernel.parameters + kernel.shared + kernel.register_arrays
+        self.visible: dict[str, ir.Parameter] = {each.name: each for each in declared}
         self.used: set[str] = set()
         self.used_by: dict[str, set[str]] = {}
         """The names in each constant's value. They count as used only if the constant is."""
@@ -98,6 +102,8 @@ class _Verifier:
             case ir.Op(result, name, args):
                 mismatch = type_mismatch(name, [self.type_of(arg) for arg in args], result)
                 self.require(mismatch is None, "{}", mismatch)
+                if not args:
+                    self.used.add(f"@{name}")
             case ir.Pick(result, sources, lanes):
                 types = [self.type_of(source) for source in sources]
                 available = sum(each.lanes for each in types)
@@ -119,6 +125,7 @@ class _Verifier:
         self.element(element)
         buffer = element.buffer
         self.require(buffer.dtype is moved.dtype, "{} holds {}, not {}", buffer.name, buffer.dtype, moved)
+        self.require(buffer.space != "registers" or moved.lanes == 1, "{} takes no vectors", buffer.name)
         if mask is not None:
             fits = self.type_of(mask) in (Type(BOOL), Type(BOOL, moved.lanes))
             self.require(fits, "{} cannot mask {}", mask.type, moved)

@@ -24,6 +24,11 @@ def instructions(arch: str) -> Mapping[str, MatrixInstruction]:
     return {each.name: each for each in (nvidia if arch.startswith("sm_") else amd).instructions(arch)}
 
 
+def full_precision(arch: str) -> list[MatrixInstruction]:
+    """Those that a warp executes with no rounding of its operands, fastest first. `arch` may be empty."""
+    return [each for each in instructions(arch).values() if each.spellings and "tf32" not in each.name] if arch else []
+
+
 def vendor_names(each: MatrixInstruction) -> list[str]:
     """Its full name in PTX; or clang's builtin, with and without its prefix, and the older names in AMD's assembler."""
     if each.name.startswith("wgmma."):

@@ -61,8 +61,8 @@ class CppPrinter(CPrinter):
         opening = f'extern "C" __global__ {attributes}\nvoid {kernel.name}'
         self.entry_point(opening, map(self._parameter, kernel.parameters), prologue)
         return self.source(
-            f"Launch blocks of {kernel.threads} threads along x, with {kernel.shared_bytes} bytes of dynamic shared "
-            f"memory. Strides are in elements.{launch_notes}"
+            f"Launch blocks of {kernel.threads} threads {self.along}, with {kernel.shared_bytes} bytes of dynamic "
+            f"shared memory. Strides are in elements.{launch_notes}"
         )
 
     def _parameter(self, parameter: ir.Parameter) -> str:

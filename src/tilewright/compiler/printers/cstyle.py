@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import ClassVar, TypeAlias
 
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.ir.ops import LAUNCH_VALUES
+from tilewright.compiler.ir.ops import BLOCK_COUNTS, BLOCK_IDS
 from tilewright.compiler.ir.types import BOOL, F32, DType, Type
 from tilewright.compiler.printers.header import header
 from tilewright.errors import KernelError
@@ -41,8 +41,8 @@ def progression(pick: ir.Pick) -> tuple[int, int] | None:
 
 class CStylePrinter(ABC):
     language: ClassVar[str]
-    launch_values: ClassVar[tuple[str, ...]]
-    """In the order of LAUNCH_VALUES."""
+    launch_values: ClassVar[tuple[str, str, str]]
+    """The thread's number, the block's and the count of blocks. An axis is `{letter}` or `{number}`."""
     reserved: ClassVar[frozenset[str]] = frozenset()
     long_suffix: ClassVar[str] = "ll"
 
@@ -55,6 +55,11 @@ class CStylePrinter(ABC):
 
     def source(self, launch: str) -> str:
         return "\n\n".join([header(self.kernel, launch, "//"), *self.helpers, "\n".join(self.lines)]) + "\n"
+
+    @property
+    def along(self) -> str:
+        """The grid's axes, for the header."""
+        return ("along x", "along x and y", "along x, y and z")[self.kernel.axes - 1]
 
     # ---- What a dialect supplies
 
@@ -97,6 +102,9 @@ class CStylePrinter(ABC):
     def declaration(self, var: ir.Var) -> str:
         return f"{'' if var.mutable else 'const '}{self.type_name(var.type)} {self.name(var.name)}"
 
+    def register_array(self, array: ir.Buffer) -> str:
+        return f"{self.type_name(Type(array.dtype))} {array.name}[{array.length}];"
+
     def unroll_hint(self, factor: int) -> None:
         self.line(f"#pragma unroll {factor}")
 
@@ -131,6 +139,8 @@ class CStylePrinter(ABC):
         with self.braces(f"{opening}({listed})"):
             for line in prologue:
                 self.line(line)
+            for array in self.kernel.register_arrays:
+                self.line(self.register_array(array))
             self.block(self.kernel.body)
 
     def block(self, block: ir.Block) -> None:
@@ -200,7 +210,7 @@ class CStylePrinter(ABC):
     def operation(self, op: ir.Op, lane: Lane) -> Text:
         result = op.type if lane is None else Type(op.type.dtype)
         if not op.args:
-            return self.launch_values[LAUNCH_VALUES.index(op.name)], ATOM
+            return self._launch_value(op.name), ATOM
         if op.name == "select":
             condition, then, otherwise = (self.operand(arg, lane, _COMPARISON) for arg in op.args)
             return f"{condition} ? {then} : {otherwise}", _CONDITIONAL
@@ -213,6 +223,10 @@ class CStylePrinter(ABC):
         left, right = (UNARY, UNARY) if op.name in _BITWISE else (max(binding, ADDITIVE), max(binding + 1, ADDITIVE))
         text = f"{self.operand(op.args[0], lane, left)} {symbol} {self.operand(op.args[1], lane, right)}"
         return (self.wrapped(text, result), UNARY) if result.dtype.is_narrow_integer else (text, binding)
+
+    def _launch_value(self, name: str) -> str:
+        spelling = self.launch_values[1 if name in BLOCK_IDS else 2 if name in BLOCK_COUNTS else 0]
+        return spelling.format(letter=name[-1], number="xyz".find(name[-1]))
 
     def wrapped(self, text: str, type_: Type) -> str:
         """Arithmetic on narrow integers is done in wide ones, and must be cut back."""

@@ -48,7 +48,7 @@ def print_cuda(kernel: ir.Kernel) -> str:
 
 class _CudaPrinter(CppPrinter):
     language, assembly = "CUDA", "ptx"
-    launch_values = ("i32(threadIdx.x)", "i32(blockIdx.x)", "i32(gridDim.x)", "i32(blockIdx.z)")
+    launch_values = ("i32(threadIdx.x)", "i32(blockIdx.{letter})", "i32(gridDim.{letter})")
 
     def barrier(self) -> str:
         return "__syncthreads();"

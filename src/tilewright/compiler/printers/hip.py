@@ -34,9 +34,8 @@ class _HipPrinter(CppPrinter):
     language, assembly, math_prefix = "HIP", "amdgcn", "__builtin_"
     launch_values = (
         "i32(__builtin_amdgcn_workitem_id_x())",
-        "i32(__builtin_amdgcn_workgroup_id_x())",
-        "i32(__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x())",
-        "i32(__builtin_amdgcn_workgroup_id_z())",
+        "i32(__builtin_amdgcn_workgroup_id_{letter}())",
+        "i32(__builtin_amdgcn_grid_size_{letter}() / __builtin_amdgcn_workgroup_size_{letter}())",
     )
 
     def barrier(self) -> str:

@@ -30,7 +30,7 @@ _INTRINSICS = {
     "abs": ("", "", "fabs"),
     "round": ("", "", "rint"),
 }
-_LAUNCH_VALUES = {"thread_id": "0", "block_id": "%.block", "block_count": "%.blocks", "layer_id": "0"}
+_LAUNCH_VALUES = {"thread_id": "0", "block_x": "%.block", "blocks_x": "%.blocks", "block_z": "0"}
 _CALL = re.compile(r"call ([^(]+)\((.*)\)")
 _ARGUMENT_TYPE = re.compile(r"(?:^|, )(<[^>]+>|\w+)")
 
@@ -84,11 +84,15 @@ class _LlvmPrinter:
         for buffer in kernel.shared:
             start = f"getelementptr i8, ptr %.scratch, i64 {buffer.byte_offset}"
             self._values[buffer.name] = self._emit(start, buffer.name)
+        for array in kernel.register_arrays:
+            self._values[array.name] = self._emit(f"alloca {_element(array.dtype)}, i32 {array.length}", array.name)
         self._block(kernel.body)
         launch = (
             f"Call it once for each block, with {kernel.shared_bytes} bytes of scratch aligned to 64. The "
             f"arguments are 64-bit words: {', '.join(each.name for each in kernel.parameters)}."
         )
+        if kernel.axes > 1:
+            launch += " A block's number is x + blocks_x * (y + blocks_y * z)."
         parameters = "ptr noalias %.arguments, ptr noalias align 64 %.scratch, i32 %.block, i32 %.blocks"
         body = "\n".join([*self._allocations, *self._lines, "  ret void"])
         definition = f"\ndefine void @{kernel.name}({parameters}) #0 {{\n{body}\n}}\n"

@@ -26,7 +26,7 @@ def print_opencl(kernel: ir.Kernel) -> str:
 class _OpenclPrinter(CPrinter):
     language = "OpenCL"
     inline, reference, long_suffix = "static inline", "&", "l"
-    launch_values = ("(int)get_local_id(0)", "(int)get_group_id(0)", "(int)get_num_groups(0)", "(int)get_group_id(2)")
+    launch_values = ("(int)get_local_id(0)", "(int)get_group_id({number})", "(int)get_num_groups({number})")
     reserved = frozenset(("half", "local", "global", "kernel", "constant", "private", "pipe", "uniform"))
 
     def translate(self) -> str:
@@ -38,7 +38,7 @@ class _OpenclPrinter(CPrinter):
         opening = f"__kernel __attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))\nvoid {kernel.name}"
         self.entry_point(opening, map(self._parameter, kernel.parameters), prologue)
         return self.source(
-            f"Launch work-groups of {kernel.threads} along the first axis. Each buffer's `_base` is the offset of its "
+            f"Launch work-groups of {kernel.threads}x1x1 {self.along}. Each buffer's `_base` is the offset of its "
             "first element. Offsets and strides are in elements."
         )
 

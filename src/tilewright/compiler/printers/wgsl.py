@@ -34,7 +34,7 @@ def _is_plain_number(expr: ir.Expr) -> bool:
 
 class _WgslPrinter(CStylePrinter):
     language = "WGSL"
-    launch_values = ("i32(thread)", "i32(block.x)", "i32(blocks.x)", "i32(block.z)")
+    launch_values = ("i32(thread)", "i32(block.{letter})", "i32(blocks.{letter})")
     reserved = frozenset(("active", "args", "block", "blocks", "from", "patch", "shared", "target", "thread", "type"))
 
     def __init__(self, kernel: ir.Kernel) -> None:
@@ -46,6 +46,7 @@ class _WgslPrinter(CStylePrinter):
         self.still_packed: dict[str, list[str]] = {}
         """The lanes of loads that are unpacked where they are used. Doing it at once would wait for the load."""
         buffers = [each for each in kernel.parameters + kernel.shared if isinstance(each, ir.Buffer)]
+        buffers += kernel.register_arrays
         self.storage = {each: Storage(each, statements, self.type_name(Type(each.dtype))) for each in buffers}
 
     def translate(self) -> str:
@@ -60,14 +61,15 @@ class _WgslPrinter(CStylePrinter):
             if buffer.space == "global":
                 variable = f"var<storage, {'read_write' if buffer.writable else 'read'}> {buffer.name}"
                 self.line(f"@group(0) @binding({binding}) {variable}: array<{storage.unit_type}>;  // {buffer.dtype}")
-            else:
+            elif buffer.space == "shared":
                 row = f"array<{storage.unit_type}, {ceil_div(buffer.pitch or buffer.length, storage.lanes)}>"
                 whole = f"array<{row}, {buffer.length // buffer.pitch}>" if buffer.pitch else row
                 self.line(f"var<workgroup> {buffer.name}: {whole};")
         self.entry_point(f"\n@compute @workgroup_size({self.kernel.threads})\nfn {ENTRY_POINT}", _BUILTINS)
         return self.source(
-            "Dispatch a workgroup for each block, along x. Binding 0 has a 32-bit word for each parameter: a scalar, "
-            "or the offset of a buffer's first element. The buffers follow. Offsets and strides are in elements."
+            f"Dispatch a workgroup for each block, {self.along}. Binding 0 has a 32-bit word for each parameter: a "
+            "scalar, or the offset of a buffer's first element. The buffers follow. Offsets and strides are in "
+            "elements."
         )
 
     def type_name(self, type_: Type) -> str:
@@ -86,6 +88,9 @@ class _WgslPrinter(CStylePrinter):
 
     def declaration(self, var: ir.Var) -> str:
         return f"var {self.name(var.name)}: {self.type_name(var.type)}" if var.mutable else f"let {self.name(var.name)}"
+
+    def register_array(self, array: ir.Buffer) -> str:
+        return f"var {array.name}: array<{self.type_name(Type(array.dtype))}, {array.length}>;"
 
     def unroll_hint(self, factor: int) -> None:
         """WGSL has none."""
@@ -166,8 +171,11 @@ class _WgslPrinter(CStylePrinter):
         buffer, index = element.buffer, element.index
         base = f"args.{buffer.name}_base + " if buffer.space == "global" else ""
         first = f"u32({base}{self.operand(index, 0, ADDITIVE)})"
-        if buffer.length and isinstance(index, ir.Const) and not 0 <= index.value < buffer.length:
-            first = "0u"  # It must be masked off, but WGSL refuses even that.
+        if isinstance(index, ir.Const) and buffer.length:
+            # One that is outside must be masked off, but WGSL refuses even that.
+            first = f"{index.value if 0 <= index.value < buffer.length else 0}u"
+        elif isinstance(index, ir.Const) and not index.value:
+            first = f"u32(args.{buffer.name}_base)"
         return [first] + [f"({first} + {lane}u)" for lane in range(1, lanes)]
 
     def load(self, load: ir.Load) -> None:

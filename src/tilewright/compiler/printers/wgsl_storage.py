@@ -12,6 +12,10 @@ def f16_to_f32(bits: str) -> str:
     return f"unpack2x16float({bits}).x"
 
 
+def _quotient(index: str, divisor: int) -> str:
+    return index if divisor == 1 else f"{index} / {divisor}u"
+
+
 class Storage:
     """A buffer as an array of units, each `lanes` elements wide.
 
@@ -25,7 +29,7 @@ class Storage:
         stores = [x.value.type.lanes for x in statements if isinstance(x, ir.Store) and x.target.buffer is buffer]
         loads = [x.var.type.lanes for x in statements if isinstance(x, ir.Load) and x.source.buffer is buffer]
         width = min(stores) if stores else max(loads)
-        self.packed = self.bits < 32 and scalar != "f16"
+        self.packed = self.bits < 32 and scalar != "f16" and buffer.space != "registers"
         self._per_word = 32 // self.bits if self.packed else 1
         self.atomic = bool(stores) and width < self._per_word
         self.lanes = max(width, self._per_word)
@@ -37,7 +41,7 @@ class Storage:
 
     def unit(self, array: str, index: str) -> str:
         """The unit that holds an element. Indices are u32 expressions that need no parentheses."""
-        return f"{array}[{index}]" if self.lanes == 1 else f"{array}[{index} / {self.lanes}u]"
+        return f"{array}[{_quotient(index, self.lanes)}]"
 
     def _field(self, word: str, first_bit: str) -> str:
         source = f"bitcast<i32>({word})" if self.scalar == "i32" else word
@@ -47,7 +51,7 @@ class Storage:
         """One element, anywhere in its unit."""
         word = f"atomicLoad(&{self.unit(array, index)})" if self.atomic else self.unit(array, index)
         if self._words > 1:
-            word += f"[{index} / {self._per_word}u % {self._words}u]"
+            word += f"[{_quotient(index, self._per_word)} % {self._words}u]"
         return self._field(word, f"{index} % {self._per_word}u * {self.bits}u") if self.packed else word
 
     def unpack(self, unit: str) -> list[str]:

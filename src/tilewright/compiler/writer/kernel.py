@@ -11,12 +11,12 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.ir.ops import LAUNCH_VALUES
+from tilewright.compiler.ir.ops import BLOCK_COUNTS, BLOCK_IDS
 from tilewright.compiler.ir.types import I32, U32, DType, Type
 from tilewright.compiler.ir.verify import verify
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.target import Target
-from tilewright.compiler.writer.values import Index, Number, Value, apply, constant
+from tilewright.compiler.writer.values import Index, Number, Value, apply, as_value, constant
 from tilewright.errors import KernelError
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "api" / "user_kernels"), contextlib.__file__)
@@ -45,12 +45,18 @@ def _caller(outermost: CodeType) -> ir.Line:
     return ir.Line(file, number, tuple(callers))
 
 
-def _as_value(index: Index) -> Value:
-    return index if isinstance(index, Value) else constant(index, I32)
+def _launch_value(name: str) -> Value:
+    return Value(ir.Op(Type(I32), name, ()))
 
 
 def element(buffer: ir.Buffer, index: Index, row: Index | None = None) -> ir.Element:
-    return ir.Element(buffer, _as_value(index).expr, None if row is None else _as_value(row).expr)
+    return ir.Element(buffer, as_value(index).expr, None if row is None else as_value(row).expr)
+
+
+def _never_changes(expr: ir.Expr) -> bool:
+    if isinstance(expr, ir.Op):
+        return all(map(_never_changes, expr.args))
+    return isinstance(expr, ir.Const) or (isinstance(expr, ir.Var) and not expr.mutable)
 
 
 def _prune(block: ir.Block, live: set[str]) -> ir.Block:
@@ -75,13 +81,16 @@ class KernelWriter:
         self.target = target
         self.threads = threads
         self.cluster = cluster
-        self.thread_id, self.block_id, self.block_count, self.layer_id = (
-            Value(ir.Op(Type(I32), name, ())) for name in LAUNCH_VALUES
-        )
+        self.thread_id = _launch_value("thread_id")
+        self.block_ids, self.block_counts = (tuple(map(_launch_value, each)) for each in (BLOCK_IDS, BLOCK_COUNTS))
+        self.block_id, self.block_count = self.block_ids[0], self.block_counts[0]
         self._parameters: dict[str, ir.Parameter] = {}
         self._shared: list[ir.Buffer] = []
         self.shared_bytes = 0
+        self._register_arrays: list[ir.Buffer] = []
         self._blocks: list[list[ir.Statement]] = [[]]
+        self._indices: list[dict[ir.Expr, Value]] = [{}]
+        """For each open block, the integers that it has named."""
         self._uses: dict[str, int] = {}
         self._maker = _calling_frame().f_code
 
@@ -89,11 +98,19 @@ class KernelWriter:
         """Drops the parameters, allocations and constants that nothing uses, so values may be named freely."""
         order = (ir.TensorMap, ir.Buffer, ir.Var)
         parameters = tuple(sorted(self._parameters.values(), key=lambda each: order.index(type(each))))
-        shared, body = tuple(self._shared), tuple(self._blocks[0])
-        live = verify(ir.Kernel(name, summary, parameters, shared, body, self.threads))
-        parameters = tuple(each for each in parameters if each.name in live)
-        shared = tuple(each for each in shared if each.name in live)
-        return ir.Kernel(name, summary, parameters, shared, _prune(body, live), self.threads, self.cluster, uses_pdl)
+        shared, arrays, body = tuple(self._shared), tuple(self._register_arrays), tuple(self._blocks[0])
+        whole = ir.Kernel(name, summary, parameters, shared, body, self.threads, self.cluster, uses_pdl)
+        live = verify(replace(whole, register_arrays=arrays))
+        return replace(
+            whole,
+            parameters=tuple(each for each in parameters if each.name in live),
+            shared=tuple(each for each in shared if each.name in live),
+            register_arrays=tuple(each for each in arrays if each.name in live),
+            body=_prune(body, live),
+            axes=max(
+                axis + 1 for axis in range(3) if not axis or live & {f"@{BLOCK_IDS[axis]}", f"@{BLOCK_COUNTS[axis]}"}
+            ),
+        )
 
     # ---- Parameters and memory. Asking again for a parameter gives the same one.
 
@@ -111,6 +128,10 @@ class KernelWriter:
         self._shared.append(ir.Buffer(self._fresh(name), dtype, "shared", True, length, offset, pitch))
         self.shared_bytes = offset + length * dtype.size
         return self._shared[-1]
+
+    def register_array(self, name: str, dtype: DType, length: int) -> ir.Buffer:
+        self._register_arrays.append(ir.Buffer(self._fresh(name), dtype, "registers", True, length))
+        return self._register_arrays[-1]
 
     @cached_property
     def exchange(self) -> ir.Buffer:
@@ -143,13 +164,19 @@ class KernelWriter:
         self._blocks[-1].append(ir.Comment(text))
 
     def let(self, name: str, value: _Named) -> _Named:
-        """Evaluates `value` here, once, and names it. Constants need no name."""
+        """Evaluates `value` here, once, and names it. Constants need no name, and an index keeps its first one."""
         if not isinstance(value, Value):
             return value
         if isinstance(value.expr, ir.Const) or (isinstance(value.expr, ir.Var) and not value.expr.mutable):
             return value
+        is_index = value.lanes == 1 and value.dtype.kind == "int" and _never_changes(value.expr)
+        for named in self._indices if is_index else ():
+            if (earlier := named.get(value.expr)) is not None:
+                return earlier
         var = ir.Var(value.type, self._fresh(name))
         self._blocks[-1].append(ir.Let(var, value.expr, line=self.line))
+        if is_index:
+            self._indices[-1][value.expr] = Value(var)
         return Value(var)
 
     def variable(self, name: str, start: Value | Type) -> Value:
@@ -207,14 +234,16 @@ class KernelWriter:
     @contextlib.contextmanager
     def _nested(self) -> Iterator[list[ir.Statement]]:
         self._blocks.append([])
+        self._indices.append({})
         try:
             yield self._blocks[-1]
         finally:
             self._blocks.pop()
+            self._indices.pop()
 
     @contextlib.contextmanager
     def loop(self, name: str, start: Index, stop: Index, step: Index = 1, unroll: int = 1) -> Iterator[Value]:
-        bounds = [_as_value(each) for each in (start, stop, step)]
+        bounds = [as_value(each) for each in (start, stop, step)]
         dtype = max((bound.dtype for bound in bounds), key=lambda each: each.size)
         first, last, stride = (bound.cast(dtype).expr for bound in bounds)
         var, line = ir.Var(Type(dtype), self._fresh(name)), self.line

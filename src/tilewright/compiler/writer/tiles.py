@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 from tilewright.compiler.ir import nodes as ir
@@ -44,6 +44,16 @@ class Tile:
         """Each register, after its row and column from the thread's origin."""
         return [(*offset, each) for offset, each in zip(self.layout.offsets, self.registers, strict=True)]
 
+    def read(self, row: int, column: int, lanes: int = 1) -> Value:
+        """Neighbours in a row, from the thread's origin. A tile of one row or column is broadcast."""
+        (rows, columns), run = self.layout.shape, self.layout.run
+        row, places = row if rows > 1 else 0, range(column, column + lanes) if columns > 1 else [0]
+        return join([self._by_offset[row, at - at % run][at % run] for at in places]).splat(lanes)
+
+    @cached_property
+    def _by_offset(self) -> dict[tuple[int, int], Value]:
+        return dict(zip(self.layout.offsets, self.registers, strict=True))
+
     def map(self, function: Callable[[Value], Value]) -> Tile:
         return Tile(self.layout, tuple(function(register) for register in self.registers))
 
@@ -60,10 +70,15 @@ class View:
     """How many rows and columns remain before the edge. None: there is no edge to check."""
     vector: int = 1
     """Where the target needs it: runs of this many contiguous elements are aligned and never cut."""
+    axis_names: tuple[str, str] = ("rows", "columns")
+    """For the generated source."""
+    clamps: tuple[bool, bool] = (False, False)
+    """Along these axes, a read past the edge gives the last row or column again."""
 
     @property
     def transposed(self) -> Self:
-        return replace(self, strides=self.strides[::-1], extents=self.extents[::-1])
+        strides, extents, names = self.strides[::-1], self.extents[::-1], self.axis_names[::-1]
+        return replace(self, strides=strides, extents=extents, axis_names=names, clamps=self.clamps[::-1])
 
     def is_contiguous(self, axis: int) -> bool:
         return isinstance(stride := self.strides[axis], int) and stride == 1
@@ -82,8 +97,8 @@ class View:
             self,
             offset=offset if isinstance(offset, int) else self.w.let(f"{name}_at", offset),
             extents=(
-                None if rows is None else self.w.let(f"{name}_rows", rows - row),
-                None if columns is None else self.w.let(f"{name}_columns", columns - column),
+                None if rows is None else self.w.let(f"{name}_{self.axis_names[ROWS]}_left", rows - row),
+                None if columns is None else self.w.let(f"{name}_{self.axis_names[COLUMNS]}_left", columns - column),
             ),
         )
 
@@ -91,6 +106,13 @@ class View:
         """Without the edge checks along `axes`, where the caller has made them."""
         rows, columns = (None if axis in axes else extent for axis, extent in enumerate(self.extents))
         return replace(self, extents=(rows, columns))
+
+    def moved_back(self, axes: Container[int], origin: tuple[Index, Index], shape: tuple[int, int]) -> list[Index]:
+        """The origin of a tile, moved along `axes` as far as it must be to end at the edge."""
+        return [
+            minimum(start, extent - size) if axis in axes and extent is not None else start
+            for axis, (start, size, extent) in enumerate(zip(origin, shape, self.extents, strict=True))
+        ]
 
     def prefetch(self, row: Index, column: Index, into_l1: bool = False) -> None:
         hint = prefetch(self.buffer.space, 1 if into_l1 else 2)
@@ -107,6 +129,10 @@ class View:
         return join([self._load(row, column + lane, piece) for lane in range(0, lanes, piece)])
 
     def _load(self, row: Index, column: Index, lanes: int) -> Value:
+        if any(self.clamps):
+            clamped = [axis for axis in (ROWS, COLUMNS) if self.clamps[axis]]
+            row, column = self.moved_back(clamped, (row, column), (1, 1))
+            return replace(self.inside(*clamped), clamps=(False, False))._load(row, column, lanes)
         return self.w.load(self.buffer, self.index(row, column), lanes, self.mask(row, column, lanes))
 
     def write(self, row: Index, column: Index, value: Value) -> None:
@@ -131,7 +157,7 @@ class View:
             self.write(row, column, register)
 
     def _widest_access(self, lanes: int) -> int:
-        if not self.is_contiguous(COLUMNS):
+        if not self.is_contiguous(COLUMNS) or self.clamps[COLUMNS]:
             return 1
         if self.w.target.masks_lanes:
             return lanes

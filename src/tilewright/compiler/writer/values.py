@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.ops import COMPARISONS
-from tilewright.compiler.ir.types import BOOL, DType, Type
+from tilewright.compiler.ir.types import BOOL, I32, DType, Type
 from tilewright.errors import KernelError
 
 
@@ -87,6 +87,10 @@ def constant(number: int | float, dtype: DType, lanes: int = 1) -> Value:
         least = dtype.limits[0]
         number = (number - least) % (1 << dtype.bits) + least
     return Value(ir.Const(Type(dtype, lanes), number))
+
+
+def as_value(index: Index) -> Value:
+    return index if isinstance(index, Value) else constant(index, I32)
 
 
 def _unify(args: Sequence[Number], lanes: int = 1) -> list[Value]:

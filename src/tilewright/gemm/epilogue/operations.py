@@ -23,6 +23,8 @@ KindRule: TypeAlias = Literal["comparison", "logical", "selection", "exact", "re
 """A comparison gives a bool, and a real operation a float. The rest give the widest of their arguments' kinds (bool,
 int, float), but an exact one at least an int. A logical one takes no floats."""
 
+_MAX_UNROLLED_POWER = 64
+
 
 class Operation(NamedTuple):
     name: str
@@ -56,10 +58,22 @@ class Operation(NamedTuple):
 
 
 class Symbolic:
-    """The base of `Traced`, which takes its operators from the records."""
+    """An epilogue's traced value, or a written kernel's. Its `tracer` records what the functions do to it."""
 
     __slots__ = ("node", "tracer")
     tracer: Any
+
+    def __pow__(self, exponent: Any) -> Any:
+        power = as_scalar(exponent)
+        if power == 0.5:
+            return self.tracer.record("sqrt", (self,))
+        if power is None or not 1 <= abs(power) <= _MAX_UNROLLED_POWER or power != int(power):
+            return self.tracer.record("pow", (self, exponent))
+        base: Any = self.tracer.record("float", (self,)) if isinstance(power, float) or power < 0 else self
+        product = base
+        for bit in bin(abs(int(power)))[3:]:  # Square and multiply, after the leading one.
+            product = product * product * base if bit == "1" else product * product
+        return product if power > 0 else 1 / product
 
 
 def as_scalar(value: Any) -> int | float | None:

@@ -149,8 +149,7 @@ def column_index(acc: Any) -> Any:
 
 def _index(x: Any, axis: int) -> Any:
     if isinstance(x, Symbolic):
-        x.tracer.require_unreduced(x)
-        return x.tracer.record("index", (), axis)
+        return x.tracer.index(x, axis)
     shape = tuple(np.shape(x))
     require_index_axis(shape, axis)
     indices = np.arange(shape[axis]).reshape(-1, *(1,) * (-1 - axis))

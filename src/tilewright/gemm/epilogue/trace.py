@@ -20,7 +20,6 @@ from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS, REDUCTIONS, 
 Scalar = bool | int | float
 
 _MAX_NODES = 2000
-_MAX_UNROLLED_POWER = 64
 
 
 class Trace(NamedTuple):
@@ -59,6 +58,10 @@ class Tracer:
     def require_unreduced(self, value: Traced) -> None:
         if name := self.reduced.get(value.node):
             raise _used_again(name)
+
+    def index(self, value: Traced, axis: int) -> Traced:
+        self.require_unreduced(value)
+        return self.record("index", (), axis)
 
     def array(self, value: Any, name: str) -> Traced:
         self.arrays.append(value)
@@ -157,18 +160,6 @@ class Traced(Symbolic):
     def __init__(self, tracer: Tracer, node: int) -> None:
         self.tracer = tracer
         self.node = node
-
-    def __pow__(self, exponent: Any) -> Any:
-        power = as_scalar(exponent)
-        if power == 0.5:
-            return self.tracer.record("sqrt", (self,))
-        if power is None or not 1 <= abs(power) <= _MAX_UNROLLED_POWER or power != int(power):
-            return self.tracer.record("pow", (self, exponent))
-        base: Any = self.tracer.record("float", (self,)) if isinstance(power, float) or power < 0 else self
-        product = base
-        for bit in bin(abs(int(power)))[3:]:  # Square and multiply, after the leading one.
-            product = product * product * base if bit == "1" else product * product
-        return product if power > 0 else 1 / product
 
     def __pos__(self) -> Traced:
         return self

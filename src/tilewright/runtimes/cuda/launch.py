@@ -70,7 +70,7 @@ class CudaLaunch:
 
     def _config(self, stream: int, blocks: int, layers: int) -> Any:
         kernel, config = self._launch.kernel, cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, layers
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, self._launch.height, layers
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(handle(stream))
         if kernel.uses_pdl:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from tilewright.compiler.ir.types import DTYPES, DType
 from tilewright.compiler.isa.matrix import MatrixInstruction
-from tilewright.compiler.isa.table import instructions
+from tilewright.compiler.isa.table import full_precision, instructions
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import GpuTarget
@@ -36,11 +36,7 @@ _RATES = {1: 2560, 2: 1280, 4: 256, 8: 128}
 @cache
 def _instructions(arch: str, acc: DType) -> dict[tuple[DType, DType], MatrixInstruction]:
     """The fastest at full precision, by the types that it multiplies."""
-    usable = [
-        each
-        for each in (instructions(arch).values() if arch else ())
-        if each.acc_dtype == acc.numpy and each.spellings and "tf32" not in each.name
-    ]
+    usable = [each for each in full_precision(arch) if each.acc_dtype == acc.numpy]
     narrowest_first = sorted(DTYPES, key=lambda dtype: dtype.size)
     by_type = {dtype: [each for each in usable if each.dtype == dtype.numpy] for dtype in narrowest_first}
     return {(dtype, dtype): found[0] for dtype, found in by_type.items() if found}

@@ -97,7 +97,7 @@ def _kernel(schedule: Direct, signature: Signature, target: GpuTarget) -> Kernel
     row_run, run = widest_run(m0, gemm.acc), widest_run(n0, gemm.acc)
     layout = Layout.spread((m0, n0), (1, 1), run)
 
-    work = TileScheduler(gemm, *schedule._tile).tile(w.block_id, matrix=w.layer_id)
+    work = TileScheduler(gemm, *schedule._tile).tile(w.block_id, matrix=w.block_ids[2])
     row = w.let("own_row", work.row + w.thread_id // schedule.threads_n * m0)
     column = w.let("own_column", work.column + w.thread_id % schedule.threads_n * n0)
 

@@ -1,46 +1,30 @@
-"""The tiled kernel: a block stages its operands in shared memory, and each thread keeps a tile of accumulators."""
+"""The tiled GPU kernel's configs, their limits and their costs."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
-from math import gcd
-from typing import ClassVar, Literal, Self, TypeAlias
+from typing import ClassVar, Literal, Self
 
 from tilewright.compiler.ir.nodes import Buffer, Kernel
-from tilewright.compiler.ir.types import F16, I32, DType
+from tilewright.compiler.ir.types import I32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS, Digit, Layout
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, round_up
-from tilewright.compiler.target import GpuTarget, Target
+from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.compiler.writer.values import Index, Value, constant, maximum
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.gemm.quantised.format import CHUNK, HALF
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill, why_not_sizes
-from tilewright.schedules.gemm import Gemm
-from tilewright.schedules.input import Input
-from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import copies_that_fit, decode_instructions, launch_seconds
 from tilewright.schedules.portable.patch import MAX_LANES, widest_run
-from tilewright.schedules.portable.quantised import open_quantised
-from tilewright.schedules.portable.stage import (
-    Cut,
-    Stage,
-    allocate_stage,
-    cut_dense,
-    cut_quantised,
-    quantised_patch_depth,
-)
+from tilewright.schedules.portable.simt_kernel import SimtWriter, simt_accumulator_type
+from tilewright.schedules.portable.stage import allocate_stage, quantised_patch_depth
 from tilewright.schedules.quantised.input import allocate_levels
 from tilewright.schedules.reduction.launches import launches
 from tilewright.schedules.reduction.state import Cell
-from tilewright.schedules.tile_scheduler import TileScheduler, num_tiles
+from tilewright.schedules.tile_scheduler import num_tiles
 
-_Fragments: TypeAlias = list[list[Value]]
-"""For A and for each B, the vectors that one outer product takes."""
 _WARP, _WARP_COLUMNS = 32, 8
 _MAX_ACCUMULATORS, _MAX_STAGED = 256, 512
 """For one thread. Beyond these, registers would spill and compilers crawl."""
@@ -66,6 +50,7 @@ class Simt(Schedule[GpuTarget]):
     """
 
     family: ClassVar[str] = "simt"
+    _writer: ClassVar[type[SimtWriter]] = SimtWriter
 
     tile_m: int = 64
     tile_n: int = 64
@@ -141,7 +126,7 @@ class Simt(Schedule[GpuTarget]):
         return None
 
     def _allocate_stages(self, w: KernelWriter, signature: Signature) -> list[Buffer]:
-        acc, widths = _accumulator_type(signature, w.target), {Role.A: self.tile_m, Role.B: self.tile_n}
+        acc, widths = simt_accumulator_type(signature, w.target), {Role.A: self.tile_m, Role.B: self.tile_n}
         return [
             allocate_stage(w, each.name, acc, (self.tile_k, widths[each.role]), self.halves, self.vector_loads)
             for each in signature.a + signature.b
@@ -155,7 +140,7 @@ class Simt(Schedule[GpuTarget]):
 
     def summation(self, problem: Problem, target: GpuTarget) -> Summation:
         """The last step of quantised weights goes first."""
-        acc = _accumulator_type(problem.signature, target)
+        acc = simt_accumulator_type(problem.signature, target)
         return Summation((acc, self.tile_k, self.edges) if problem.quantisation else acc)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
@@ -174,7 +159,7 @@ class Simt(Schedule[GpuTarget]):
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         # A raster group's tiles are counted in 32 bits. The order of tiles matters only to the cache.
         fitted = self if self.band * ceil_div(problem.n, self.tile_n) <= I32.limits[1] else replace(self, band=1)
-        cell = Cell.of(self.layout(_accumulator_type(problem.signature, target)))
+        cell = Cell.of(self.layout(simt_accumulator_type(problem.signature, target)))
         for piece, arguments in launches(builder, problem, target, cell):
             builder.launch(_kernel(fitted, problem.signature, target), self._blocks(piece), arguments)
 
@@ -207,138 +192,6 @@ LOCAL64 = Simt(
 """The classic OpenCL SGEMM."""
 
 
-def _accumulator_type(signature: Signature, target: Target) -> DType:
-    all_f16 = all(each.dtype is F16 for each in signature.a + signature.b)
-    has_f16 = isinstance(target, GpuTarget) and target.has_f16
-    return F16 if signature.acc is F16 and all_f16 and has_f16 else accumulator_type(signature.acc)
-
-
 @lru_cache(KERNELS_KEPT)
 def _kernel(schedule: Simt, signature: Signature, target: GpuTarget) -> Kernel:
-    return _SimtWriter(schedule, signature, target).kernel()
-
-
-class _SimtWriter:
-    def __init__(self, schedule: Simt, signature: Signature, target: GpuTarget) -> None:
-        acc = _accumulator_type(signature, target)
-        if acc is F16:
-            target = replace(target, native_floats=(F16, *target.native_floats))
-        self.schedule = schedule
-        self.w = w = KernelWriter(target, schedule.threads)
-        self.gemm = Gemm(w, signature, I32, acc)
-        self.layout = schedule.layout(acc)
-        self.row_run = widest_run(schedule.thread_m, acc) if schedule.vector_loads else 1
-        rows, columns = (sorted({offset[axis] for offset in self.layout.offsets}) for axis in (ROWS, COLUMNS))
-        self.fragments = [(rows[:: self.row_run], self.row_run)] + [(columns, self.layout.run)] * signature.products
-        """For each stage, the offsets of the vectors that a thread reads for an outer product, and their lanes."""
-        own_row, own_column = self.layout.origin(w.thread_id)
-        self.own_row, self.own_column = w.let("own_row", own_row), w.let("own_column", own_column)
-
-    def kernel(self) -> Kernel:
-        w, gemm, schedule = self.w, self.gemm, self.schedule
-        tile_m, tile_n, tile_k, masked = schedule.tile_m, schedule.tile_n, schedule.tile_k, schedule.edges == "masked"
-        work = TileScheduler(gemm, tile_m, tile_n, raster_group=schedule.band).tile(w.block_id)
-        batch, row, column = work.batch, work.row, work.column
-        # The step that K leaves incomplete goes first, so that the loop has only whole ones.
-        ragged_start = (maximum(ceil_div(gemm.k, tile_k), 1) - 1) * tile_k
-        first_k: Index
-        if gemm.signature.quantisation and not masked:  # Steps must not straddle chunks, so that one is at K's end.
-            first_k = stop = w.let("last_k", ragged_start)
-            second: Index = 0
-        else:
-            first_k, second, stop = 0, tile_k if masked else w.let("second", gemm.k - ragged_start), gemm.k
-
-        def dense(source: Input, width: int) -> Cut:
-            source = source if isinstance(second, int) else replace(source, extents=(second, source.extents[COLUMNS]))
-            return cut_dense(source, (tile_k, width), schedule.vector_loads, clamped=not masked)
-
-        def stage(cut: Cut, shared: Buffer, width: int) -> Stage:
-            return Stage(w, shared, width, cut, schedule.buffering != "single", schedule.vector_loads)
-
-        a_shared, *b_shared = schedule._allocate_stages(w, gemm.signature)
-        self.stages = [stage(dense(gemm.a(batch).transposed.at(0, row), tile_m), a_shared, tile_m)]
-        if gemm.signature.quantisation:
-            cuts = (cut_quantised(b, (tile_k, tile_n), column, gemm.n) for b in open_quantised(gemm, batch))
-        else:
-            cuts = (dense(b.at(0, column), tile_n) for b in gemm.bs(batch))
-        self.stages += [stage(cut, shared, tile_n) for cut, shared in zip(cuts, b_shared, strict=True)]
-        self.accumulators = [gemm.accumulators(self.layout) for _ in b_shared]
-
-        w.comment("Stage the first step.")
-        self._copy(first_k, checked=True)
-        behind = None
-        if schedule.lookahead:
-            w.comment("The operands of each step's last outer product wait here, until after the next barrier.")
-            behind = [
-                [w.variable("behind", constant(0, gemm.acc, lanes)) for _ in offsets]
-                for offsets, lanes in self.fragments
-            ]
-        half: Index = w.variable("half", constant(0, I32)) if schedule.halves == 2 else 0
-        with w.loop("next_k", second, stop, tile_k) as next_k:
-            if schedule.buffering != "single":
-                # Ahead of the barrier, or the compiler would save registers by starting the loads late.
-                w.comment("Fetch the next step into registers, to arrive while this one is multiplied.")
-                fetched = [each.fetch(next_k, masked) for each in self.stages]
-            w.barrier()
-            self._multiply(half, schedule.unroll, behind)
-            if isinstance(half, Value):
-                w.comment("Stage the next step in the other half, which every thread had left by the barrier.")
-                w.assign(half, half ^ 1)
-            else:
-                w.comment("Stage the next step, once every thread is done with this one.")
-                w.barrier()
-            if schedule.buffering == "single":
-                self._copy(next_k, masked)
-            else:
-                for each, patches in zip(self.stages, fetched, strict=True):
-                    each.put(half, patches)
-        w.barrier()
-        if behind:
-            self._add(behind)
-        self._multiply(half, unroll=1)
-
-        w.comment("Apply the epilogue, and store.")
-        Output.open(gemm, batch).at(row + self.own_row, column + self.own_column).finish_each(self.accumulators)
-
-        tile, own = f"{tile_m}x{tile_n}", f"{schedule.thread_m}x{schedule.thread_n}"
-        method = (
-            f"Each block makes one {tile} tile, staging steps of {tile_k} along k in shared memory "
-            f"({schedule.buffering} buffering). Each thread keeps {own} accumulators in registers."
-        )
-        name = gemm.name("local64" if schedule == LOCAL64 else "simt", f"{tile}x{tile_k}_{own}")
-        return w.finish(name, gemm.summary(method))
-
-    def _copy(self, k: Index, checked: bool) -> None:
-        for stage in self.stages:
-            stage.copy(k, checked)
-
-    def _multiply(self, half: Index, unroll: int, behind: _Fragments | None = None) -> None:
-        w = self.w
-        w.comment("Add the outer products of the staged step.")
-        firsts = [self.own_row] + [self.own_column] * len(self.accumulators)
-        starts = [stage.start(half, first) for stage, first in zip(self.stages, firsts, strict=True)]
-
-        def read(k: Index) -> _Fragments:
-            return [
-                [w.let("fragment", stage.read(k, start + offset, lanes)) for offset in offsets]
-                for stage, start, (offsets, lanes) in zip(self.stages, starts, self.fragments, strict=True)
-            ]
-
-        depth = self.schedule.tile_k
-        unroll = depth if unroll >= depth else gcd(depth, unroll)
-        with w.loop("inner", 0, depth, unroll) if unroll < depth else nullcontext(0) as first:
-            earlier = behind
-            for inner in range(unroll):
-                fragments = read(first + inner)
-                self._add(earlier or fragments)
-                earlier = earlier and fragments
-            for variable, value in zip(chain(*behind or ()), chain(*fragments), strict=False):
-                w.assign(variable, value)
-
-    def _add(self, fragments: _Fragments) -> None:
-        """One outer product for each matrix B."""
-        w, lefts = self.w, [vector[lane] for vector in fragments[0] for lane in range(vector.lanes)]
-        for rights, accumulators in zip(fragments[1:], self.accumulators, strict=True):
-            for row, left in enumerate(lefts):
-                for right, total in zip(rights, accumulators.registers[row * len(rights) :], strict=False):
-                    w.assign(total, w.multiply_add(left, right, total))
+    return schedule._writer(schedule, signature, target).kernel("local64" if schedule == LOCAL64 else "simt")

@@ -19,7 +19,6 @@ from tilewright.schedules.portable.quantised import QuantisedPatch, clamped_colu
 from tilewright.schedules.quantised.input import QuantisedInput
 
 _BANKS = 32
-_MAX_UNROLLED = 8
 
 
 def allocate_stage(w: KernelWriter, name: str, acc: DType, shape: tuple[int, int], halves: int, padded: bool) -> Buffer:
@@ -71,16 +70,19 @@ def cut_quantised(source: QuantisedInput, shape: tuple[int, int], left: Value, n
 
 
 class Stage:
-    """The tile is cut into patches, which the threads take in turn."""
+    """The tile is cut into patches, which the threads take in turn. Past `max_unrolled` turns, only `copy` works."""
 
-    def __init__(self, w: KernelWriter, shared: Buffer, width: int, cut: Cut, prefetches: bool, vectors: bool) -> None:
+    def __init__(
+        self, w: KernelWriter, shared: Buffer, width: int, cut: Cut, max_unrolled: int | None, vectors: bool
+    ) -> None:
         self.w, self.shared, self.width = w, shared, width
         self.run = widest_run(width, shared.dtype) if vectors else 1
         self.digits, self._patch = cut
         self.count = prod(digit.size for digit in self.digits)
         self.firsts = range(0, self.count, w.threads)
+        self.unroll = min(4, max_unrolled or 1)
         self.places: list[tuple[Index, Index]] = []
-        if prefetches or len(self.firsts) <= _MAX_UNROLLED:
+        if max_unrolled is None or len(self.firsts) <= max_unrolled:
             own = self._position(minimum(w.thread_id, self.count - 1) if self.count < w.threads else w.thread_id)
             self.places = [self._place(own, first) for first in self.firsts]
         self.patches = [self._patch(*place) for place in self.places]
@@ -117,7 +119,7 @@ class Stage:
         if self.patches:
             self.put(0, self.fetch(k, checked))
             return
-        with self.w.loop("patch", self.w.thread_id, self.count, self.w.threads, unroll=4) as number:
+        with self.w.loop("patch", self.w.thread_id, self.count, self.w.threads, unroll=self.unroll) as number:
             place = self._position(number)
             patch = self._patch(*place)
             self._store(0, place, patch, patch.fetch(k, checked))

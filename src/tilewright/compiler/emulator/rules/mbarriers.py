@@ -66,7 +66,7 @@ def must_outlive(team: Team, block: Block, threads: Array, agents: Array, epochs
 
     def check() -> None:
         if (team.clocks.known[block.threads[:, None], agents].max(axis=0) < epochs).any():
-            number = team.cluster.first_block + block.rank
+            number = team.clocks.block(block.rank)
             raise FindingError(
                 "race", threads, f"use the shared memory of block {number}, which may have ended by then"
             )

@@ -1,0 +1,199 @@
+"""A user's tiles: matrices in the registers of one thread, or of a whole block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.api.user_kernels.distribution import Distribution, Placed, Product, Shape, broadcast
+from tilewright.api.user_kernels.values import Elementwise, Lowering, Operand, Scopes, Value, result_name
+from tilewright.compiler.ir.types import I32, DType, Type
+from tilewright.compiler.layout import COLUMNS, ROWS
+from tilewright.compiler.writer import tiles as inner
+from tilewright.compiler.writer.draft import Replay
+from tilewright.compiler.writer.shuffle import Combine, reduce_tile
+from tilewright.compiler.writer.values import Value as Register
+from tilewright.compiler.writer.values import constant, counting, join
+
+Write: TypeAlias = Callable[[Replay, Placed], inner.Tile]
+Accumulate: TypeAlias = Callable[[Replay, Placed, inner.Tile], inner.Tile]
+
+
+class Tile(Elementwise):
+    """A matrix in registers. Each thread has its own, or the block's threads hold one between them."""
+
+    def __init__(
+        self, scopes: Scopes, shape: Shape, dtype: DType, is_blocks: bool, distribution: Distribution, write: Write
+    ) -> None:
+        super().__init__(scopes, dtype, scopes.open[-1])
+        self.shape, self._is_blocks, self._distribution = shape, is_blocks, distribution
+        self._is_read = False
+        self._add_to: Accumulate | None = None
+        """If it is a product: how to add that to other accumulators instead."""
+
+        def write_if_read(w: Replay) -> None:
+            if self._is_read:
+                w.written[self] = write(w, distribution.placed(w, shape))
+
+        self._statement = scopes.writer.later(write_if_read)
+
+    @staticmethod
+    def new(scopes: Scopes, shape: Shape, dtype: DType, is_blocks: bool, write: Write, vector: int = 1) -> Tile:
+        distribution = Distribution(shape, scopes.writer.threads if is_blocks else 1, vector)
+        return Tile(scopes, shape, dtype, is_blocks, distribution, write)
+
+    @staticmethod
+    def filled(scopes: Scopes, shape: Shape, value: Register, is_blocks: bool) -> Tile:
+        value = scopes.writer.let("value", value)
+        return Tile.new(scopes, shape, value.dtype, is_blocks, lambda _, placed: _same_everywhere(placed, value))
+
+    def __repr__(self) -> str:
+        owner, (rows, columns) = "block" if self._is_blocks else "thread", self.shape
+        return f"<a {owner}'s {rows}×{columns} tile of {self._dtype}>"
+
+    def _read(self, argument: str) -> Callable[[Replay], inner.Tile]:
+        self._scopes.check(self, argument, self._dtype)
+        self._is_read = True
+        return lambda w: w.written[self]
+
+    def _like(self, write: Write, shape: Shape | None = None, dtype: DType | None = None) -> Tile:
+        return Tile(self._scopes, shape or self.shape, dtype or self._dtype, self._is_blocks, self._distribution, write)
+
+    # ---- Element by element
+
+    def _map(
+        self, label: str, lower: Lowering, operands: Sequence[Operand], dtypes: Sequence[DType], result: DType
+    ) -> Tile:
+        shape = self._meet(label, operands)
+        readers = [self._reader(each, label, dtype) for each, dtype in zip(operands, dtypes, strict=True)]
+
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            layout = placed.layout
+            args = ([read(w, row, column, layout.run) for read in readers] for row, column in layout.offsets)
+            return inner.Tile(layout, tuple(w.let(result_name(label), lower(w, *each)) for each in args))
+
+        return self._like(write, shape, result)
+
+    def _meet(self, argument: str, operands: Sequence[Operand]) -> Shape:
+        """Their shape after broadcasting. From now on they lie alike."""
+        tiles = [each for each in operands if isinstance(each, Tile)]
+        for each in tiles:
+            self._scopes.check(each, argument, each._dtype)
+            if each._is_blocks != self._is_blocks:
+                raise TypeError(f"{argument}: cannot combine a thread's tile with a block's; give both the same `per`")
+        if (shape := broadcast(each.shape for each in tiles)) is None:
+            raise ValueError(
+                f"{argument}: the shapes {' and '.join(str(each.shape) for each in tiles)} do not broadcast"
+            )
+        for each in tiles:
+            self._distribution.merge(each._distribution, argument)
+        return shape
+
+    def _reader(self, operand: Operand, argument: str, dtype: DType) -> Callable[[Replay, int, int, int], Register]:
+        if isinstance(operand, Tile):
+            self._scopes.check(operand, argument, dtype)
+            tile = operand._read(argument)
+            return lambda w, row, column, lanes: tile(w).read(row, column, lanes)
+        number = self._scopes.writer.let("value", self._scopes.scalar(operand, argument, dtype))
+        return lambda w, row, column, lanes: number.splat(lanes)
+
+    def _named(self, name: str, is_variable: bool) -> Tile:
+        source = self._read("start" if is_variable else "value")
+
+        def write(w: Replay, _: Placed) -> inner.Tile:
+            return source(w).map(lambda register: (w.variable if is_variable else w.let)(name, register))
+
+        named = self._like(write)
+        named._is_variable = is_variable
+        return named
+
+    def _assign(self, value: Operand) -> None:
+        if (shape := self._meet("value", (self, value))) != self.shape:
+            raise ValueError(f"value: a variable of shape {self.shape} cannot take a tile of shape {shape}")
+        variable, read = self._read("variable"), self._reader(value, "value", self._dtype)
+
+        def write(w: Replay) -> None:
+            for row, column, register in variable(w).items():
+                w.assign(register, read(w, row, column, register.lanes))
+
+        self._scopes.writer.later(write)
+
+    def _indices(self, axis: int) -> Tile:
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            layout, first = placed.layout, placed.origin()[axis]
+            if axis == ROWS:
+                return inner.Tile(layout, tuple(constant(row, I32, layout.run) + first for row, _ in layout.offsets))
+            return inner.Tile(layout, tuple(counting(column, layout.run, I32) + first for _, column in layout.offsets))
+
+        self._scopes.check(self, "the tile", self._dtype)
+        return self._like(write, dtype=I32)
+
+    # ---- One thread's tiles
+
+    def __getitem__(self, place: tuple[int, int]) -> Value:
+        self._require_threads_own("indexing", "store it in shared memory, and load from there")
+        if not (isinstance(place, tuple) and len(place) == 2 and all(isinstance(x, int | np.integer) for x in place)):
+            raise TypeError(f"a tile's index must be two Python integers, but is {place!r}")
+        if not all(-extent <= index < extent for index, extent in zip(place, self.shape, strict=True)):
+            raise IndexError(f"{self!r} has no element {place}")
+        return self._own_element(int(place[ROWS]) % self.shape[ROWS], int(place[COLUMNS]) % self.shape[COLUMNS])
+
+    def _own_element(self, row: int = 0, column: int = 0) -> Value:
+        tile, scopes = self._read("the tile"), self._scopes
+        return scopes.here(scopes.writer.later_value("element", Type(self._dtype), lambda w: tile(w).read(row, column)))
+
+    @property
+    def T(self) -> Tile:  # noqa: N802
+        self._require_threads_own(".T", "transpose the view that it is loaded from or stored to")
+        tile = self._read("the tile")
+
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            run, offsets = placed.layout.run, placed.layout.offsets
+            runs = (join([tile(w).read(column + lane, row) for lane in range(run)]) for row, column in offsets)
+            return inner.Tile(placed.layout, tuple(w.let("transposed", each) for each in runs))
+
+        return Tile.new(self._scopes, self.shape[::-1], self._dtype, False, write)
+
+    def _require_threads_own(self, what: str, advice: str) -> None:
+        if self._is_blocks:
+            raise TypeError(f"{what} needs a thread's own tile, but this is {self!r}; {advice}")
+
+    # ---- Reductions
+
+    def _reduce(self, axis: int, combine: Combine) -> Tile:
+        if self.shape[axis] == 1:
+            return self._named("reduced", is_variable=False)
+        tile = self._read("the tile")
+        shape = (1, self.shape[COLUMNS]) if axis == ROWS else (self.shape[ROWS], 1)
+        return self._like(lambda w, placed: reduce_tile(w, tile(w), axis, combine, placed.whole), shape)
+
+    # ---- Products
+
+    def __matmul__(self, other: Any) -> Any:
+        return self._scopes.functions.multiply(self, other)
+
+    @staticmethod
+    def product(scopes: Scopes, product: Product, is_blocks: bool, add_to: Accumulate) -> Tile:
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            return add_to(w, placed, _same_everywhere(placed, constant(0, product.acc)))
+
+        tile = Tile.new(scopes, product.shape, product.acc, is_blocks, write)
+        tile._distribution.products.append(product)
+        tile._add_to = add_to
+        return tile
+
+    def __add__(self, other: Any) -> Elementwise:
+        """Added at once to a tile like it, a product accumulates there."""
+        is_fresh = isinstance(other, Tile) and self._scopes.writer.ends_with(other._statement)
+        add_to = other._add_to if is_fresh and (other.shape, other._dtype) == (self.shape, self._dtype) else None
+        if add_to is None:
+            return super().__add__(other)
+        self._meet("+", (self, other))
+        start = self._read("+")
+        return self._like(lambda w, placed: add_to(w, placed, start(w)))
+
+
+def _same_everywhere(placed: Placed, number: Register) -> inner.Tile:
+    return inner.Tile(placed.layout, (number.splat(placed.layout.run),) * len(placed.layout.offsets))
