@@ -10,8 +10,8 @@ import time
 import numpy as np
 
 import tilewright as tw
-from tilewright.compiler.isa.table import ARCHITECTURES
 
+ARCHITECTURES = ("sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100", "gfx1200")
 SIDE, RUNS = 256, 3
 TYPES = {"f16": np.float16, "f32": np.float32, "i8": np.int8, "f64": np.float64}
 

@@ -92,16 +92,16 @@ def test_the_default_architecture_is_the_first_that_has_the_name(run):
 
 def test_without_a_name_it_lists_the_families_and_json_lists_every_instruction(run):
     rows = [" ".join(line.split()) for line in run("").splitlines()]
-    assert len(rows) < 30 and {
+    assert len(rows) < 35 and {
         "gfx90a, gfx942 v_mfma_f32_SHAPE_f16 16x16x16, 32x32x8 64",
-        "sm_80 mma.SHAPE.f64.f64 m8n8k4 32",
+        "sm_80, sm_86, sm_89, sm_100, sm_120 mma.SHAPE.f64.f64 m8n8k4 32",
         "sm_90 wgmma.SHAPE.f32.bf16 m64nNk16, N = 8, 16 … 256 128",
         "sm_90 wgmma.SHAPE.s32.s8 m64nNk32, N = 8, 16, 24, 32, 48 … 256 128",
     } <= set(rows)
     example = run("--arch gfx1200").rpartition("tilewright layout")[2]
     assert run(example).startswith("v_wmma_f32_16x16x16_f16 on gfx1200\n")
     assert {each["arch"] for each in json.loads(run("--arch gfx1200 --json"))} == {"gfx1200"}
-    assert len({each["arch"] for each in json.loads(run("--json"))}) == 6
+    assert len({each["arch"] for each in json.loads(run("--json"))}) == 10
 
 
 def test_json_gives_the_layouts_and_slots(run):

@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.compiler.ir.types import as_dtype
 from tilewright.compiler.printers.cuda import print_cuda
 from tilewright.compiler.program import Slot
-from tilewright.compiler.target import H100, cuda_target
+from tilewright.compiler.target import FLAGSHIPS, H100, cuda_target
 from tilewright.gemm.operand import Operand, Role
 from tilewright.planner.choose import choose
 from tilewright.runtimes.cuda.nvrtc import compile_cuda
@@ -156,3 +156,14 @@ def test_ptxas_wants_a_fence_before_every_group_as_the_emulator_does():
     without = "".join(source.rsplit("wgmma_fence();", 1))
     assert without != source
     assert compile_cuda(without, H100.name).cubin == compile_cuda(source, H100.name).cubin  # It puts the fence back.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "dtype", "precision"),
+    [("sm_86", F32, "tf32"), ("sm_89", E4M3, "full"), ("sm_100", F32, "split"), ("sm_120", E4M3, "full")],
+    ids=str,
+)
+def test_later_cards_largest_mma_tilings_compile_cleanly(arch, dtype, precision):
+    work = problem(dtype, "nn", precision=precision)
+    assert_clean(work, "mma", FLAGSHIPS[arch], among=lambda each: each.family == "mma" and each.tile_m > 64)

@@ -26,7 +26,6 @@ from support import (
 
 import tilewright as tw
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.isa.table import ARCHITECTURES
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules.hopper.schedule import Hopper
 
@@ -80,7 +79,7 @@ def test_a_gated_product_with_its_operands_swapped(hopper, schedule, dtype, layo
     assert_equal(out.numpy(), (np.maximum(product(a, gate), 0) * product(a, up)).astype(F32))
 
 
-@pytest.mark.parametrize(("arch", "schedule"), [("sm_90", "wgmma"), *((each, "mma") for each in ARCHITECTURES)])
+@pytest.mark.parametrize(("arch", "schedule"), [("sm_90", "wgmma"), *((each, "mma") for each in MATRIX_TYPES)])
 def test_a_gate_operands_and_two_results(arch, schedule):
     a, gate, up, bias = normal((2, 70, 72), BF16), normal((72, 136), BF16), normal((136, 72), BF16).T, normal(136)
     same = {"epilogue": lambda x, y: (x, tw.cast(tw.gelu(x + y), F32)), "operands": (bias,)}

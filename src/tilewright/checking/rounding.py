@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F16, F64, DType
-from tilewright.compiler.isa.arithmetic import Aligned, rounded_to_tf32
-from tilewright.compiler.isa.nvidia import FP8_SUM_BITS
+from tilewright.compiler.isa.arithmetic import rounded_to_tf32
+from tilewright.compiler.isa.nvidia import FP8_RULES, FP8_SUM_BITS
 from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.gemm.epilogue.bounds import tiniest, unit_roundoff
 
@@ -21,7 +21,8 @@ Terms: TypeAlias = Callable[[slice], Chunk]
 _GROSS, _GROSS_IN_F16 = 0.04, 0.1
 """An error of this share of a sum's size fails, even if rounding could cause it."""
 _INPUT_ROUNDING = {"split": 2.0**-22, "tf32": 2.0**-10}
-_FP8_STEP = 128
+_FP8_STEPS = {89: 32, 90: 128}
+"""By compute capability: how much of K the matrix cores add up before f32 takes over, where they keep few bits."""
 _LANES = (1, 4, 16, 64, 256)
 _CHUNK = 1 << 16
 """Terms of one sum that are held at a time."""
@@ -40,11 +41,12 @@ class SumBounds:
         # Matrix cores truncate, and 8-bit integers reach them too, as f16.
         is_narrow = any(each.is_narrow_float for each in operands) or all(each.size == 1 for each in operands)
         self._may_truncate = is_narrow or precision != "full"
-        is_hopper = isinstance(target, GpuTarget) and target.capability == 90
-        self._is_hopper_fp8 = is_hopper and ({*operands} <= {E4M3, E5M2} or precision == "fp8") and acc is not F64
-        # A step's fp8 terms are each cut below the largest, and so are the 4 sums that go in and come out.
-        fp8_error = (min(k, _FP8_STEP) + 8) * 2.0**-FP8_SUM_BITS
-        self._term_error = fp8_error if self._is_hopper_fp8 else _INPUT_ROUNDING.get(precision, 0.0)
+        self._capability = capability = target.capability if isinstance(target, GpuTarget) else 0
+        is_fp8 = ({*operands} <= {E4M3, E5M2} or (precision, capability) == ("fp8", 90)) and acc is not F64
+        self._fp8_step = _FP8_STEPS.get(capability, 0) if is_fp8 else 0
+        # A step's fp8 terms are each cut below the largest, and so are the sums that go in and come out: at most 4.
+        fp8_error = (min(k, self._fp8_step) + 8) * 2.0**-FP8_SUM_BITS
+        self._term_error = fp8_error if self._fp8_step else _INPUT_ROUNDING.get(precision, 0.0)
 
     def usual(self, sums: Floats, magnitudes: Floats) -> Floats:
         """Enough for terms that are in no particular order, or of one sign. `magnitudes` is |a| @ |b|."""
@@ -68,7 +70,7 @@ class SumBounds:
         totals, largest = np.max(walks, axis=0)
         worst_case = self._unit * (1.5 if self._may_truncate else 1) * (totals + 8 * magnitudes)
         error = np.minimum(worst_case, self._gross * largest + 2 * self._drift(chunks()))
-        error += np.abs(sum(self._input_error(x, y) for x, y in chunks()))
+        error += np.abs(sum(self._input_errors(x, y) for x, y in chunks())).max(axis=0)
         return _finite_or_zero(np.minimum(error + self._underflow, self.cap(magnitudes)))
 
     def cap(self, magnitudes: Floats) -> Floats:
@@ -87,15 +89,16 @@ class SumBounds:
             squares = squares + np.square(exact).sum(axis=1)
         return _finite_or_zero(drift - 2 * self._unit * np.sqrt(squares)).clip(0).ravel()
 
-    def _input_error(self, x: NDArray[Any], y: NDArray[Any]) -> Any:
-        """What Hopper's matrix cores lose of these terms in tf32 or fp8. Equal terms all lose the same."""
+    def _input_errors(self, x: NDArray[Any], y: NDArray[Any]) -> Any:
+        """What matrix cores lose of these terms in tf32 or fp8, by each rule. Equal terms all lose the same."""
         if self._precision == "tf32":
-            return (_terms(rounded_to_tf32(x), rounded_to_tf32(y)) - _terms(x, y)).sum(axis=1)
-        if not self._is_hopper_fp8:
-            return 0
-        left, right = _folded(x, _FP8_STEP)[:, :, None, :], _folded(y, _FP8_STEP)[:, :, :, None]
-        steps = Aligned(32, FP8_SUM_BITS, FP8_SUM_BITS)(left, right, np.zeros((*left.shape[:3], 1), np.float32))
-        return steps.sum(axis=(1, 2, 3), dtype=np.float64) - _terms(x, y).sum(axis=1)
+            rounded = (_terms(rounded_to_tf32(x, ties), rounded_to_tf32(y, ties)) for ties in (False, True))
+            return np.array([(each - _terms(x, y)).sum(axis=1) for each in rounded])
+        if not self._fp8_step:
+            return np.zeros((1, 1))
+        left, right = _folded(x, self._fp8_step)[:, :, None, :], _folded(y, self._fp8_step)[:, :, :, None]
+        steps = FP8_RULES[self._capability](left, right, np.zeros((*left.shape[:3], 1), np.float32))
+        return (steps.sum(axis=(1, 2, 3), dtype=np.float64) - _terms(x, y).sum(axis=1))[None]
 
 
 def _finite_or_zero(errors: Floats) -> Floats:

@@ -118,10 +118,8 @@ class GpuTarget:
 
 
 def nvidia_matrix_cores(capability: int) -> str:
-    """Later cards keep Hopper's mma.sync, but not all of them keep its f64 rate."""
-    if capability < 80:
-        return ""
-    return "sm_90" if capability == 90 else "sm_80"
+    """The latest architecture that is no later than the card."""
+    return next((f"sm_{each}" for each in (120, 100, 90, 89, 86, 80) if each <= capability), "")
 
 
 def amd_matrix_cores(name: str) -> str:
@@ -171,10 +169,15 @@ Target: TypeAlias = CpuTarget | GpuTarget
 H100 = cuda_target(90, num_sms=132, shared_bytes=227 * 1024, memory_bandwidth=3.35e12)
 FLAGSHIPS = {
     "sm_80": cuda_target(80, num_sms=108, shared_bytes=163 * 1024, memory_bandwidth=2.04e12),
+    "sm_86": cuda_target(86, num_sms=82, shared_bytes=99 * 1024, memory_bandwidth=9.36e11),
+    "sm_89": cuda_target(89, num_sms=128, shared_bytes=99 * 1024, memory_bandwidth=1.008e12),
     "sm_90": H100,
+    "sm_100": cuda_target(100, num_sms=148, shared_bytes=227 * 1024, memory_bandwidth=8e12),
+    "sm_120": cuda_target(120, num_sms=170, shared_bytes=99 * 1024, memory_bandwidth=1.792e12),
     "gfx90a": hip_target("gfx90a", 110),
     "gfx942": hip_target("gfx942", 304),
     "gfx1100": hip_target("gfx1100", 96),
     "gfx1200": hip_target("gfx1200", 32),
 }
-"""A card of each architecture: A100, H100, half an MI250X, MI300X, RX 7900 XTX and RX 9060 XT."""
+"""A card of each architecture: A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090; and half an MI250X, MI300X,
+RX 7900 XTX and RX 9060 XT."""

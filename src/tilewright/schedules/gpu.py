@@ -5,6 +5,7 @@ from typing import Any
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule
+from tilewright.schedules.batched.schedule import Batched
 from tilewright.schedules.hopper import heuristics as hopper
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
@@ -20,7 +21,7 @@ PRESETS: dict[str, Schedule[Any]] = {"local64": LOCAL64}
 
 
 def families(target: GpuTarget) -> tuple[type[Schedule[Any]], ...]:
-    portable = (Simt, Skinny, Direct)
+    portable = (Simt, Skinny, Batched, Direct)
     return {"cuda": (Hopper, Mma, *portable), "webgpu": portable}.get(target.api, (Mma, *portable))
 
 

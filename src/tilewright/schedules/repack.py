@@ -25,8 +25,12 @@ from tilewright.schedules.input import Input
 from tilewright.schedules.portable.costs import streaming_seconds
 from tilewright.schedules.tile_scheduler import batch_indices
 
+SPLIT_PARTS = 3
+SPLIT_PAIRS = ((2, 0), (1, 0), (1, 1), (0, 1), (0, 2), (0, 0))
+"""Which of A's bf16 parts meets which of B's. The three pairs that are left out are each below 2^-24 of the product."""
 _THREADS = 256
 _LINE_BYTES = 128
+SPLIT_LINE = _LINE_BYTES // BF16.size
 _ALWAYS_AFFORDABLE_BYTES, _MAX_GROWTH = 256 << 20, 4
 _LARGEST_BF16 = (2 - 2.0**-BF16.fraction_bits) * 2.0**BF16.exponent_bias
 

@@ -91,10 +91,10 @@ def _with_fraction_bits(x: Array, count: int) -> Array:
     return np.asarray(x.view(np.uint32) >> (23 - count) << (23 - count)).view(np.float32)
 
 
-def rounded_to_tf32(x: Array) -> Array:
-    """As TMA does it: to nearest even."""
+def rounded_to_tf32(x: Array, ties_away: bool = False) -> Array:
+    """To nearest. TMA gives a tie to the even neighbour."""
     bits, dropped = x.view(np.uint32), 23 - _TF32_BITS
-    raised = (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)).view(np.float32)
+    raised = (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1 | ties_away)).view(np.float32)
     return np.where(np.isnan(x), np.float32(np.nan), _with_fraction_bits(raised, _TF32_BITS))
 
 

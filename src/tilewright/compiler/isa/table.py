@@ -8,7 +8,7 @@ from functools import cache
 from tilewright.compiler.isa import amd, nvidia
 from tilewright.compiler.isa.matrix import MatrixInstruction
 
-ARCHITECTURES = ("sm_80", "sm_90", "gfx90a", "gfx942", "gfx1100", "gfx1200")
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx1100", "gfx1200")
 _ALIASES = {"sm_90a": "sm_90", "cdna2": "gfx90a", "cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1200"}
 
 
@@ -58,11 +58,12 @@ def instruction(name: str, arch: str) -> MatrixInstruction:
     """A matrix instruction, such as `instruction("v_mfma_f32_16x16x4_f32", "gfx942")`.
 
     AMD's go by their name on any card, or by their builtin's. NVIDIA's go by their full name in PTX, or by shape, the
-    type of the accumulators and that of A and B: "mma.m16n8k16.f32.f16".
+    type of the accumulators and that of A and B: "mma.m16n8k16.f32.f16". If B's differs, it follows A's.
     """
     arch, text = architecture(arch), str(name).lower().replace(".i32.i8", ".s32.s8")
     if text in _by_any_name(arch):
         return _by_any_name(arch)[text]
     if others := [each for each in ARCHITECTURES if text in _by_any_name(each)]:
-        raise ValueError(f"name: {arch} has no {text}; it exists on {' and '.join(others)}")
+        owners = " and ".join(others) if len(others) <= 2 else ", ".join(others)
+        raise ValueError(f"name: {arch} has no {text}; it exists on {owners}")
     raise ValueError(f"name: {arch} has no instruction {name!r}; the nearest are {nearest(text, [arch])}")

@@ -22,7 +22,7 @@ from tilewright.schedules.hopper.tma import suits_tma, swizzled_rows
 from tilewright.schedules.portable.costs import slowest
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.quantised.fragments import scale_parts
-from tilewright.schedules.repack import Packing, Repacking
+from tilewright.schedules.repack import SPLIT_PAIRS, Packing, Repacking
 
 # ---- What the kernel is given
 
@@ -30,9 +30,7 @@ _WGMMA_TYPES = {
     I32: [(a, b) for a in (I8, U8) for b in (I8, U8)],
     F32: [(a, b) for a in (E4M3, E5M2) for b in (E4M3, E5M2)] + [(F16, F16), (BF16, BF16)],
 }
-_SPLIT_PAIRS = ((2, 0), (1, 0), (1, 1), (0, 1), (0, 2), (0, 0))
-"""Of f32's three bf16 parts. The three pairs that are left out are each below 2^-24 of the product."""
-_BY_PRECISION = {"tf32": Arithmetic(F32, F32), "split": Arithmetic(BF16, BF16, promotes=True, pairs=_SPLIT_PAIRS)}
+_BY_PRECISION = {"tf32": Arithmetic(F32, F32), "split": Arithmetic(BF16, BF16, promotes=True, pairs=SPLIT_PAIRS)}
 
 
 @lru_cache(64)

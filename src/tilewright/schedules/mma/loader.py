@@ -7,12 +7,13 @@ from tilewright.compiler.isa import ampere
 from tilewright.compiler.writer.kernel import element
 from tilewright.compiler.writer.values import Index, Value, constant, select
 from tilewright.schedules.mma.stage import Stages
+from tilewright.schedules.repack import SPLIT_LINE
 
 
 class RegisterLoader:
     """The next step is loaded when this one starts, and stored just before its barrier."""
 
-    def __init__(self, operands: Sequence[Stages], tile_k: int, stages: int) -> None:
+    def __init__(self, operands: Sequence[Stages], tile_k: int) -> None:
         self.w, self.operands, self.tile_k = operands[0].w, operands, tile_k
 
     def start(self) -> None:
@@ -37,12 +38,12 @@ class RegisterLoader:
 class CpAsyncLoader:
     """Every stage but the one being multiplied is on its way. Past the end of K, copies bring only zeros."""
 
-    def __init__(self, operands: Sequence[Stages], tile_k: int, stages: int) -> None:
-        self.w, self.operands, self.tile_k, self.stages = operands[0].w, operands, tile_k, stages
+    def __init__(self, operands: Sequence[Stages], tile_k: int, stages: int, parts: int) -> None:
+        self.w, self.operands, self.tile_k, self.stages, self.parts = operands[0].w, operands, tile_k, stages, parts
 
     def start(self) -> None:
         for stage in range(self.stages):
-            list(copy_step(self.operands, stage, stage * self.tile_k))
+            list(self._copy(stage, stage * self.tile_k))
         self.w.call(ampere.cp_async_wait(self.stages - 1))
 
     def enter_step(self, k: Index) -> None:
@@ -53,10 +54,16 @@ class CpAsyncLoader:
 
     def refill(self, stage: Value, k: Value) -> Iterator[None]:
         """Writes one copy each time that it is advanced, so that they can go between the products."""
-        return copy_step(self.operands, stage, k + self.stages * self.tile_k)
+        return self._copy(stage, k + self.stages * self.tile_k)
 
     def leave(self) -> None:
         self.w.call(ampere.cp_async_wait(0))
+
+    def _copy(self, stage: Index, k: Index) -> Iterator[None]:
+        """The parts of a split f32 take turns along K, a line at a time."""
+        if self.parts > 1:
+            k = k + k // SPLIT_LINE * (SPLIT_LINE * (self.parts - 1))
+        return copy_step(self.operands, stage, k)
 
 
 def copy_step(operands: Sequence[Stages], stage: Index, k: Index) -> Iterator[None]:

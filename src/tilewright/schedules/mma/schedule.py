@@ -2,60 +2,56 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import ClassVar, Self
 
-from tilewright.compiler.ir.types import DTYPES, DType
-from tilewright.compiler.isa.matrix import MatrixInstruction
-from tilewright.compiler.isa.table import full_precision, instructions
+from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F32, as_dtype
+from tilewright.compiler.isa.table import instructions
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.gemm.formats import compute_types
 from tilewright.gemm.operand import VECTOR_BYTES, Role
-from tilewright.gemm.problem import Problem, accumulator_type
+from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill
+from tilewright.schedules.mma.arithmetic import Arithmetic, arithmetic_for, rate
 from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
 from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second
 from tilewright.schedules.reduction.launches import launches
-from tilewright.schedules.repack import Packing, Repacking
+from tilewright.schedules.repack import SPLIT_PAIRS, Packing, Repacking
 from tilewright.schedules.tile_scheduler import MAX_INDEX, num_tiles
 
 # A block's tile and its warps, for 32-bit accumulators and for f64. A warp's share fills its registers.
 _NVIDIA_TILES = {4: ((128, 256, 2, 4), (128, 128, 2, 2), (64, 64, 2, 2)), 8: ((128, 128, 2, 4), (64, 64, 2, 2))}
 _CDNA_TILES = {4: ((128, 128, 2, 2), (64, 64, 2, 2)), 8: ((64, 128, 2, 2), (64, 64, 2, 2))}
 _RDNA_TILES = {4: ((128, 128, 4, 2), (64, 64, 2, 2))}
+_LEAN_TILES = ((128, 128, 2, 4), (64, 64, 2, 2))
+"""With half the accumulators to a warp, which leaves registers for fresh sums and for converted fragments."""
 _MAX_STAGES = 4
 _DECODED_PER_CYCLE = 40
-_RATES = {1: 2560, 2: 1280, 4: 256, 8: 128}
-"""By the operands' size: the multiply-adds that an SM sustains in a cycle."""
-
-
-@cache
-def _instructions(arch: str, acc: DType) -> dict[tuple[DType, DType], MatrixInstruction]:
-    """The fastest at full precision, by the types that it multiplies."""
-    usable = [each for each in full_precision(arch) if each.acc_dtype == acc.numpy]
-    narrowest_first = sorted(DTYPES, key=lambda dtype: dtype.size)
-    by_type = {dtype: [each for each in usable if each.dtype == dtype.numpy] for dtype in narrowest_first}
-    return {(dtype, dtype): found[0] for dtype, found in by_type.items() if found}
-
-
-def _instruction_for(problem: Problem, target: GpuTarget) -> MatrixInstruction | None:
-    offered = _instructions(target.matrix_cores, accumulator_type(problem.acc))
-    compute = compute_types(*problem.input_types, offered)
-    return compute and offered[compute]
-
-
-def _compute_bytes(problem: Problem, target: GpuTarget) -> int:
-    instruction = _instruction_for(problem, target)
-    return instruction.dtype.itemsize if instruction else 0
 
 
 def peak_rate(problem: Problem, target: GpuTarget) -> float:
     """Multiply-adds a second, or 0 if it has no instruction for them."""
-    return per_second(target, _RATES.get(_compute_bytes(problem, target), 0))
+    if (arithmetic := arithmetic_for(problem, target)) is None:
+        return 0
+    instruction, parts = arithmetic
+    return per_second(target, rate(instruction, target) / (len(SPLIT_PAIRS) if parts > 1 else 1))
+
+
+def _tiles(problem: Problem, arithmetic: Arithmetic, target: GpuTarget) -> tuple[tuple[int, int, int, int], ...]:
+    tiles = _NVIDIA_TILES if target.has_cp_async else _CDNA_TILES if target.warp_lanes == 64 else _RDNA_TILES
+    usual, dtype = tiles[arithmetic.instruction.acc_dtype.itemsize], as_dtype(arithmetic.instruction.dtype, "dtype")
+    if _is_lean(arithmetic):
+        return _LEAN_TILES
+    if dtype is F32 and target.has_cp_async:  # tf32 has registers for the largest only if ldmatrix reads one A.
+        return usual[: problem.a[0].is_k_major and problem.products == 1] + _LEAN_TILES
+    return usual
+
+
+def _is_lean(arithmetic: Arithmetic) -> bool:
+    """Whether ptxas keeps sums of its own, or ours, for much of a step. The step must then be short too."""
+    return arithmetic.parts > 1 or as_dtype(arithmetic.instruction.dtype, "dtype") in (E4M3, E5M2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +60,13 @@ class Mma(Tiling, Schedule[GpuTarget]):
 
     @classmethod
     def configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
-        if (instruction := _instruction_for(problem, target)) is None:
+        if (arithmetic := arithmetic_for(problem, target)) is None:
             yield cls(instruction="", tile_m=64, tile_n=64, tile_k=32, warps_m=2, warps_n=2, stages=2)
             return
-        tiles = _NVIDIA_TILES if target.has_cp_async else _CDNA_TILES if target.warp_lanes == 64 else _RDNA_TILES
+        instruction, parts = arithmetic
         narrowest = min(each.dtype.size for each in problem.a + problem.b)
         deep_k, shallow_k = 128 // instruction.dtype.itemsize, 64 // narrowest
-        for tile_m, tile_n, warps_m, warps_n in tiles[instruction.acc_dtype.itemsize]:
+        for tile_m, tile_n, warps_m, warps_n in _tiles(problem, arithmetic, target):
             tile_n = max(tile_n // problem.products, warps_n * max(instruction.n, 16))
             shape = {"tile_m": tile_m, "tile_n": tile_n, "warps_m": warps_m, "warps_n": warps_n}
             if not target.has_cp_async:
@@ -78,8 +74,8 @@ class Mma(Tiling, Schedule[GpuTarget]):
                 continue
             # Small blocks leave room for a second one, which hides their first and last steps.
             budget = target.shared_bytes if warps_m * warps_n > 4 else min(target.shared_bytes, 96 << 10)
-            for tile_k in (deep_k, shallow_k):
-                one_stage = cls(instruction=instruction.name, tile_k=tile_k, stages=1, **shape)
+            for tile_k in (deep_k // 2,) if _is_lean(arithmetic) else (deep_k, shallow_k):
+                one_stage = cls(instruction=instruction.name, tile_k=tile_k, stages=1, parts=parts, **shape)
                 stages = min(_MAX_STAGES, budget // one_stage._shared_bytes(problem, target))
                 if stages >= 3:  # Otherwise a smaller tile, with a stage more, is faster.
                     yield replace(one_stage, stages=stages)
@@ -88,11 +84,13 @@ class Mma(Tiling, Schedule[GpuTarget]):
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if not target.matrix_cores:
             return f"{target.name} has no matrix cores that it can use"
-        if _instruction_for(problem, target) is None:
+        if (arithmetic := arithmetic_for(problem, target)) is None:
             return f"{target.matrix_cores} has no full-precision matrix instruction for these operands and accumulators"
-        if problem.k == 0 or max(problem.m, problem.n, problem.k) > MAX_INDEX:
-            return "K must not be empty, and M, N and K must be at most 2^30"
-        repacking, reaches = _repacking(problem), [each.reach(problem.batch) for each in problem.a + problem.b]
+        if (self.instruction, self.parts) != (arithmetic.instruction.name, arithmetic.parts):
+            return f"these operands and this precision need {arithmetic.instruction.name}, and parts={arithmetic.parts}"
+        if problem.k == 0 or max(problem.m, problem.n, self.parts * problem.k) > MAX_INDEX:
+            return "K must not be empty, and M, N and K (or 3K, if f32 is split) must be at most 2^30"
+        repacking, reaches = self._repacking(problem), [each.reach(problem.batch) for each in problem.a + problem.b]
         if max(end - first for first, end in reaches) + repacking.copied_bytes > target.reach_bytes // 4:
             return "its operands, or their padded copies, stretch further than one launch can address"
         if (needed := self._shared_bytes(problem, target)) > target.shared_bytes:
@@ -115,8 +113,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         steps, threads = ceil_div(problem.k, self.tile_k), self.warps * target.warp_lanes
         results = self.tile_m * self.tile_n * problem.products
-        size = _compute_bytes(problem, target)
-        cycles = results * (steps * self.tile_k / _RATES[size] + (4 + problem.epilogue.work) / 64)
+        instruction = instructions(target.matrix_cores)[self.instruction]
+        size, depth = instruction.dtype.itemsize, steps * self.tile_k * len(self.pairs)
+        cycles = results * (depth / rate(instruction, target) + (4 + problem.epilogue.work) / 64)
         # Each warp decodes its own fragments, so an element is decoded by every warp that multiplies it.
         decoded = {Role.A: self.tile_m * self.warps_n, Role.B: self.tile_n * self.warps_m}
         narrow = (each for each in problem.a + problem.b if each.dtype.size < size)
@@ -125,10 +124,10 @@ class Mma(Tiling, Schedule[GpuTarget]):
         streamed, round_trips = steps / self.stages * self._shared_bytes(problem, target) / 2, 2 + steps / self.stages
         per_thread = cycles * 128 / threads
         seconds = launch_seconds(problem, target, self._blocks(problem), threads, per_thread, round_trips, streamed)
-        return seconds + _repacking(problem).seconds(target)
+        return seconds + self._repacking(problem).seconds(target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
-        repacking = _repacking(problem, builder)
+        repacking = self._repacking(problem, builder)
         repacking.launch(target)
         problem = repacking.problem
         # A repacked line ends in zeros, up to a whole vector.
@@ -141,13 +140,15 @@ class Mma(Tiling, Schedule[GpuTarget]):
         for piece, arguments in launches(builder, problem, target, cell):
             builder.launch(kernel, self._blocks(piece), arguments)
 
-
-def _repacking(problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:
-    """cp.async moves aligned vectors. Bytes cannot be transposed on their way out of shared memory."""
-    axes = {each: each.role.k_axis if each.dtype.size == 1 else each.nearest_axis for each in problem.a + problem.b}
-    packings = {
-        each.name: Packing(axis, each.dtype)
-        for each, axis in axes.items()
-        if each.contiguous_axis != axis or each.type.vector == 1
-    }
-    return Repacking(problem, packings, builder)
+    def _repacking(self, problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:
+        """cp.async moves aligned vectors. Bytes cannot be transposed on their way out of shared memory."""
+        operands = problem.a + problem.b
+        if self.parts > 1:
+            return Repacking(problem, {x.name: Packing(x.role.k_axis, BF16, self.parts) for x in operands}, builder)
+        axes = {each: each.role.k_axis if each.dtype.size == 1 else each.nearest_axis for each in operands}
+        packings = {
+            each.name: Packing(axis, each.dtype)
+            for each, axis in axes.items()
+            if each.contiguous_axis != axis or each.type.vector == 1
+        }
+        return Repacking(problem, packings, builder)

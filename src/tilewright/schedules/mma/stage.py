@@ -37,7 +37,8 @@ class Stages:
         self.is_k_major = source.is_contiguous(COLUMNS)
         self.rows, self.width = self.oriented(lines, depth)
         self.vector = VECTOR_BYTES // self.dtype.size
-        self._piece = max(self.vector, 4)  # Four neighbouring lanes read neighbouring elements.
+        # Four neighbouring lanes read neighbouring elements; or eight, where ldmatrix cannot transpose their words.
+        self._piece = 8 if self.dtype.size == 4 and not self.is_k_major else max(self.vector, 4)
         self._period = BANKS_BYTES // self.dtype.size // self._piece
         """The pattern repeats after this many rows, and pieces."""
 

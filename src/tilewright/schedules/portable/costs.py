@@ -22,6 +22,11 @@ def slowest(*times: float) -> float:
     return float(sum([time**_SHARPNESS for time in times]) ** (1 / _SHARPNESS))
 
 
+def lanes_per_cycle(target: GpuTarget) -> int:
+    """For how many threads an SM issues an instruction."""
+    return _LANES[target.device_class]
+
+
 def peak_rate(problem: Problem, target: GpuTarget) -> float:
     """Multiply-adds a second, without matrix cores."""
     return per_second(target, _LANES[target.device_class] * 4 / accumulator_type(problem.acc).size)

@@ -77,6 +77,11 @@ class Simt(Schedule[GpuTarget]):
         if target.device_class != "mobile" and accumulator_type(problem.acc).size == 4:
             # 128 accumulators a thread need a discrete GPU's 255 registers.
             sizes.insert(0, (128, 128, 8, 16, 8) if target.device_class == "discrete" else (64, 64, 8, 8, 8))
+        if target.device_class == "discrete" and sizes[0][0] == 128 and not problem.quantisation:
+            # Where a square tile would be half empty, an oblong one keeps its threads' patches.
+            sizes += [(256, 64, 8, 16, 8)] * _is_half_empty(problem.n) + [(64, 256, 8, 16, 8)] * _is_half_empty(
+                problem.m
+            )
         if problem.quantisation and target.device_class == "discrete":
             # Each decoded weight serves twice the rows. Unless they are padding, an H100 runs this a fifth faster.
             is_full = round_up(problem.m, 256) == round_up(problem.m, 128)
@@ -190,6 +195,11 @@ LOCAL64 = Simt(
     band=1,
 )
 """The classic OpenCL SGEMM."""
+
+
+def _is_half_empty(extent: int) -> bool:
+    """Whether the last of a few tiles of 128 would be."""
+    return 32 < extent <= 192 and round_up(extent, 64) < round_up(extent, 128)
 
 
 @lru_cache(KERNELS_KEPT)
