@@ -21,6 +21,16 @@ _MODEL_WEIGHTS = {
 }
 _LINEAR_WEIGHTS = {"small": (1536, 384), "medium": (3072, 768), "large": (4096, 4096)}
 _STACK = 100_000
+_BATCHES = {
+    (3, 3, 3): 1_000_000,
+    (8, 8, 8): 100_000,
+    (16, 16, 16): 32_768,
+    (24, 40, 17): 8192,
+    (32, 32, 32): 4096,
+    (64, 64, 64): 2048,
+    (64, 1, 64): 8192,
+    (512, 64, 512): 256,
+}
 _DRAWN_SHAPES, _DRAWN_MAX_SIZE, _DRAWN_MIN_SECONDS = 60, 4096, 50e-6
 _SURELY_SLOW = 1 << 29
 """Multiply-adds that no CPU finishes in `_DRAWN_MIN_SECONDS`."""
@@ -52,6 +62,7 @@ _LISTED = {
         *(Row("stack", Shape(side, side, side), _STACK, ("nn",)) for side in (2, 3, 4, 8)),
         Row("dots", Shape(1, 1, 3), _STACK, ("nn",)),
     ],
+    "batches": [Row("batch", Shape(*sizes), batch, ("nn",)) for sizes, batch in _BATCHES.items()],
     "tall": [
         Row("dot", Shape(1, 1, 1_000_000)),
         Row("points", Shape(1_000_000, 3, 3), layouts=("nn",)),
