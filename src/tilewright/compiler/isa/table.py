@@ -25,8 +25,12 @@ def instructions(arch: str) -> Mapping[str, MatrixInstruction]:
 
 
 def full_precision(arch: str) -> list[MatrixInstruction]:
-    """Those that a warp executes with no rounding of its operands, fastest first. `arch` may be empty."""
-    return [each for each in instructions(arch).values() if each.spellings and "tf32" not in each.name] if arch else []
+    """Those that a warp executes, fastest first; but tf32 rounds its operands, and NVIDIA's fp8 may cut its sums.
+
+    `arch` may be empty.
+    """
+    every = instructions(arch).values() if arch else ()
+    return [each for each in every if each.spellings and not each.name.endswith(("tf32", "e4m3", "e5m2"))]
 
 
 def vendor_names(each: MatrixInstruction) -> list[str]:

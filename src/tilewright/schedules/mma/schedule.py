@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F32, as_dtype
+from tilewright.compiler.ir.types import BF16, F32
 from tilewright.compiler.isa.table import instructions
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div
@@ -13,7 +13,7 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill
-from tilewright.schedules.mma.arithmetic import Arithmetic, arithmetic_for, rate
+from tilewright.schedules.mma.arithmetic import FP8, Arithmetic, arithmetic_for, rate
 from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
 from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second
@@ -41,17 +41,17 @@ def peak_rate(problem: Problem, target: GpuTarget) -> float:
 
 def _tiles(problem: Problem, arithmetic: Arithmetic, target: GpuTarget) -> tuple[tuple[int, int, int, int], ...]:
     tiles = _NVIDIA_TILES if target.has_cp_async else _CDNA_TILES if target.warp_lanes == 64 else _RDNA_TILES
-    usual, dtype = tiles[arithmetic.instruction.acc_dtype.itemsize], as_dtype(arithmetic.instruction.dtype, "dtype")
+    usual = tiles[arithmetic.instruction.acc_dtype.itemsize]
     if _is_lean(arithmetic):
         return _LEAN_TILES
-    if dtype is F32 and target.has_cp_async:  # tf32 has registers for the largest only if ldmatrix reads one A.
-        return usual[: problem.a[0].is_k_major and problem.products == 1] + _LEAN_TILES
+    if arithmetic.dtype is F32 and target.has_cp_async:  # With tf32 the largest spills, unless ldmatrix reads A.
+        return (usual[0], *_LEAN_TILES) if problem.a[0].is_k_major and problem.products == 1 else _LEAN_TILES
     return usual
 
 
 def _is_lean(arithmetic: Arithmetic) -> bool:
     """Whether ptxas keeps sums of its own, or ours, for much of a step. The step must then be short too."""
-    return arithmetic.parts > 1 or as_dtype(arithmetic.instruction.dtype, "dtype") in (E4M3, E5M2)
+    return arithmetic.parts > 1 or arithmetic.dtype in FP8
 
 
 @dataclass(frozen=True, kw_only=True)
