@@ -1,56 +1,82 @@
-// Times the three layers that exported_threads.py exports, with and without threads. Arguments: threads, and the
-// microseconds of rest before each call.
+// Times the networks that exported_threads.py exports, on one thread and on as many as its argument says.
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "l1.h"
-#include "l2.h"
-#include "l3.h"
+#include "block.h"
+#include "mlp.h"
 
-enum { TURNS = 7, CALLS = 41, WORKSPACE_BYTES = 64 << 20 };
+enum { CALLS = 81, TURNS = 9, WARMING_MICROSECONDS = 4000, REST_MICROSECONDS = 2500 };
 
-static float x[L1_M * L1_K], h1[L1_M * L1_N], h2[L2_M * L2_N], y[L3_M * L3_N];
-static float w1[L1_N * L1_K], w2[L2_N * L2_K], w3[L3_N * L3_K], bias[L1_N];
-static char workspace[WORKSPACE_BYTES];
+static float x[MAX_BATCH * MLP_L1_K], h1[MAX_BATCH * MLP_L1_N], h2[MAX_BATCH * MLP_L2_N], y[MAX_BATCH * WIDTH];
+static float w1[MLP_L1_N * MLP_L1_K], w2[MLP_L2_N * MLP_L2_K], w3[MLP_L3_N * MLP_L3_K], biases[MLP_L1_N];
+static mlp_output workspace;
+static block ffn;
 
 #define ARRAY(each) {each, sizeof each}
 #define LAYER(name, NAME, in, weights, out)                                                                          \
-  name##_run(&(name##_arguments){m, NAME##_N, NAME##_K, ARRAY(in), ARRAY(weights), .operand0 = ARRAY(bias),          \
-                                 ARRAY(out), ARRAY(workspace)},                                                      \
-             &(name##_threads){.count = threads}).code
+  name##_run(&(name##_arguments){m, NAME##_N, NAME##_K, ARRAY(in), ARRAY(weights), .bias = ARRAY(biases),            \
+                                 ARRAY(out), workspace},                                                             \
+             &(mlp_threads){.count = threads}).code
 
-static double microseconds(int m, int threads, int rest) {
+// Each gives whether it failed.
+typedef int network(int m, int threads);
+
+static int perceptron(int m, int threads) {
+  return LAYER(mlp_l1, MLP_L1, x, w1, h1) || LAYER(mlp_l2, MLP_L2, h1, w2, h2) || LAYER(mlp_l3, MLP_L3, h2, w3, y);
+}
+
+static int feed_forward(int m, int threads) {
+  ffn.threads.count = threads;
+  return forward(&ffn, m, (ffn_input)ARRAY(x), (ffn_output)ARRAY(y)).code;
+}
+
+static double microseconds(network* run, int m, int threads) {
   struct timespec start, end;
-  if (rest) usleep(rest);
   clock_gettime(CLOCK_MONOTONIC, &start);
-  if (LAYER(l1, L1, x, w1, h1) || LAYER(l2, L2, h1, w2, h2) || LAYER(l3, L3, h2, w3, y)) exit(1);
+  if (run(m, threads)) exit(1);
   clock_gettime(CLOCK_MONOTONIC, &end);
   return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
 }
 
 static int compare(const void* a, const void* b) { return (*(double*)a > *(double*)b) - (*(double*)a < *(double*)b); }
 
+// The two sides take turns. A rested call makes a turn by itself, and otherwise a turn starts by warming up.
+static void print_medians(network* run, int m, int threads, int rests) {
+  double times[2][CALLS];
+  for (int first = 0, calls = rests ? 1 : CALLS / TURNS; first < CALLS; first += calls)
+    for (int side = 0; side < 2; ++side) {
+      const int count = side ? threads : 1;
+      usleep(REST_MICROSECONDS);  // The threads fall asleep, so none spins beside the other side.
+      for (double spent = 0; !rests && spent < WARMING_MICROSECONDS;) spent += microseconds(run, m, count);
+      for (int call = first; call < first + calls; ++call) times[side][call] = microseconds(run, m, count);
+    }
+  for (int side = 0; side < 2; ++side) qsort(times[side], CALLS, sizeof(double), compare);
+  const double alone = times[0][CALLS / 2], shared = times[1][CALLS / 2];
+  printf("  %10.1f %10.1f %6.2f", alone, shared, alone / shared);
+}
+
+static void print_table(const char* title, network* run, int threads) {
+  printf("%s, in microseconds\n       %-30s%s\nbatch", title, "back to back", "after 2.5 ms of rest");
+  for (int rests = 0; rests < 2; ++rests) printf("    1 thread %2d threads  ratio", threads);
+  for (int m = 1; m <= MAX_BATCH; m *= 2) {
+    printf("\n%5d", m);
+    for (int rests = 0; rests < 2; ++rests) print_medians(run, m, threads, rests);
+  }
+  printf("\n\n");
+}
+
 static void fill(float* values, size_t bytes) {
   for (size_t at = 0; at < bytes / sizeof *values; ++at) values[at] = rand() / (float)RAND_MAX - 0.5f;
 }
 
 int main(int count, char** words) {
-  if (count != 3) return 2;
-  const int threads[] = {1, atoi(words[1])}, rest = atoi(words[2]);
+  if (count != 2) return 2;
+  const int threads = atoi(words[1]);
   fill(x, sizeof x), fill(w1, sizeof w1), fill(w2, sizeof w2), fill(w3, sizeof w3);
-  printf("batch  1 thread  %d threads  (median, in microseconds)\n", threads[1]);
-  for (int m = 1; m <= L1_M; m *= 2) {
-    double times[2][TURNS * CALLS];
-    for (int turn = 0; turn < TURNS; ++turn)
-      for (int side = 0; side < 2; ++side) {
-        l1_end_threads();  // One that still spins could slow the other side.
-        for (int call = 0; call < CALLS; ++call) times[side][turn * CALLS + call] = microseconds(m, threads[side], rest);
-      }
-    for (int side = 0; side < 2; ++side) qsort(times[side], TURNS * CALLS, sizeof(double), compare);
-    printf("%5d  %8.1f  %9.1f\n", m, times[0][TURNS * CALLS / 2], times[1][TURNS * CALLS / 2]);
-  }
+  ffn = load_block(threads);
+  workspace = (mlp_output){malloc(MLP_WORKSPACE_BYTES(threads)), MLP_WORKSPACE_BYTES(threads)};
+  print_table("The feed-forward block", feed_forward, threads);
+  print_table("The 784-256-256-10 perceptron", perceptron, threads);
   return 0;
 }

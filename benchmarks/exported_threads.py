@@ -1,6 +1,8 @@
-"""Times a small exported network from C, with and without its threads: python benchmarks/exported_threads.py"""
+"""Times two bundled networks from C, with and without their threads: python benchmarks/exported_threads.py [THREADS]"""
 
+import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,23 +10,29 @@ import numpy as np
 
 import tilewright as tw
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+import feed_forward
+
 LAYERS = {"l1": (256, 784), "l2": (256, 256), "l3": (10, 256)}
-MAX_BATCH = 256
-RESTS = {"Back to back": 0, "After 2.5 ms of rest, when the threads are asleep": 2500}
+
+
+def export_perceptron(folder: Path) -> None:
+    plans = {}
+    for name, (n, k) in LAYERS.items():
+        x, w, bias = (np.empty(shape, np.float32) for shape in ((feed_forward.MAX_BATCH, k), (n, k), n))
+        plans[name] = tw.plan(x, w.T, epilogue=lambda acc, bias: tw.relu(acc + bias), operands=(bias,))
+    tw.export_bundle(folder, "cpu", plans, name="mlp", min_m=1, force=True)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["cc", "-O2", "-pthread", str(Path(__file__).with_suffix(".c")), "-o", f"{folder}/main"]
-        for name, (n, k) in LAYERS.items():
-            x, w, bias = (np.empty(shape, np.float32) for shape in ((MAX_BATCH, k), (n, k), n))
-            plan = tw.plan(x, w.T, epilogue=lambda acc, bias: tw.relu(acc + bias), operands=(bias,))
-            plan.export(f"{folder}/{name}", name=name, min_m=1)
-            command += [f"-I{folder}/{name}", f"{folder}/{name}/{name}.o"]
-        subprocess.run([*command, "-lm"], check=True)
-        for title, microseconds in RESTS.items():
-            print(title, flush=True)
-            subprocess.run([f"{folder}/main", str(tw.get_num_threads()), str(microseconds)], check=True)
+    threads = sys.argv[1] if len(sys.argv) > 1 else str(tw.get_num_threads())
+    compiler, source = shutil.which("cc") or "gcc", Path(__file__).resolve().with_suffix(".c")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        feed_forward.export(folder, "cpu", *feed_forward.random_parameters())
+        export_perceptron(folder)
+        subprocess.run([compiler, "-O2", "-pthread", "-I.", source, "ffn.o", "mlp.o", "-lm"], cwd=folder, check=True)
+        subprocess.run([folder / "a.out", threads], cwd=folder, check=True)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def objects():
     yield "value", writer.thread_id, "dtype lanes"
     yield "tile", writer.tile((2, 2)), "dtype shape T __getitem__ __matmul__"
     yield "view", writer.view(writer.shared("memory", "f32", 4), (2, 2)), "load store T __matmul__"
-    yield "kernel", writer.finish(), "source run"
+    yield "kernel", writer.finish(), "source run export"
 
 
 def members():

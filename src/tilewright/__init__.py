@@ -42,6 +42,7 @@ from tilewright.runtimes.cpu.threads import get_num_threads, set_num_threads
 from tilewright.runtimes.registry import devices
 
 if TYPE_CHECKING:
+    from tilewright.api.bundles import export_bundle
     from tilewright.api.pack import pack
     from tilewright.api.prepare import prepare
     from tilewright.api.quantize import quantize
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 else:  # A product needs none of these.
     __getattr__, __dir__ = lazy_names(
         globals(),
+        export_bundle="api.bundles",
         pack="api.pack",
         prepare="api.prepare",
         quantize="api.quantize",
@@ -92,6 +94,7 @@ __all__ = [
     "erf",
     "exp",
     "expm1",
+    "export_bundle",
     "floor",
     "gated_matmul",
     "gelu",

@@ -4,13 +4,26 @@ import ctypes
 import platform
 import re
 import shutil
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import STRICT, Caller, Export, across_rows, by_rows, outcome, readme_block, run_the_readmes, tool
+from exports import (
+    STRICT,
+    Caller,
+    Export,
+    across_rows,
+    assert_stamps,
+    by_rows,
+    outcome,
+    readme_block,
+    run_the_readmes,
+    stamp_kernel,
+    tool,
+)
 from quantised import random_packed
 from support import BF16, F16, F32, F64, I8, integers, normal, operand_pair
 
@@ -33,15 +46,48 @@ class Threads(ctypes.Structure):
     _fields_ = (("count", ctypes.c_int), ("run", POOL), ("pool", ctypes.c_void_p))
 
 
-def caller(export, threads=3, pool=()):
-    """Through a shared library, which only position-independent code can join; and from C++."""
-    folder, parameters = export.folder, "const matmul_arguments* x, const matmul_threads* threads"
+def library(folder):
+    """A shared one, which only position-independent code can join; and from C++."""
+    parameters = "const matmul_arguments* x, const matmul_threads* threads"
     source = f'#include "matmul.h"\nextern "C" matmul_status run({parameters}) {{ return matmul_run(x, threads); }}\n'
     (folder / "library.cpp").write_text(source)
     options = ["-shared", "-fPIC", "-pthread", "-Wl,-z,text,-z,defs", "-fno-exceptions"]
     tool("g++", *STRICT, *options, "library.cpp", "matmul.o", "-lm", "-o", "library.so", cwd=folder)
-    run, given = ctypes.CDLL(folder / "library.so").run, Threads(threads, *pool)
+    return ctypes.CDLL(folder / "library.so")
+
+
+def caller(export, threads=3, pool=()):
+    run, given = library(export.folder).run, Threads(threads, *pool)
     return Caller(export, "cpu", lambda arguments: outcome(run, arguments, ctypes.byref(given)), max(threads, 1))
+
+
+def test_a_written_kernel(tmp_path):
+    manifest = stamp_kernel().export(tmp_path, BASELINE, name="matmul")
+    run, workspace = library(tmp_path).run, manifest["workspace"]
+    size = workspace["bytes"] + 3 * workspace["bytes_per_thread"]
+    assert_stamps("cpu", lambda arguments: outcome(run, arguments, ctypes.byref(Threads(3))), workspace_bytes=size)
+
+
+def test_a_written_kernel_takes_threads_only_while_its_blocks_are_long(tmp_path):
+    w = tw.KernelWriter("matmul", 1)
+    steps, total = w.scalar("steps", "i64"), w.variable("total", 0.0)
+    with w.loop("step", 0, w.cast(steps, "i32")):
+        w.assign(total, total + 1)
+    w.store(w.output("out", "f32"), w.block_id, total)
+    w.finish().export(tmp_path, BASELINE)
+    run, counts, out, workspace = library(tmp_path).run, [], np.zeros(8, F32), np.zeros(64, np.uint8)
+
+    @POOL
+    def backwards(_, workers, work, job):
+        counts.append(workers)
+        for worker in reversed(range(workers)):
+            work(job, worker)
+
+    # A busy machine can only make blocks seem longer, and two never repay threads once one has been tried.
+    for blocks, steps, expected in ((2, 1, []), (8, 1 << 20, [4])):
+        arguments = struct.pack("6q", blocks, steps, out.ctypes.data, out.nbytes, workspace.ctypes.data, 64)
+        assert outcome(run, arguments, ctypes.byref(Threads(4, backwards))) == ("OK", "")
+        assert counts == expected and (out[:blocks] == steps).all()
 
 
 def test_weights_come_from_their_file_at_any_m(tmp_path):

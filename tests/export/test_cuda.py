@@ -7,7 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from exports import Caller, Export, by_rows, find, outcome, readme_command, require_header, run_the_readmes, tool
+from exports import (
+    Caller,
+    Export,
+    assert_stamps,
+    bundle,
+    by_rows,
+    find,
+    outcome,
+    readme_command,
+    require_header,
+    run_the_readmes,
+    stamp_kernel,
+    tool,
+)
 from quantised import random_packed
 from support import BF16, E4M3, F16, F32, F64, I8, normal, operand_pair
 
@@ -36,7 +49,7 @@ FUSED = {"epilogue": lambda x, bias: tw.silu(x * 0.125 + bias)}
 
 def compile_as_the_readme_says(export):
     tool(*readme_command(export.folder), "-Xcompiler=-fPIC,-Wall,-Wextra", cwd=export.folder)
-    return export.folder / f"{export.name}.o"
+    return (export.folder / readme_command(export.folder)[-1]).with_suffix(".o")
 
 
 def caller(export, library, device, stream=None):
@@ -87,26 +100,45 @@ def test_nvcc_builds_two_exports_into_one_library(tmp_path):
     assert wrong.returncode and b"Compile this file with -gencode arch=compute_90a" in wrong.stderr
 
 
-@pytest.mark.slow
-def test_nvcc_builds_a_product_with_weights(tmp_path):
-    export = Export(tmp_path, normal((64, 512), BF16), random_packed("int4", (256, 512)).T, target="sm_90")
-    tool("nvcc", "-shared", compile_as_the_readme_says(export), "-o", "library.so", cwd=tmp_path)
-    call = caller(export, tmp_path / "library.so", "cpu")
-    good = call.prepare()
-    assert call(good | {"b": call.shortened(*good["b"])}) == ("TOO_SMALL", "b")
-
-
 def with_reductions(folder, **same):
     return Export(folder, *operand_pair(136, 264, 128, BF16), epilogue=by_rows, operands=(normal(264),), **same)
 
 
-@pytest.mark.slow
-def test_nvcc_builds_reductions(tmp_path):
-    export = with_reductions(tmp_path, **on_matrix_cores("sm_90"))
-    tool("nvcc", "-shared", compile_as_the_readme_says(export), "-o", "library.so", cwd=tmp_path)
-    call = caller(export, tmp_path / "library.so", "cpu")
+def mixed_bundle(folder, target):
+    """Reductions, weights and a written kernel."""
+    reduces = with_reductions(None, **on_matrix_cores(target))
+    layer = Export(None, normal((4, 512), BF16), random_packed("int4", (256, 512)).T, target=target)
+    bundle(folder, target, {"reduces": reduces, "layer": layer, "stamp": stamp_kernel()}, name="first")
+    return reduces, layer
+
+
+def assert_the_bundle_refuses_bad_calls(reduces, layer):
+    library = layer.folder / "library.so"
+    call = caller(reduces, library, "cpu")
     good = call.prepare()
     assert call(good | {"d1": call.shortened(*good["d1"])}) == ("TOO_SMALL", "d1")
+    assert call(good | {"d2": good["d0"]}) == ("OVERLAP", "d2")
+    call = caller(layer, library, "cpu")
+    good = call.prepare()
+    assert call(good | {"b": call.shortened(*good["b"])}) == ("TOO_SMALL", "b")
+    assert_stamps("cpu", lambda given: outcome(ctypes.CDLL(library).first_stamp_run, given, None), launches=False)
+
+
+@pytest.mark.slow
+def test_nvcc_builds_a_bundle(tmp_path):
+    reduces, layer = mixed_bundle(tmp_path, "sm_90")
+    tool("nvcc", "-shared", compile_as_the_readme_says(layer), "-o", "library.so", cwd=tmp_path)
+    assert_the_bundle_refuses_bad_calls(reduces, layer)
+
+
+@pytest.mark.gpu
+def test_a_bundle(tmp_path):
+    reduces, layer = mixed_bundle(tmp_path, "sm_90" if is_hopper() else "sm_80")
+    layer.same["device"] = reduces.same["device"] = "cuda"  # For its matrix cores' error bounds.
+    on_the_card(layer).assert_right()
+    library = tmp_path / "library.so"
+    caller(reduces, library, "cuda").assert_right()
+    assert_stamps("cuda", lambda given: outcome(ctypes.CDLL(library).first_stamp_run, given, None))
 
 
 @pytest.mark.gpu
@@ -133,18 +165,17 @@ def build_hip(export):
 
 
 @pytest.mark.slow
-def test_clang_builds_reductions_in_hip(tmp_path):
-    build_hip(export := with_reductions(tmp_path, name="first", **on_matrix_cores("gfx942")))
-    call = caller(export, tmp_path / "library.so", "cpu")
-    good = call.prepare()
-    assert call(good | {"d2": good["d0"]}) == ("OVERLAP", "d2")
+def test_clang_builds_a_bundle_in_hip(tmp_path):
+    reduces, layer = mixed_bundle(tmp_path, "gfx942")
+    build_hip(layer)
+    assert_the_bundle_refuses_bad_calls(reduces, layer)
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1200"])
 def test_clang_builds_hip(architecture, tmp_path):
     build_hip(export := with_several_kernels(tmp_path, architecture))
-    bundle = (export.folder / "first.o").read_bytes()
-    (tmp_path / "device.co").write_bytes(bundle[bundle.index(b"\x7fELF", bundle.index(b"__CLANG_OFFLOAD_BUNDLE__")) :])
+    built = (export.folder / "first.o").read_bytes()
+    (tmp_path / "device.co").write_bytes(built[built.index(b"\x7fELF", built.index(b"__CLANG_OFFLOAD_BUNDLE__")) :])
     assembly = tool("llvm-objdump-19", "-d", "device.co", cwd=tmp_path)
     assert re.search("v_mfma|v_wmma", assembly) and all(each["name"] in assembly for each in export.manifest["kernels"])
     caller(export, export.folder / "library.so", "cpu").assert_refuses_bad_calls()

@@ -10,11 +10,14 @@ from exports import (
     STRICT,
     Caller,
     Export,
+    assert_stamps,
+    bundle,
     by_rows,
     outcome,
     readme_command,
     require_header,
     run_the_readmes,
+    stamp_kernel,
     tool,
 )
 from quantised import random_packed
@@ -54,7 +57,7 @@ class OpenclCaller(Caller):
     def __init__(self, export):
         tool("cc", *STRICT, "-shared", "-fPIC", "matmul.c", "-lOpenCL", "-o", "library.so", cwd=export.folder)
         self.library, self.kernel = ctypes.CDLL(export.folder / "library.so"), ctypes.c_void_p()
-        super().__init__(export, "opencl", partial(outcome, self.library.matmul_run, self.kernel))
+        super().__init__(export, "opencl", partial(outcome, self.library[f"{export.name}_run"], self.kernel))
 
     def create(self, queue=None):
         handle = ctypes.c_void_p((queue or self.device.native).int_ptr)
@@ -71,12 +74,14 @@ class OpenclCaller(Caller):
         return address + GUARD_BYTES + 128, size
 
 
-def test_weights_come_from_their_file_at_any_m(tmp_path):
-    weights = random_packed("uint4", (45, 200))
-    call = OpenclCaller(Export(tmp_path, normal((4, 200), F16), weights.T, target="opencl", min_m=3))
+def test_a_bundle_with_weights_from_their_file_at_any_m_and_a_written_kernel(tmp_path):
+    layer = Export(None, normal((4, 200), F16), random_packed("uint4", (45, 200)).T, target="opencl")
+    bundle(tmp_path, "opencl", {"stamp": stamp_kernel(), "layer": layer}, name="matmul", min_m=3)
+    call = OpenclCaller(layer)
     assert call.create() == ("OK", "")
     for m in (3, 4):
         call.assert_right(m)
+    assert_stamps("opencl", partial(outcome, call.library.matmul_stamp_run, call.kernel), call.words)
 
 
 def test_reductions_of_rows_at_any_m(tmp_path):

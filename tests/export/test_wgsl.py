@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from browser import browse
-from exports import Export, across_rows, by_rows
+from exports import STAMP_CALL, STAMP_TABLE, STAMPS, Export, across_rows, bundle, by_rows, stamp_kernel
 from quantised import random_packed
 from support import BF16, F16, F32, I8, integers, normal, operand_pair
 
@@ -52,7 +52,7 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
     quick = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=2, k0=1)}  # It is compiled five times.
     used = Export(tmp_path / "gated", normal((5, 24)), normal((24, 12)), **quick | gated)
     spoilt(tmp_path / "gated", "short_k", '"k": 24,\n', '"k": 20,\n')
-    spoilt(tmp_path / "gated", "idle", "pass.dispatchWorkgroups(blocks, 1, layers);", "")
+    spoilt(tmp_path / "gated", "idle", "pass.dispatchWorkgroups(...blocks);", "")
     spoilt(tmp_path / "gated", "other_scalar", "args.scalar0", "(args.scalar0 * 1.01)")
 
     contents = {name: raw.tolist() for name, raw in used.contents(5).items()}
@@ -107,6 +107,33 @@ def test_the_page_checks_and_times_a_product_with_its_weights(tmp_path):
     assert "d[0,4] is" in report["changed"]["check"]
     assert f"matmul_b.bin has {words.nbytes - 4} bytes" in report["cut"]["check"]
     assert "matmul_b.bin cannot be loaded" in report["missing"]["check"]
+
+
+def test_a_written_kernel_and_a_bundles_page(tmp_path):
+    stamp_kernel().export(tmp_path / "alone", "wgsl")
+    quick = {"target": "wgsl", "schedule": tw.schedules.Direct(m0=1, n0=1, k0=1)}
+    first, second = (Export(None, *operand_pair(m, 5, 8), **quick) for m in (3, 4))
+    bundle(tmp_path / "both", "wgsl", {"first": first, "stamp": stamp_kernel(), "second": second}, name="matmul")
+    written = {"folder": "alone", "call": STAMP_CALL, "table": STAMP_TABLE.tolist(), "bytes": STAMPS.nbytes}
+    report = browse(tmp_path, {"pages": ["alone", "both"], "written": written})
+
+    assert (report["alone"]["result"], report["both"]["result"]) == ("unchecked", "passed")
+    assert re.match(r"Passed: 35 elements .* stamp compiles", report["both"]["check"])
+    assert report["written"]["out"] == STAMPS.ravel().tolist()
+    assert report["written"]["refusals"] == {
+        "no grid": "WRONG_SHAPE blocks",
+        "too high": "WRONG_SHAPE blocks",
+        "four axes": "WRONG_SHAPE blocks",
+        "ragged": "WRONG_SHAPE N",
+        "narrow": "WRONG_SHAPE N",
+        "no scalar": "BAD_ARGUMENT gain",
+        "negative": "BAD_ARGUMENT m",
+        "misspelt": "BAD_ARGUMENT gian",
+        "misaligned": "MISALIGNED out",
+        "past the end": "TOO_SMALL out",
+        "too large to bind": "UNSUPPORTED_DEVICE out",
+        "shared": "OVERLAP parameter2",
+    }
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -40,6 +41,26 @@ def by_rows(acc, bias):
 
 def across_rows(acc):
     return acc + tw.row_index(acc), tw.topk(acc, 2, -2, largest=False), acc.argmax(), acc.sum((-2, -1))
+
+
+def stamp_kernel():
+    """Each block stamps a row of four. It has every kind of parameter, and a grid of three axes."""
+    w = tw.KernelWriter("stamp", 2)
+    out, _, table = w.output("out", "f32"), w.input("unused", "f32"), w.input("float", "f32")
+    n, gain, seed = w.scalar("N", "i32"), w.scalar("gain", "f32"), w.scalar("m", "u32")
+    (x, y, z), (width, height, _) = w.block_ids, w.block_counts
+    last = w.view(table, (1, n), edges=("none", "overlapping"), vector=4).load(0, 100, (1, 4))
+    staged = w.shared("staged", "f32", 2)
+    w.store(staged, w.thread_id, tw.sum(last) * gain + w.cast(seed >> 30, "f32"))
+    w.barrier()
+    stamp = [w.cast(x, "f32"), w.cast(y, "f32"), w.cast(z, "f32"), w.load(staged, 1 - w.thread_id)]
+    w.store(out, ((z * height + y) * width + x) * 4, stamp, mask=w.thread_id == 0)
+    return w.finish()
+
+
+STAMP_TABLE = np.arange(8, dtype=np.float32)
+STAMP_CALL = {"blocks": (4, 3, 2), "N": 8, "gain": 0.5, "m": 2**32 - 1}
+STAMPS = np.array([(x, y, z, 14) for z, y, x in np.ndindex(2, 3, 4)], np.float32)
 
 
 def find(name):
@@ -79,9 +100,12 @@ class Export:
         self.folder, self.name, self.a, self.b, self.same = folder, name, a, b, same
         absent = {"device": AbsentDevice(target, named_target(target))} if target and not replans else {}
         self.plan = tw.plan(a, b, **same | absent)
-        self.manifest = self.plan.export(folder, target if replans else None, name=name, min_m=min_m)
-        self.shape = self.manifest["shape"]
-        self.arrays = {each["name"]: each for each in self.manifest["arrays"]}
+        if folder:  # Otherwise it is for a bundle.
+            self.describe(self.plan.export(folder, target if replans else None, name=name, min_m=min_m))
+
+    def describe(self, manifest):
+        self.manifest, self.shape = manifest, manifest["shape"]
+        self.arrays = {each["name"]: each for each in manifest["arrays"]}
         self.results = [name for name, each in self.arrays.items() if each["access"] == "write"]
 
     def view(self, name, raw, m):
@@ -120,6 +144,16 @@ class Export:
         results = tuple(self.view(name, raws[name], m) for name in self.results)
         a = self.a if isinstance(self.a, tw.Packed) else self.a[..., :m, :]
         return tw.check(results if len(results) > 1 else results[0], a, self.b, **same)
+
+
+def bundle(folder, target, entries, **options):
+    """Of written kernels, and of `Export`s that were given no folder. Gives the manifest."""
+    plans = {name: each.plan for name, each in entries.items() if isinstance(each, Export)}
+    manifest = tw.export_bundle(folder, target, entries | plans, **options)
+    for own in (each for each in manifest["entries"] if each["name"] in plans):
+        entries[own["name"]].folder, entries[own["name"]].name = folder, f"{manifest['name']}_{own['name']}"
+        entries[own["name"]].describe(manifest | own)
+    return manifest
 
 
 class _Status(ctypes.Structure):
@@ -212,6 +246,37 @@ class Caller:
 
     def shortened(self, address, size):
         return address, size - 1
+
+
+def assert_stamps(device, function, words=lambda *array: array, workspace_bytes=0, launches=True):
+    """Calls an export of `stamp_kernel` through `function(arguments)`, wrongly and then, if it `launches`, rightly."""
+    device, arrays = get_device(device), {}
+    contents = {"out": STAMPS * 0, "parameter2": STAMP_TABLE, "workspace": np.zeros(workspace_bytes + 16, np.uint8)}
+    memory = {name: device.allocate(each.nbytes, 0) for name, each in contents.items()}
+    for name, each in contents.items():
+        device.upload(memory[name].address, each, 0)
+        arrays[name] = memory[name].address, each.nbytes
+
+    def call(**changes):
+        given = STAMP_CALL | arrays | {"unused": (0, 0)} | changes
+        places = [word for name in ("out", "unused", "parameter2", "workspace") for word in words(*given[name])]
+        return function(struct.pack("3qifI8Q", *given["blocks"], given["N"], given["gain"], given["m"], *places))
+
+    bad_calls = [
+        ({"blocks": (4, 3, 0)}, "WRONG_SHAPE", "blocks"),
+        ({"blocks": (2**31, 1, 1)}, "WRONG_SHAPE", "blocks"),
+        ({"blocks": (2**15, 2**16, 1)}, "WRONG_SHAPE", "blocks"),
+        ({"N": 6}, "WRONG_SHAPE", "N"),
+        ({"N": 0}, "WRONG_SHAPE", "N"),
+        ({"out": (0, 0)}, "BAD_ARGUMENT", "out"),
+        ({"out": (arrays["out"][0] + 2, 16)}, "MISALIGNED", "out"),
+        ({"parameter2": arrays["out"]}, "OVERLAP", "parameter2"),
+    ]
+    assert [call(**change) for change, *_ in bad_calls] == [each[1:] for each in bad_calls]
+    if launches:
+        assert call() == ("OK", "")
+        device.download(found := np.empty_like(STAMPS), memory["out"].address, 0)
+        assert np.array_equal(found, STAMPS)
 
 
 def run_the_readmes(exports, folder, prelude, build):

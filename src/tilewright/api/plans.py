@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tilewright.compiler.program import Launch
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.planner.explain import explain
 from tilewright.runtimes.base import DEFAULT_STREAM
+
+if TYPE_CHECKING:
+    from tilewright.export.product import Product
 
 _ARRAY_ARGUMENTS = ("c", "operands", "up")
 _UNTRACED: Hashable = "as planned"
@@ -149,13 +152,17 @@ class Plan:
         Returns:
             The manifest.
         """
-        from tilewright.api.exporting import product_for, product_of
         from tilewright.export.bundle import export
+
+        return export(self._exported(target, min_m), Path(folder), name, force)
+
+    def _exported(self, target: str | None, min_m: int | None) -> "Product":
+        from tilewright.api.exporting import product_for, product_of
         from tilewright.export.names import parameter_names
 
         asked = self._asked
         product = product_of(self._plan, asked) if target is None else product_for(target, asked, self._layouts)
-        return export(product, Path(folder), name, min_m, force, parameter_names(self._same.get("epilogue")))
+        return replace(product, aliases=parameter_names(self._same.get("epilogue")), min_m=min_m).portable()
 
     def __copy__(self) -> Self:
         """Like a function, it is its own copy. Its compiled code must have one owner."""

@@ -6,8 +6,9 @@ from tilewright.compiler.printers.llvm import print_llvm
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.export.c_wrapper import CWrapper
-from tilewright.export.manifest import Contents, Written
+from tilewright.export.manifest import Contents, Json, Written
 from tilewright.export.processors import ARM_FEATURES, CPUID_BITS, XCR0_BITS, Processor, processor_for
+from tilewright.export.product import Product
 from tilewright.export.text import fill
 from tilewright.gemm.problem import Problem
 from tilewright.runtimes.cpu.jit import optimise, using_llvm
@@ -17,6 +18,13 @@ _MULTIPLY_ADDS_WORTH_WAKING = 1 << 21
 """On Zen 3, waking a thread costs its caller 9 µs, and a product of half this size only just repays that."""
 _ROWS_TO_READ_B, _DEPTH_TO_STORE = 3, 16
 """Passing over B takes as long as so many more rows would, and storing a result as so many steps of K."""
+
+
+class _CpuWrapper(CWrapper):
+    def grid(self, launch: Json, axes: list[str]) -> tuple[str, list[str]]:
+        if axes:
+            return "launch_timed", [" * ".join(axes)]
+        return "launch", [self.in_m(launch["blocks"]), self.in_m(launch["workers"])]
 
 
 @using_llvm()
@@ -66,16 +74,22 @@ def write_cpu(contents: Contents, target: CpuTarget) -> Written:
     own_bytes = round_up(workspace["bytes"], _LINE_BYTES)
     workspace["bytes"] = _LINE_BYTES + own_bytes
     workspace["bytes_per_thread"] = round_up(max(kernel.shared_bytes for kernel in kernels), _LINE_BYTES)
-    wrapper = CWrapper(contents.manifest)
+    wrapper = _CpuWrapper(contents)
+    entries = [
+        {"entry": prefix, "is_long": f"arguments->m >= {_first_long_m(x.problem)}" if isinstance(x, Product) else 0}
+        for prefix, x, _ in contents.entries
+    ]
+    has_user_kernel = not all(isinstance(each.source, Product) for each in contents.entries)
     functions = fill(
         "cpu.h",
         name,
+        entries,
         declarations="\n".join(f"{name}_kernel {kernel.name};" for kernel in kernels),
         kernels="\n".join(f"      {kernel.name}," for kernel in kernels),
         support=wrapper.support(),
         feature_check=feature_check,
         pool=fill("cpu_pool.h", name),
-        first_long_m=_first_long_m(contents.product.problem),
+        timed=fill("cpu_timed.h", name, count=len(kernels)) if has_user_kernel else "",
         own_bytes=own_bytes,
         scratch_bytes=workspace["bytes_per_thread"],
         calls=wrapper.calls(),
@@ -88,6 +102,6 @@ def write_cpu(contents: Contents, target: CpuTarget) -> Written:
         f"{name}.h": wrapper.header(includes, functions),
     }
     needs = {"triple": processor.triple, "features": [*processor.features]}
-    fields = wrapper.example_fields()
-    usage = fill("cpu.md", name, triple=processor.triple, model=processor.model, threads=target.threads, fields=fields)
+    example = wrapper.example()
+    usage = fill("cpu.md", name, triple=processor.triple, model=processor.model, threads=target.threads, **example)
     return Written(files, list(sources), needs, usage)

@@ -50,16 +50,15 @@ def write_hip(contents: Contents, target: GpuTarget) -> Written:
 def _write(contents: Contents, target: GpuTarget, suffix: str, stream: str, /, **parts: str) -> Written:
     """`stream` is the structure that a stream points to, and `parts` are for the language's own templates."""
     name, kernels, api = contents.name, contents.kernels, target.api
-    wrapper = _CudaWrapper(contents.manifest)
+    wrapper = _CudaWrapper(contents)
     sources, rows = [], []
     for number, kernel in enumerate(kernels):
         space = f"{name}_kernel{number}"  # Each kernel brings its own helper functions.
         pdl = f", {str(kernel.uses_pdl).lower()}" if api == "cuda" else ""
         sources.append(f"namespace {space} {{\n{print_in(api, kernel)}}}  // {space}\n")
         rows.append(f"    {{(const void*){space}::{kernel.name}, {kernel.threads}, {kernel.shared_bytes}{pdl}}},")
-    source = fill(
+    source = wrapper.fill(
         f"{api}.{suffix}",
-        name,
         banner=banner(contents.manifest),
         kernels="\n".join(sources),
         support=wrapper.support(),
@@ -68,7 +67,7 @@ def _write(contents: Contents, target: GpuTarget, suffix: str, stream: str, /, *
         calls=wrapper.calls(),
         **parts,
     )
-    header = wrapper.header("", fill("stream.h", name, stream=stream, alias=f"{api}Stream_t"))
-    usage = fill(f"{api}.md", name, call=fill("stream.md", name, fields=wrapper.example_fields()), **parts)
+    header = wrapper.header("", wrapper.fill("stream.h", stream=stream, alias=f"{api}Stream_t"))
+    usage = fill(f"{api}.md", name, call=fill("stream.md", name, **wrapper.example()), **parts)
     needs = {"architecture": target.name, "shared_bytes": max(each.shared_bytes for each in kernels)}
     return Written({f"{name}.{suffix}": source, f"{name}.h": header}, [f"{name}.{suffix}"] * len(kernels), needs, usage)

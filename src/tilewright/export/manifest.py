@@ -4,16 +4,19 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import U32, DType
+from tilewright.compiler.printers.languages import print_in
 from tilewright.compiler.program import Launch, LaunchArgument, Program, Slot, TensorShape
 from tilewright.compiler.sizes import any_size, evaluate
-from tilewright.compiler.target import GpuTarget
-from tilewright.export.names import is_usable
+from tilewright.compiler.target import CpuTarget, GpuTarget, Target
+from tilewright.export.names import is_usable, parameter_name
 from tilewright.export.piecewise import fit_tree
 from tilewright.export.product import Product
+from tilewright.export.user_kernel import FLAT_GRID, UserKernel
 from tilewright.gemm.operand import VECTOR_BYTES
 from tilewright.gemm.problem import accumulator_type
 
@@ -22,18 +25,37 @@ VERSION_WITH_WEIGHTS = 2
 """A reader of version 1 would take packed words for a strided matrix, so it must refuse these."""
 VERSION_WITH_REDUCTIONS = 3
 """An earlier reader would take a reduced result for a whole matrix."""
+VERSION_OF_USER_KERNELS, VERSION_OF_BUNDLES = 4, 5
 
 Json: TypeAlias = dict[str, Any]
+Source: TypeAlias = Product | UserKernel
+
+
+class Entry(NamedTuple):
+    """One thing that an export's user can call."""
+
+    prefix: str
+    """Of its own symbols and files."""
+    source: Source
+    manifest: Json
+    """Its part. Outside a bundle, that is the whole."""
 
 
 class Contents(NamedTuple):
     """What each language's writer starts from."""
 
     name: str
-    product: Product
+    target: Target
     manifest: Json
+    entries: list[Entry]
     kernels: list[ir.Kernel]
     """As in the manifest, and renamed so that no two exports share a symbol."""
+    weights: dict[str, bytes]
+    """By file."""
+
+    @property
+    def is_bundle(self) -> bool:
+        return "entries" in self.manifest
 
 
 class Written(NamedTuple):
@@ -47,42 +69,109 @@ class Written(NamedTuple):
     """For the README."""
 
 
+def is_written(manifest: Json) -> bool:
+    """Whether an entry is a written kernel, and not a product."""
+    return "max_blocks" in manifest
+
+
 def shown_name(array: Json) -> str:
     """The user's own name for it, if that can be used."""
     return str(array.get("alias", array["name"]))
 
 
-def describe(product: Product, name: str, min_m: int | None, aliases: Mapping[str, str]) -> Contents:
-    problem, programs = product.problem, product.programs(min_m)
-    launches = [launch for program in reversed(programs.values()) for launch in program.launches]
-    numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(each.kernel for each in launches))}
-    kernels = [replace(kernel, name=f"{name}_{number}_{kernel.name}") for kernel, number in numbers.items()]
-    on_cpu = product.api == "cpu"
+def describe(sources: Mapping[str, Source] | Source, name: str) -> Contents:
+    named = sources if isinstance(sources, Mapping) else {name: sources}
+    is_bundle = named is sources
+    # The entries' targets differ at most in whether they use an OpenCL device's matrix cores.
+    target = max((each.target for each in named.values()), key=lambda each: getattr(each, "matrix_cores", ""))
+    api = "cpu" if isinstance(target, CpuTarget) else target.api
+    store, entries = _Store(name, {"cpu": "llvm", "webgpu": "wgsl"}.get(api, api)), []
+    for own, source in named.items():
+        prefix = f"{name}_{own}" if is_bundle else name
+        part = _product(source, prefix, store) if isinstance(source, Product) else _user_kernel(source, store)
+        entries.append(Entry(prefix, source, {"name": own} | part))
+    version = VERSION_OF_BUNDLES if is_bundle else _version(entries[0].source)
+    manifest = {
+        "format": FORMAT,
+        "version": version,
+        "name": name,
+        "target": api,
+        **({"entries": [each.manifest for each in entries]} if is_bundle else entries[0].manifest),
+        "workspace": {"bytes": store.workspace_bytes, "alignment": 1 if api == "cpu" else VECTOR_BYTES},
+        "kernels": [_kernel(kernel) for kernel in store.kernels],
+    }
+    if not is_bundle:
+        entries = [entries[0]._replace(manifest=manifest)]
+    return Contents(name, target, manifest, entries, store.kernels, {file: x for x, file in store.files.items()})
+
+
+class _Store:
+    """What an export's entries share. Each distinct kernel, and each distinct matrix of weights, is kept once."""
+
+    def __init__(self, name: str, language: str) -> None:
+        self.name, self.workspace_bytes = name, 0
+        self.kernels: list[ir.Kernel] = []
+        self.files: dict[bytes, str] = {}
+        self._originals: list[ir.Kernel] = []
+        self._text = cache(lambda kernel: print_in(language, kernel))
+
+    def number(self, kernel: ir.Kernel) -> int:
+        for number, other in enumerate(self._originals):
+            if kernel is other or (_kernel(kernel) == _kernel(other) and self._text(kernel) == self._text(other)):
+                return number
+        self._originals.append(kernel)
+        self.kernels.append(replace(kernel, name=f"{self.name}_{len(self.kernels)}_{kernel.name}"))
+        return len(self.kernels) - 1
+
+
+def _version(source: Source) -> int:
+    if isinstance(source, UserKernel):
+        return VERSION_OF_USER_KERNELS
+    return VERSION_WITH_REDUCTIONS if source.problem.reduced else VERSION_WITH_WEIGHTS if source.weights else VERSION
+
+
+def _product(product: Product, prefix: str, store: _Store) -> Json:
+    problem, programs = product.problem, product.programs
+    kernels = dict.fromkeys(launch.kernel for program in reversed(programs.values()) for launch in program.launches)
+    numbers = {kernel: store.number(kernel) for kernel in kernels}
     ms = range(next(iter(programs)).start, problem.m + 1)
     # Only a target with f16 arithmetic may take up the permission to accumulate in f16.
     has_f16 = isinstance(product.target, GpuTarget) and product.target.has_f16
     workspace_bytes = max(evaluate(program.workspace_bytes, m) for own, program in programs.items() for m in own)
-    arrays = _arrays(product, name, ms, aliases)
+    store.workspace_bytes = max(store.workspace_bytes, workspace_bytes)
+    arrays = _arrays(product, prefix, ms, store)
     shown = {each["name"]: shown_name(each) for each in arrays}
-    manifest = {
-        "format": FORMAT,
-        "version": VERSION_WITH_REDUCTIONS if problem.reduced else VERSION_WITH_WEIGHTS if product.weights else VERSION,
-        "name": name,
-        "target": product.api,
+    return {
         "computes": [re.sub(r"\w+", lambda word: shown.get(word[0], word[0]), each) for each in problem.formulas()],
         "sums": (problem.acc if has_f16 else accumulator_type(problem.acc)).name,
         "precision": problem.precision,
         "shape": {"batch": [*problem.batch], "min_m": ms.start, "m": problem.m, "n": problem.n, "k": problem.k},
         "arrays": arrays,
         "scalars": [_scalar(number, problem.epilogue.scalars[number], x) for number, x in product.scalars.items()],
-        "workspace": {"bytes": workspace_bytes, "alignment": 1 if on_cpu else VECTOR_BYTES},
-        "kernels": [_kernel(kernel) for kernel in kernels],
-        **_programs(programs, numbers, on_cpu),
+        **_programs(programs, numbers, product.api == "cpu"),
     }
-    return Contents(name, product, manifest, kernels)
 
 
-def _arrays(product: Product, name: str, ms: range, aliases: Mapping[str, str]) -> list[Json]:
+def _user_kernel(source: UserKernel, store: _Store) -> Json:
+    used = [each.name for each in source.kernel.parameters]
+    arguments: Json = {name: {"blocks": axis} for axis, name in enumerate(FLAT_GRID)}
+    arrays, scalars = [], []
+    for place, (own, parameter) in enumerate(source.parameters.items()):
+        name = parameter_name(own, place, store.name)
+        if isinstance(parameter, ir.Var):
+            needs = {"multiple_of": source.multiples.get(own, 1), "minimum": source.minimums.get(own)}
+            scalars.append({"name": name, "dtype": parameter.type.dtype.name} | needs)
+            arguments[parameter.name] = {"scalar": name}
+        else:
+            access = "none" if parameter.name not in used else "write" if parameter.writable else "read"
+            alignment = parameter.dtype.size if source.target.masks_lanes else source.widest_accesses[own]
+            arrays.append({"name": name, "dtype": parameter.dtype.name, "access": access, "alignment": alignment})
+            arguments[parameter.name] = {"array": name, "offset": 0}
+    launch = {"kernel": store.number(source.kernel), "arguments": {name: arguments[name] for name in used}}
+    return {"max_blocks": source.max_blocks, "arrays": arrays, "scalars": scalars, "program": 0, "programs": [[launch]]}
+
+
+def _arrays(product: Product, prefix: str, ms: range, store: _Store) -> list[Json]:
     problem = product.problem
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
     origins = dict(zip(problem.epilogue_operands, product.origins, strict=True))
@@ -106,11 +195,12 @@ def _arrays(product: Product, name: str, ms: range, aliases: Mapping[str, str]) 
         }
         if weights := product.weights.get(operand.name):
             del array["strides"]
-            file = f"{name}_{operand.name}.bin"
+            file = store.files.setdefault(weights.words.tobytes(), f"{prefix}_{operand.name}.bin")
             array |= {"dtype": U32.name, "bytes": weights.words.nbytes, "weights": weights.describe(file)}
         if operand in origins:
             array["origin"] = origins[operand]
-            if is_usable(alias := aliases.get(origins[operand], ""), name, [each.name for each in problem.arrays]):
+            alias = product.aliases.get(origins[operand], "")
+            if is_usable(alias, store.name, [each.name for each in problem.arrays]):
                 array["alias"] = alias
         if reduced := operand.reduced:
             covered = {"batch": reduced.batch and bool(problem.batch), "m": reduced.rows, "n": reduced.columns}

@@ -1,8 +1,8 @@
-"""The user's own names for the epilogue's operands, where every wrapper's language can take them."""
+"""The user's own names for an export, its entries and their arguments, where every wrapper's language can take them."""
 
 import inspect
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from tilewright.gemm.epilogue.expression import Expression
@@ -24,11 +24,9 @@ _JAVASCRIPT = """
     interface isPrototypeOf let null package propertyIsEnumerable super toLocaleString toString undefined valueOf var
     with yield
 """
-_WRAPPERS = """
-    m n k scalars workspace
-    adapter call create device fprintf kernel manifest queue status stream threads
-"""
-"""The other members of a call's arguments, and then the variables of the READMEs' examples."""
+_WRAPPERS = "workspace adapter call create device fprintf kernel manifest queue status stream threads"
+"""A member of every call's arguments, and then the variables of the READMEs' examples."""
+_OF_PRODUCTS = ("m", "n", "k", "scalars")
 _RESERVED = frozenset(f"{_C_AND_CPP} {_MACROS} {_JAVASCRIPT} {_WRAPPERS}".split())
 _PLAIN = re.compile(r"[a-z][A-Za-z0-9_]{0,47}")
 """A capital would be any header's to define as a macro."""
@@ -53,6 +51,32 @@ def parameter_names(epilogue: Callable[..., Any] | None) -> dict[str, str]:
 
 
 def is_usable(name: str, prefix: str, arrays: Container[str]) -> bool:
-    """`prefix` is the export's name, and `arrays` are the names that its arrays have already."""
-    is_taken = name in _RESERVED or name in arrays or name.startswith(f"{prefix}_")
-    return bool(_PLAIN.fullmatch(name)) and not (is_taken or _RESERVED_FORMS.fullmatch(name))
+    """For a product's operand. `prefix` is the export's name, and `arrays` are the names that its arrays have."""
+    return _is_free(name) and not (name in _OF_PRODUCTS or name in arrays or name.startswith(f"{prefix}_"))
+
+
+def parameter_name(name: str, place: int, prefix: str) -> str:
+    """For a written kernel's parameter. Of the lone capitals, headers define only `I`."""
+    is_ours = re.fullmatch(rf"blocks|parameter\d+|{prefix}_(in|out)put", name)
+    return name if re.fullmatch("[A-HJ-Z]", name) or (_is_free(name) and not is_ours) else f"parameter{place}"
+
+
+def _is_free(name: str) -> bool:
+    return bool(_PLAIN.fullmatch(name)) and not (name in _RESERVED or _RESERVED_FORMS.fullmatch(name))
+
+
+def check_names(export: str, entries: Sequence[str]) -> None:
+    """These become parts of symbols and of files' names, so nothing can stand in for them."""
+    for subject, name in [("name", export), *(("entries: a name", each) for each in entries)]:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,47}", name):
+            raise ValueError(
+                f"{subject} must be a letter and then up to 47 letters, digits and underscores, but is {name!r}"
+            )
+    owners: dict[str, str] = {}
+    for name in entries:
+        if name in ("compile", "destroy"):
+            raise ValueError(f"entries: {name!r} is a method of a bundle in JavaScript; choose another name")
+        # An entry has macros that end in _M and _MIN_M, and symbols that end in _scalars and _default_scalars.
+        for stem in (name.upper(), f"{name.upper()}_MIN", f"{name.upper()}_DEFAULT"):
+            if (other := owners.setdefault(stem, name)) != name:
+                raise ValueError(f"entries: {other!r} and {name!r} would give the same symbols in C; rename one")

@@ -23,11 +23,15 @@ class _OpenclWrapper(CWrapper):
             unfit = "CL_MEM_READ_ONLY | CL_MEM_WRITE_ONLY"
         return f"{self.name}_locate(context, x->{array}.buffer, x->{array}.offset, {unfit})"
 
+    def extent(self, array: Json) -> str:
+        """A call does not say where an array ends, so only its start is checked."""
+        return str(array["alignment"])
+
     def value(self, parameter: Json, expression: str) -> str:
         return f"{{NULL, {expression}, {element_bytes(parameter)}}}"
 
     def address(self, parameter: Json, argument: Json) -> str:
-        if argument["reach"] == [0, 0]:  # An empty matrix, which may have no memory at all.
+        if argument.get("reach") == [0, 0]:  # An empty matrix, which may have no memory at all.
             return "{NULL, 0, 0}"
         array, offset = f"x->{argument['array']}", self.in_m(argument["offset"])
         return f"{{{array}.buffer, ((cl_long){array}.offset + {offset}) / {element_bytes(parameter)}, 0}}"
@@ -39,7 +43,7 @@ def _string(text: str) -> str:
 
 
 def write_opencl(contents: Contents, target: GpuTarget) -> Written:
-    name, kernels, wrapper = contents.name, contents.kernels, _OpenclWrapper(contents.manifest)
+    name, kernels, wrapper = contents.name, contents.kernels, _OpenclWrapper(contents)
     sources = {f"{kernel.name}.cl": print_opencl(kernel) for kernel in kernels}
     needs = {
         "threads": max(kernel.threads for kernel in kernels),
@@ -53,9 +57,8 @@ def write_opencl(contents: Contents, target: GpuTarget) -> Written:
         lines = [f"    {_string(line)}," for line in source.splitlines(keepends=True)]
         copies += ["", f"static const char* {name}_source{number}[] = {{", *lines, "};"]
         rows.append(f'    {{"{kernel.name}", {name}_source{number}, {len(lines)}, {kernel.threads}}},')
-    code = fill(
+    code = wrapper.fill(
         "opencl.c",
-        name,
         banner=banner(contents.manifest),
         support=wrapper.support(),
         count=len(kernels),
@@ -70,6 +73,6 @@ def write_opencl(contents: Contents, target: GpuTarget) -> Written:
         **sources,
         f"{name}_sources.h": "\n".join([*copies, ""]),
         f"{name}.c": code,
-        f"{name}.h": wrapper.header(fill("opencl_includes.h", name), fill("opencl.h", name)),
+        f"{name}.h": wrapper.header(fill("opencl_includes.h", name), wrapper.fill("opencl.h")),
     }
-    return Written(files, list(sources), needs, fill("opencl.md", name, fields=wrapper.example_fields()))
+    return Written(files, list(sources), needs, fill("opencl.md", name, **wrapper.example()))

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Product:
     """What the caller knows each of the epilogue's operands as."""
     weights: Mapping[str, Weights]
     """The packed operands that the kernels read, by name."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The user's names for the epilogue's operands, by origin."""
+    min_m: int | None = None
 
     @property
     def api(self) -> str:
@@ -61,14 +65,15 @@ class Product:
         program = Programs(schedule, self.problem.oriented, target, m, m).at(m)
         return replace(self, schedule=schedule, program=program, target=target)
 
-    def programs(self, min_m: int | None) -> dict[range, Program]:
+    @cached_property
+    def programs(self) -> dict[range, Program]:
         """By range of M, in rising order. A schedule is chosen at each power of two, and serves down to the next."""
         problem = self.problem
         for each in problem.arrays:
             if min(each.strides + each.batch_strides) < 0:
                 raise ValueError(f"{each.name} has a negative stride, which cannot be exported; plan for a copy")
         programs = [(range(problem.m, problem.m + 1), self.program)]
-        end, least = problem.m, self._checked(min_m)
+        end, least = problem.m, self._least_m()
         while end >= least:
             start = max(least, (1 << (end - 1).bit_length()) // 2 + 1)
             schedule = self.schedule if end == problem.m else _choose(problem.with_rows(end), self.target, self.wanted)
@@ -81,8 +86,8 @@ class Product:
             end = start - 1
         return dict(reversed(programs))
 
-    def _checked(self, min_m: int | None) -> int:
-        problem = self.problem
+    def _least_m(self) -> int:
+        problem, min_m = self.problem, self.min_m
         if min_m is None:
             return problem.m
         if isinstance(min_m, bool) or not isinstance(min_m, int | np.integer):

@@ -41,7 +41,12 @@ _LONGEST_LINE, _MAX_LINE_INPUTS = 1 << 23, 1 << 27
 
 
 def write_reference(contents: Contents) -> str:
-    problem, manifest = contents.product.problem, contents.manifest
+    products = {own["name"]: _reference(x, own) for _, x, own in contents.entries if isinstance(x, Product)}
+    return fill("reference.js", contents.name, period=_PERIOD, products=as_json(products))
+
+
+def _reference(product: Product, manifest: Json) -> Json:
+    problem = product.problem
     arrays = {}
     for operand, described in zip(problem.supplied, manifest["arrays"], strict=True):
         if "weights" in described:
@@ -57,9 +62,9 @@ def write_reference(contents: Contents) -> str:
     # The least M, and the greatest for each list of launches.
     ms = range(manifest["shape"]["min_m"], problem.m + 1)
     greatest = {value_at(manifest["program"], m): m for m in ms}
-    evaluator = Evaluator(problem.epilogue, contents.product.scalars, flushes_subnormals=True, is_fast_math=True)
-    samples = [_sample(contents.product, m, evaluator) for m in sorted({ms[0], *greatest.values()})]
-    return fill("reference.js", contents.name, period=_PERIOD, arrays=as_json(arrays), samples=as_json(samples))
+    evaluator = Evaluator(problem.epilogue, product.scalars, flushes_subnormals=True, is_fast_math=True)
+    samples = [_sample(product, m, evaluator) for m in sorted({ms[0], *greatest.values()})]
+    return {"arrays": arrays, "samples": samples}
 
 
 def _hash(numbers: NDArray[Any]) -> NDArray[Any]:

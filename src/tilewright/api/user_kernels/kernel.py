@@ -1,10 +1,12 @@
 """A user's finished kernel: its source in each language, and running it on each device."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -30,6 +32,7 @@ from tilewright.compiler.target import FLAGSHIPS, CpuTarget, GpuTarget, Target
 from tilewright.compiler.writer.draft import ANY_TARGET
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.errors import KernelError, MissingTypeError, UnavailableError, warn
+from tilewright.export.user_kernel import UserKernel
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.runtimes.emulated import EmulatedDevice
@@ -144,6 +147,24 @@ class Kernel:
             for name, (buffer, _) in arrays.items():
                 if buffer.writable:
                     KINDS[type(arguments[name])].written((arguments[name],))
+
+    def export(
+        self, folder: str | os.PathLike[str], target: str, *, name: str | None = None, force: bool = False
+    ) -> dict[str, Any]:
+        """Writes it, a manifest and a host wrapper into `folder`, as `Plan.export` does. Gives the manifest.
+
+        `name` is the prefix of every file and symbol, and by default the kernel's own name.
+        """
+        from tilewright.export.bundle import export
+        from tilewright.export.targets import named_target
+
+        exported = self._exported(named_target(target, argument="target"))
+        return export(exported, Path(folder), self._name.removeprefix("tw_") if name is None else name, force)
+
+    def _exported(self, target: Target) -> UserKernel:
+        kernel, parameters = self._for(target), self._parameters
+        widths = {name: _widest_access(kernel, x) for name, x in parameters.items() if isinstance(x, ir.Buffer)}
+        return UserKernel(kernel, target, parameters, widths, self._multiples, self._minimums)
 
     def _launch(
         self,

@@ -70,7 +70,8 @@ inline @name@_parameter @name@_address(const void* data, int64_t offset) { retur
 }
 
 @name@_status @name@_launch(
-    const @name@_context* context, int number, int64_t blocks, int64_t layers, @name@_parameter* parameters, int count) {
+    const @name@_context* context, int number, int64_t blocks, int64_t height, int64_t layers,
+    @name@_parameter* parameters, int count) {
   const auto& kernel = @name@_kernels[number];
   void* pointers[@max_parameters@];
   for (int place = 0; place < count; ++place) {
@@ -83,7 +84,7 @@ inline @name@_parameter @name@_address(const void* data, int64_t offset) { retur
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(unsigned(blocks), 1, unsigned(layers));
+  config.gridDim = dim3(unsigned(blocks), unsigned(height), unsigned(layers));
   config.blockDim = dim3(kernel.threads);
   config.dynamicSmemBytes = kernel.shared_bytes;
   config.stream = context->stream;
@@ -95,14 +96,15 @@ inline @name@_parameter @name@_address(const void* data, int64_t offset) { retur
   if (!error) error = cudaLaunchKernelExC(&config, kernel.function, pointers);
   return error ? @name@_failure(@NAME@_DRIVER_ERROR, "launch", error) : @name@_success();
 }
-
 @calls@
 
 }  // namespace
+@each@
 
-@name@_status @name@_run(const @name@_arguments* arguments, cudaStream_t stream) {
+@name@_status @entry@_run(const @entry@_arguments* arguments, cudaStream_t stream) {
   const @name@_context context = {stream};
-  @name@_status status = @name@_check(&context, arguments);
+  @name@_status status = @entry@_check(&context, arguments);
   if (!status.code) status = @name@_check_device();
-  return status.code ? status : @name@_launch_all(&context, arguments);
+  return status.code ? status : @entry@_launch_all(&context, arguments);
 }
+@end@

@@ -54,25 +54,27 @@ inline @name@_parameter @name@_address(const void* data, int64_t offset) { retur
 }
 
 @name@_status @name@_launch(
-    const @name@_context* context, int number, int64_t blocks, int64_t layers, @name@_parameter* parameters, int count) {
+    const @name@_context* context, int number, int64_t blocks, int64_t height, int64_t layers,
+    @name@_parameter* parameters, int count) {
   const @name@_kernel kernels[] = {
 @rows@
   };
   const @name@_kernel& kernel = kernels[number];
   void* pointers[@max_parameters@];
   for (int place = 0; place < count; ++place) pointers[place] = &parameters[place];
-  const dim3 grid(uint32_t(blocks), 1, uint32_t(layers)), block(kernel.threads);
+  const dim3 grid{uint32_t(blocks), uint32_t(height), uint32_t(layers)}, block{kernel.threads};
   const hipError_t error = hipLaunchKernel(kernel.function, grid, block, pointers, kernel.shared_bytes, context->stream);
   return error ? @name@_failure(@NAME@_DRIVER_ERROR, "launch", error) : @name@_success();
 }
-
 @calls@
 
 }  // namespace
+@each@
 
-@name@_status @name@_run(const @name@_arguments* arguments, hipStream_t stream) {
+@name@_status @entry@_run(const @entry@_arguments* arguments, hipStream_t stream) {
   const @name@_context context = {stream};
-  @name@_status status = @name@_check(&context, arguments);
+  @name@_status status = @entry@_check(&context, arguments);
   if (!status.code) status = @name@_check_device();
-  return status.code ? status : @name@_launch_all(&context, arguments);
+  return status.code ? status : @entry@_launch_all(&context, arguments);
 }
+@end@

@@ -12,10 +12,6 @@
 extern "C" {
 #endif
 
-#define @NAME@_MIN_M @min_m@
-#define @NAME@_M @m@
-#define @NAME@_N @n@
-#define @NAME@_K @k@
 #define @NAME@_WORKSPACE_BYTES@workspace_bytes@
 
 // After any code from 1 to 6, nothing has been launched or written.
@@ -40,16 +36,12 @@ typedef struct {
 
 typedef struct { @input_fields@ } @name@_input;
 typedef struct { @output_fields@ } @name@_output;
-@scalars@
 @aliases@
+@each@
+@title@
 
-// Strides are in elements.
-typedef struct {
-  int64_t m, n, k;
-@fields@
-  @name@_output workspace;  // @NAME@_WORKSPACE_BYTES, aligned to @workspace_alignment@, and this call's alone until it ends
-@scalars_field@
-} @name@_arguments;
+@arguments@
+@end@
 
 @functions@
 

@@ -2,6 +2,6 @@
   @name@_parameter parameters[] = {
 @arguments@
   };
-  status = @name@_launch(context, @kernel@, @blocks@, @spread@, parameters, @count@);
+  status = @name@_@function@(context, @kernel@, @grid@, parameters, @count@);
   if (status.code) return status;
 }

@@ -129,7 +129,8 @@ typedef struct {
 } @name@_parameter;
 
 static @name@_status @name@_launch(
-    const @name@_context* self, int number, int64_t blocks, int64_t layers, @name@_parameter* parameters, int count) {
+    const @name@_context* self, int number, int64_t blocks, int64_t height, int64_t layers,
+    @name@_parameter* parameters, int count) {
   const cl_kernel kernel = self->kernels[number];
   cl_uint place = 0;
   cl_int error = CL_SUCCESS;
@@ -139,15 +140,16 @@ static @name@_status @name@_launch(
   }
   if (error) return @name@_outcome("clSetKernelArg", error);
   const size_t threads = @name@_sources[number].threads;
-  const size_t grid[] = {(size_t)blocks * threads, 1, (size_t)layers}, group[] = {threads, 1, 1};
+  const size_t grid[] = {(size_t)blocks * threads, (size_t)height, (size_t)layers}, group[] = {threads, 1, 1};
   error = clEnqueueNDRangeKernel(self->queue, kernel, 3, NULL, grid, group, 0, NULL, NULL);
   return @name@_outcome("clEnqueueNDRangeKernel", error);
 }
-
 @calls@
+@each@
 
-@name@_status @name@_run(@name@_kernel* kernel, const @name@_arguments* arguments) {
+@name@_status @entry@_run(@name@_kernel* kernel, const @entry@_arguments* arguments) {
   if (!kernel) return @name@_report(@NAME@_BAD_ARGUMENT, "kernel", "is null", 0);
-  const @name@_status status = @name@_check(kernel, arguments);
-  return status.code ? status : @name@_launch_all(kernel, arguments);
+  const @name@_status status = @entry@_check(kernel, arguments);
+  return status.code ? status : @entry@_launch_all(kernel, arguments);
 }
+@end@

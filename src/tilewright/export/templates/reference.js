@@ -2,12 +2,11 @@
 //
 // The bounds were computed at export, from the same data, and allow for what a correct kernel may lose in rounding.
 
-// For each array: its typed array, its length, and the values that fill it. Narrow floats are raw bits.
-const arrays = @arrays@;
-
-// For each m to check, and each result: some indices along each axis, and the least and greatest values at their
-// crossings. A result is left out if it reduces so much that its bounds were too costly to compute.
-export const samples = @samples@;
+// Each product has, by its name:
+// - `arrays`. For each: its typed array, its length, and the values that fill it. Narrow floats are raw bits.
+// - `samples`. For each m to check, and each result: some indices along each axis, and the least and greatest values at
+//   their crossings. A result is left out if it reduces so much that its bounds were too costly to compute.
+export const products = @products@;
 
 function hash(x) {
   for (let round = 0; round < 2; round++) x = Math.imul(x ^ (x >>> 16), 0x45d9f3b);
@@ -16,6 +15,7 @@ function hash(x) {
 
 /** A typed array for each of the manifest's arrays, but for quantised weights. Results hold a pattern that must be replaced. */
 export function makeData(manifest) {
+  const { arrays } = products[manifest.name];
   const data = {};
   for (const [number, { name, access, weights }] of manifest.arrays.entries()) {
     if (weights) continue;
@@ -34,6 +34,7 @@ export function makeData(manifest) {
 
 /** Compares the results in `data` with one of the samples. Gives how many elements it checked, and the first failure. */
 export function check(manifest, data, { results }) {
+  const { arrays } = products[manifest.name];
   let checked = 0;
   for (const { name, strides } of manifest.arrays.filter(({ name }) => name in results)) {
     const { indices, bounds } = results[name];

@@ -1,5 +1,7 @@
 struct @stream@;
 
-// Queues the product on `stream`, a @alias@ of the current device. It allocates nothing and never waits,
+// Queues the work on `stream`, a @alias@ of the current device. It allocates nothing and never waits,
 // so a graph can capture it. Any thread may call it.
-@name@_status @name@_run(const @name@_arguments* arguments, struct @stream@* stream);
+@each@
+@name@_status @entry@_run(const @entry@_arguments* arguments, struct @stream@* stream);
+@end@

@@ -1,3 +1,4 @@
+
 // Numbers that depend on m. A row holds the last m that it serves, a base, and what each m adds to that.
 @tables@
 

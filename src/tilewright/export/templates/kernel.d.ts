@@ -1,0 +1,3 @@
+export interface Kernel extends Entry<Arguments> {
+  destroy(): void;
+}

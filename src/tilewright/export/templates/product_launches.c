@@ -1,0 +1,6 @@
+  const int64_t m = x->m;
+  (void)m;
+@scalars@
+  switch (@program@) {
+@programs@
+  }

@@ -1,0 +1,4 @@
+typedef struct {
+  int64_t blocks[@axes@];  // @grid@
+@fields@
+} @entry@_arguments;
