@@ -472,7 +472,7 @@ def test_a_candidate_cannot_pass_on_the_output_of_another(device, monkeypatch):
             return 1e-5 * (1 + self.idle)
 
         def build(self, builder, problem, target):
-            ((kernel, blocks, arguments, workers, layers, _),) = family(*fields).program(problem, target).launches
+            ((kernel, blocks, arguments, workers, layers, *_),) = family(*fields).program(problem, target).launches
             for _ in range(1 if self.idle else 20):
                 changes = {"m": 0, "tasks": 0} if self.idle else {}
                 builder.launch(kernel, blocks, arguments | changes, workers=workers, layers=layers)
