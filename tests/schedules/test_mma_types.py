@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import candidates
+from kernels import Altered, candidates, opencl_target
 from support import E4M3, E5M2, F32, assert_equal, normal, product, put
 
 import tilewright as tw
@@ -48,9 +48,9 @@ def test_rounding_and_special_values(device, precision):
         assert_equal(result, x * [1, 0])
 
 
-def test_a_gated_split_product():
+def test_a_gated_split_product_in_the_little_shared_memory_of_opencl():
     a, gate, up = normal((40, 72)), normal((72, 48)), normal((48, 72), seed=1).T
-    result = tw.gated_matmul(a, gate, up, precision="split", device="emulator:sm_80", schedule="mma")
+    result = tw.gated_matmul(a, gate, up, precision="split", device=Altered(opencl_target("sm_80")), schedule="mma")
     assert tw.check(result, a, gate, up=up, activation=tw.silu, precision="split")
 
 

@@ -16,7 +16,8 @@ from tilewright.schedules.base import Schedule, Summation, splits_to_fill
 from tilewright.schedules.mma.arithmetic import FP8, Arithmetic, arithmetic_for, rate
 from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
-from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second
+from tilewright.schedules.mma.stage import BANKS_BYTES
+from tilewright.schedules.portable.costs import copies_that_fit, launch_seconds, per_second, slowest
 from tilewright.schedules.reduction.launches import launches
 from tilewright.schedules.repack import SPLIT_PAIRS, Packing, Repacking
 from tilewright.schedules.tile_scheduler import MAX_INDEX, num_tiles
@@ -80,6 +81,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
                 if stages >= 3:  # Otherwise a smaller tile, with a stage more, is faster.
                     yield replace(one_stage, stages=stages)
                     break
+            else:
+                if tile_m == _LEAN_TILES[-1][0]:  # There is none smaller.
+                    yield replace(one_stage, stages=2)
 
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if not target.matrix_cores:
@@ -115,7 +119,11 @@ class Mma(Tiling, Schedule[GpuTarget]):
         results = self.tile_m * self.tile_n * problem.products
         instruction = instructions(target.matrix_cores)[self.instruction]
         size, depth = instruction.dtype.itemsize, steps * self.tile_k * len(self.pairs)
-        cycles = results * (depth / rate(instruction, target) + (4 + problem.epilogue.work) / 64)
+        cycles = results * depth / rate(instruction, target)
+        if target.has_cp_async:  # Small warp tiles keep shared memory as busy as the matrix cores.
+            lines = self.tile_m * (1 + self.warps_n) + self.tile_n * problem.products * (1 + self.warps_m)
+            cycles = slowest(cycles, lines * steps * self.tile_k * self.parts * size / BANKS_BYTES)
+        cycles += results * (4 + problem.epilogue.work) / 64
         # Each warp decodes its own fragments, so an element is decoded by every warp that multiplies it.
         decoded = {Role.A: self.tile_m * self.warps_n, Role.B: self.tile_n * self.warps_m}
         narrow = (each for each in problem.a + problem.b if each.dtype.size < size)
