@@ -22,11 +22,6 @@ LANGUAGES = ("cuda", "hip", "opencl", "wgsl", "llvm")
 MMA, MFMA = tw.instruction("mma.m16n8k16.f32.f16", "sm_80"), tw.instruction("v_mfma_f32_16x16x4_f32", "gfx942")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "opencl", "webgpu", EMULATOR])
-def anywhere(request):
-    return request.getfixturevalue(request.param) if request.param in ("opencl", "webgpu") else request.param
-
-
 def integers(*shape, dtype=np.int32, seed=0, low=-9):
     return np.random.default_rng(seed).integers(low, 10, shape).astype(dtype)
 

@@ -1,6 +1,7 @@
 """The command `ladder`. Nothing here depends on speed."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,9 @@ import pytest
 from commands import assert_refused
 
 import tilewright as tw
-from tilewright.bench.ladder import STEPS, Ladder
+from tilewright.bench.ladder import SIZES, STEPS, Ladder, source_of
 from tilewright.bench.timing import Timeline
+from tilewright.export.targets import WGSL, AbsentDevice
 from tilewright.runtimes import registry
 from tilewright.runtimes.registry import get_device
 
@@ -106,6 +108,21 @@ def test_source_needs_no_device(run, monkeypatch, option, entry):
 def test_source_for_the_emulator_may_be_of_any_size(run):
     status, output, _ = run("ladder --source --step 3 --size 2 --device emulator:gfx942")
     assert status == 0 and "__global__" in output
+
+
+@pytest.mark.parametrize("step", range(2, 17))
+def test_a_steps_source_says_what_it_is_and_has_no_dead_arithmetic(step):
+    source = source_of(STEPS[step - 1], AbsentDevice("wgsl", replace(WGSL, shared_bytes=32 << 10)), SIZES[2])
+    assert source.startswith(f"// Step {step} of the ladder: {STEPS[step - 1].idea}.")
+    assert not re.search(r"[*/%] 1u?\b(?!\.)|[-+] 0u?\b(?!\.)", source)
+    sizes = {
+        name: set(re.findall(rf"let \w_{name}_left\w* = args\.(\w) ", source)) for name in ("rows", "columns", "k")
+    }
+    assert sizes["rows"] <= {"m"} and sizes["columns"] <= {"n"} and sizes["k"] <= {"k"}
+    if step <= 5:
+        assert len(source.splitlines()) <= 130 and source.count("fma(") == 1
+    else:
+        assert source.count("fma(") >= 64
 
 
 def test_no_preset_repeats_another():
