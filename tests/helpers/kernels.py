@@ -28,6 +28,7 @@ HOPPER_KINDS = {
     "three consumers": Hopper(192, 128, 3, store_slots=1),
     "one consumer": Hopper(64, 96, 1, prefetch_steps=4),
     "cluster split-K": Hopper(128, 64, cluster_k=2),
+    "split-K in the ring's memory, multicast": Hopper(128, 96, cluster_n=2, cluster_k=2),
     "swapped": Hopper(64, 24, 1, cluster_k=2, blocks_per_sm=2, swapped=True, prefetch_steps=4),
 }
 """Between them, every piece of the Hopper kernel."""

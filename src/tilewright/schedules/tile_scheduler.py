@@ -95,7 +95,7 @@ class TriangleScheduler(TileScheduler):
 class ClusterScheduler:
     """A persistent grid, whose clusters stride through the tiles.
 
-    A cluster's blocks lie side by side, `cluster_m` by `cluster_n`. Or `cluster_k` of them share one tile, by split-K.
+    A cluster's blocks lie side by side, `cluster_m` by `cluster_n`. `cluster_k` such layers split K.
     """
 
     def __init__(self, gemm: Gemm, tile: tuple[int, int], cluster: tuple[int, int, int]) -> None:
@@ -104,7 +104,7 @@ class ClusterScheduler:
         w, blocks = gemm.w, self.cluster_m * self.cluster_n * splits
         self.rank_m = w.let("rank_m", w.block_id % self.cluster_m)
         self.rank_n = w.let("rank_n", w.block_id // self.cluster_m % self.cluster_n)
-        self.rank_k = w.let("rank_k", w.block_id % splits)
+        self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % splits)
         self.num_tiles = w.scalar("num_tiles", I32)
         self.first = w.let("first_tile", w.block_id // blocks)
         self.stride = w.let("num_clusters", w.block_count // blocks)

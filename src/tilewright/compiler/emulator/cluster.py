@@ -49,7 +49,7 @@ class Cluster:
         self.grid, self.first_block = grid, first_block
         self.clocks = Clocks(kernel.threads, kernel.cluster, first_block[: kernel.axes])
         self.blocks = [
-            Block(rank, rank * kernel.threads + np.arange(kernel.threads), {b.name: _fresh(b) for b in kernel.shared})
+            Block(rank, rank * kernel.threads + np.arange(kernel.threads), _fresh(kernel.shared))
             for rank in range(kernel.cluster)
         ]
         self.may_touch_global = np.full(self.clocks.threads, not kernel.uses_pdl)
@@ -94,7 +94,26 @@ class Cluster:
         return KernelError(f"{waits[0].line}: deadlock in {self.grid.kernel.name}: nobody can go on{''.join(each)}")
 
 
-def _fresh(buffer: ir.Buffer) -> Region:
-    storage, history = Storage(buffer.length * buffer.dtype.size), History(buffer.length)
-    bounds = (0, buffer.length)
-    return Region(buffer.name, buffer.dtype, storage, 0, bounds, history, is_shared=True, address=buffer.byte_offset)
+def _fresh(buffers: tuple[ir.Buffer, ...]) -> dict[str, Region]:
+    """Buffers that overlay each other share their bytes, and their history in cells of the narrowest element."""
+    regions = {}
+    for group in _overlapping(buffers):
+        first, cell = group[0].byte_offset, min(each.dtype.size for each in group)
+        storage = Storage(max(each.end for each in group) - first)
+        history = History(storage.size // cell)
+        for each in group:
+            skipped, cells = each.byte_offset - first, each.dtype.size // cell
+            own, bounds = storage.part(skipped, each.end - each.byte_offset), (0, each.length)
+            regions[each.name] = Region(
+                each.name, each.dtype, own, 0, bounds, history, cells, True, each.byte_offset, skipped // cell
+            )
+    return {each.name: regions[each.name] for each in buffers}
+
+
+def _overlapping(buffers: tuple[ir.Buffer, ...]) -> list[list[ir.Buffer]]:
+    groups: list[list[ir.Buffer]] = []
+    for buffer in sorted(buffers, key=lambda each: each.byte_offset):
+        if not groups or buffer.byte_offset >= max(each.end for each in groups[-1]):
+            groups.append([])
+        groups[-1].append(buffer)
+    return groups

@@ -23,6 +23,11 @@ class Storage:
         self.bytes, self.defined = np.zeros(padded, np.uint8), np.zeros(padded, np.uint8)
         """`defined` is 255 for each byte that has been written."""
 
+    def part(self, first: int, size: int) -> "Storage":
+        part, end = Storage(size), first + round_up(size, _WIDEST_ELEMENT)
+        part.bytes, part.defined = self.bytes[first:end], self.defined[first:end]
+        return part
+
 
 @dataclass
 class Region:
@@ -40,6 +45,8 @@ class Region:
     is_shared: bool = False
     address: int = 0
     """Of the storage, in bytes."""
+    first_cell: int = 0
+    """Where the storage starts in a history that it shares with others."""
 
     def __post_init__(self) -> None:
         bits = f"u{self.dtype.size}"
@@ -55,8 +62,9 @@ class Region:
     def cells(self, indices: Array) -> Array:
         places = self._places(indices)
         if self.cells_each == 1:
-            return places
-        return np.reshape(places[..., None] * self.cells_each + np.arange(self.cells_each), (len(indices), -1))
+            return places + self.first_cell if self.first_cell else places
+        within = self.first_cell + np.arange(self.cells_each)
+        return np.reshape(places[..., None] * self.cells_each + within, (len(indices), -1))
 
     def require_aligned(self, firsts: Array, size: int, threads: Array) -> None:
         if np.count_nonzero(misfits := self.addresses(firsts) & (size - 1)):
@@ -98,7 +106,7 @@ class Region:
 
     def _finding(self, verb: str, race: Race, access: Access) -> FindingError:
         earlier = f"{race.verb} by {access.clocks.name(race.agents)} at {race.line}"
-        first = f"{self.name}[{race.cell // self.cells_each - self.start}]"
+        first = f"{self.name}[{(race.cell - self.first_cell) // self.cells_each - self.start}]"
         elements = f"{first}, which is" if len(race.threads) == 1 else f"elements such as {first}, which are"
         return FindingError("race", race.threads, f"{verb} {elements} {earlier}; {race.advice}", race.line)
 

@@ -98,6 +98,11 @@ class Buffer:
     pitch: int = 0
     """If not 0, it is a table with rows of this length, and each access names a row."""
 
+    @property
+    def end(self) -> int:
+        """Of a shared buffer, in bytes."""
+        return self.byte_offset + self.length * self.dtype.size
+
 
 @_node
 class TensorMap:
@@ -311,7 +316,7 @@ class Kernel:
 
     @cached_property
     def shared_bytes(self) -> int:
-        return max((each.byte_offset + each.length * each.dtype.size for each in self.shared), default=0)
+        return max((each.end for each in self.shared), default=0)
 
     @cached_property
     def rereads_outputs(self) -> bool:

@@ -129,6 +129,11 @@ class KernelWriter:
         self.shared_bytes = offset + length * dtype.size
         return self._shared[-1]
 
+    def overlay(self, name: str, dtype: DType, length: int, first: ir.Buffer) -> ir.Buffer:
+        """Shared memory that is already allocated, from `first` on, for another use once that one has ended."""
+        self._shared.append(ir.Buffer(self._fresh(name), dtype, "shared", True, length, first.byte_offset))
+        return self._shared[-1]
+
     def register_array(self, name: str, dtype: DType, length: int) -> ir.Buffer:
         self._register_arrays.append(ir.Buffer(self._fresh(name), dtype, "registers", True, length))
         return self._register_arrays[-1]

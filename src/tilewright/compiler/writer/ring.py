@@ -33,11 +33,12 @@ class Cursor:
 class Ring:
     """Each stage has a `full` mbarrier, which its TMA loads complete, and an `empty` one, which its consumers do.
 
-    If several `blocks` write into each other's stages, a consumer arrives at the `empty` of each.
+    If several `blocks` write into each other's stages, a consumer arrives at the `empty` of each. They are
+    neighbours in a `cluster` that may have more.
     """
 
-    def __init__(self, w: KernelWriter, stages: int, reading_warps: int, blocks: int) -> None:
-        self.w, self.stages, self.blocks = w, stages, blocks
+    def __init__(self, w: KernelWriter, stages: int, reading_warps: int, blocks: int, cluster: int) -> None:
+        self.w, self.stages, self.blocks, self.cluster = w, stages, blocks, cluster
         self.arrivals = reading_warps * blocks
         self.full = w.shared("full", U64, stages, alignment=8)
         self.empty = w.shared("empty", U64, stages, alignment=8)
@@ -73,7 +74,8 @@ class Ring:
         """Consumer: this warp has finished with a stage."""
         with self.w.when(lane < self.blocks):
             if self.blocks > 1:
-                self.w.call(isa.MBARRIER_ARRIVE_REMOTE, element(self.empty, stage), lane)
+                first = self.w.block_id % self.cluster // self.blocks * self.blocks if self.cluster > self.blocks else 0
+                self.w.call(isa.MBARRIER_ARRIVE_REMOTE, element(self.empty, stage), first + lane)
             else:
                 self.w.call(isa.MBARRIER_ARRIVE, element(self.empty, stage))
 

@@ -1,4 +1,4 @@
-"""A consumer warp's epilogue: from accumulators to memory, chunk by chunk, or through the cluster under split-K."""
+"""A consumer warp's epilogue: from accumulators to memory, chunk by chunk."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.ir.types import BF16, F16, F32, I32, U32, U64, Type
+from tilewright.compiler.ir.types import BF16, F16, F32, I32, U32, Type
 from tilewright.compiler.isa import hopper as isa
 from tilewright.compiler.isa.hopper import WARP_LANES, WARP_ROWS, WARPGROUP_WARPS, WGMMA_M
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
-from tilewright.compiler.sizes import ceil_div, round_up
+from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Index, Value, constant, join
+from tilewright.compiler.writer.values import Value, constant
 from tilewright.gemm.operand import OperandType
-from tilewright.gemm.problem import Signature, accumulator_type
+from tilewright.gemm.problem import Signature
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.hopper.cluster_reduction import piece_columns
 from tilewright.schedules.output import Operands, Output
 from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import WorkTile
@@ -41,14 +42,14 @@ _FIRST_NAMED_BARRIER = 3
 def staged_outputs(signature: Signature, tiling: Tiling) -> dict[int, OperandType]:
     """The results that leave through shared memory: rows of 16-bit floats, rounded from f32, at least a chunk wide.
 
-    Quantised weights are swapped however large the product is, so their aligned results may also leave by columns.
+    Aligned results may also leave by columns, as a swapped product's do.
     """
     width = tiling.tile_n // signature.products
     if signature.epilogue.real is not F32 or width < CHUNK or width % _STMATRIX_COLUMNS or tiling.cluster_k > 1:
         return {}
     narrow = {number: each for number, each in enumerate(signature.outputs) if each.dtype in (F16, BF16)}
     by_rows = {number: each for number, each in narrow.items() if each.contiguous_axis == COLUMNS}
-    if by_rows or not signature.a[0].quantisation:
+    if by_rows or not (signature.a[0].quantisation or tiling.stages_columns):
         return by_rows
     return {number: each for number, each in narrow.items() if each.contiguous_axis == ROWS and each.vector > 1}
 
@@ -71,11 +72,7 @@ def output_maps(w: KernelWriter, signature: Signature, tiling: Tiling) -> dict[i
 def warp_cell(tiling: Tiling, products: int) -> Cell:
     """A warp's rows of a strip; or under split-K, one of their pieces."""
     width = tiling.tile_n // products
-    return Cell.of(isa.warp_accumulator_layout(_piece_columns(width) if tiling.cluster_k > 1 else width))
-
-
-def _piece_columns(width: int) -> int:
-    return 8 if width % 16 else 16
+    return Cell.of(isa.warp_accumulator_layout(piece_columns(width) if tiling.cluster_k > 1 else width))
 
 
 class WarpTile(NamedTuple):
@@ -309,66 +306,3 @@ class StagedStores:
 def _swizzled(row: Value, piece: Value) -> Value:
     """Where, in a slot, a row's `piece`th run of eight results lies."""
     return row * CHUNK + (piece ^ row % 8) * 8
-
-
-# ---- Split-K within a cluster
-
-_QUAD = 4
-"""A thread sends four accumulators at a time, which are its share of 16 rows by 8 columns."""
-
-
-class ClusterReduction:
-    """The blocks of a cluster add up their accumulators for one tile, and finish a share of it each.
-
-    Every warp cuts its accumulators into pieces, and scatters them over the cluster, its own block included. A block
-    adds what it receives in the order of the senders' ranks, so the bits never depend on who was first.
-    """
-
-    def __init__(self, w: KernelWriter, signature: Signature, tiling: Tiling) -> None:
-        self.w, self.tiling, self.blocks = w, tiling, tiling.cluster_k
-        self.width, self.acc = tiling.tile_n // signature.products, accumulator_type(signature.acc)
-        self.piece_columns = _piece_columns(self.width)
-        self.quads = self.piece_columns // 8 * signature.products
-        self.warps, self.pieces_across = tiling.consumers * WARPGROUP_WARPS, self.width // self.piece_columns
-        self.pieces_each = len(tiling.strips) * self.pieces_across
-        self.pieces, self.piece_length = self.warps * self.pieces_each, self.quads * WARP_LANES * _QUAD
-        self.inbox = w.shared("inbox", self.acc, round_up(self.pieces, self.blocks) * self.piece_length, 16)
-        self.delivered = element(w.shared("delivered", U64, 1, alignment=8), 0)
-
-    def initialise(self, rank: Value) -> None:
-        """For one thread, before the cluster meets."""
-        self.w.call(isa.MBARRIER_INIT, self.delivered, 1)
-        own_pieces = ceil_div(self.pieces - rank, self.blocks)
-        self.w.call(isa.MBARRIER_EXPECT, self.delivered, own_pieces * (self.blocks * self.piece_length * self.acc.size))
-
-    def finish(self, output: Output, accumulators: Sequence[Value], rank: Value, warp: Value, lane: Value) -> None:
-        """`output` starts at the tile's corner."""
-        w, tiling, blocks, halves = self.w, self.tiling, self.blocks, self.piece_columns // 8
-
-        def place(piece: Value, sender: Index, quad: int) -> Value:
-            return (((piece // blocks * blocks + sender) * self.quads + quad) * WARP_LANES + lane) * _QUAD
-
-        w.comment("Scatter this warp's accumulators over the cluster.")
-        for number in range(self.pieces_each):
-            strip, first = number // self.pieces_across, number % self.pieces_across * self.piece_columns
-            piece = w.let("piece", warp * self.pieces_each + number)
-            columns = (start + 8 * half for start in range(first, tiling.tile_n, self.width) for half in range(halves))
-            for quad, column in enumerate(columns):
-                target = element(self.inbox, place(piece, rank, quad))
-                values = accumulators[strip][column // 2 :][:_QUAD]
-                w.call(isa.st_async(self.acc), target, self.delivered, piece % blocks, values)
-
-        w.comment("Add up and finish the pieces that this block receives.")
-        layout = isa.warp_accumulator_layout(self.piece_columns)
-        own_row, own_column = layout.origin(lane)
-        w.call(isa.MBARRIER_WAIT, self.delivered, 0)
-        with w.loop("own_piece", warp * blocks + rank, self.pieces, self.warps * blocks) as piece:
-            totals = []
-            for quad in range(self.quads):
-                total, *others = (w.load(self.inbox, place(piece, each, quad), _QUAD) for each in range(blocks))
-                totals.append(w.let("total", sum(others, total)))
-            sender, in_warp = w.let("sender", piece // self.pieces_each), w.let("in_warp", piece % self.pieces_each)
-            row = sender // WARPGROUP_WARPS * tiling.consumer_rows + in_warp // self.pieces_across * WGMMA_M
-            row += sender % WARPGROUP_WARPS * WARP_ROWS
-            products = [Tile.split(layout, join(totals[at : at + halves])) for at in range(0, self.quads, halves)]
-            output.at(row + own_row, in_warp % self.pieces_across * self.piece_columns + own_column).finish(products)

@@ -115,7 +115,8 @@ def _produce(block: _Block) -> None:
     w, tiling, scheduler, ring = block.w, block.tiling, block.scheduler, block.shared.ring
     same_rows = sum(1 << rank for rank in range(0, tiling.multicast_blocks, tiling.cluster_m)) << scheduler.rank_m
     same_columns = ((1 << tiling.cluster_m) - 1) << scheduler.rank_n * tiling.cluster_m
-    cursor, sharers = ring.start(), {Role.A: same_rows, Role.B: same_columns}
+    layer = scheduler.rank_k * tiling.multicast_blocks
+    cursor, sharers = ring.start(), {Role.A: same_rows << layer, Role.B: same_columns << layer}
     with scheduler.tiles() as number:
         work = scheduler.tile(number)
         origins = {loader: loader.origins(work) for loader in block.loaders}
@@ -165,7 +166,7 @@ class _Consumer:
                 tile = epilogue.fetch_ahead(tile)
             if last_stage is not None:
                 self._await(*accumulators.values())
-                if not reduction:  # Otherwise there is no next tile.
+                if not reduction or self.tiling.multicast_blocks > 1:  # Otherwise nobody waits for it.
                     self.ring.release(last_stage, block.lane)
             if pingpong:
                 self.cursor.skip(self.steps)
@@ -341,7 +342,9 @@ def _describe(block: _Block) -> tuple[str, str]:
         f"k{tiling.cluster_k}": tiling.cluster_k > 1,
     }
     if tiling.cluster_k > 1:
-        walk = f"Each of `num_tiles` tiles has a cluster of {tiling.cluster_k} blocks, which split k."
+        walk = (
+            f"Each of `num_tiles` tiles has a cluster, in which {tiling.cluster_k} layers of {cluster} blocks split k."
+        )
     else:
         walk = f"Persistent clusters of {cluster} blocks walk through `num_tiles` tiles, `raster_group` rows at a time."
     teamwork = "take tiles in turn" if tiling.pingpong else "share each tile"

@@ -16,6 +16,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill, why_not_sizes
 from tilewright.schedules.hopper import heuristics
+from tilewright.schedules.hopper.cluster_reduction import MAX_SPLIT_TILE
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, warp_cell
 from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
@@ -35,7 +36,7 @@ _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
 _WITH_KNOWN_ORDER = (
     *("tile_m", "tile_n", "consumers", "pingpong", "cluster_m", "cluster_n", "cluster_k", "deferred", "blocks_per_sm"),
-    *("store_slots", "swapped", "raster_rows", "prefetch_steps", "register_a", "eight_bit"),
+    *("store_slots", "stages_columns", "swapped", "raster_rows", "prefetch_steps", "register_a", "eight_bit"),
 )
 """The fields that `summation` accounts for. A config that sets any other is never used under `batch_invariant`."""
 
@@ -142,12 +143,12 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "it has at most three consumers, and exactly two if they take turns"
         if self.tile_m % (WGMMA_M * self.consumers_per_tile) or self.tile_n % (8 * products * self.cluster_m):
             return "each consumer's rows must be a multiple of 64, and each block's share of a product's columns of 8"
-        if max(self.tile_m, self.tile_n) > 256 or self.multicast_blocks not in (1, 2, 4):
-            return "tiles are at most 256 on a side, and 1, 2 or 4 blocks lie side by side"
+        if max(self.tile_m, self.tile_n) > 256 or self.multicast_blocks not in (1, 2, 4, 8):
+            return "tiles are at most 256 on a side, and 1, 2, 4 or 8 blocks lie side by side"
         if self.cluster > target.max_cluster:
             return f"it needs clusters of {self.cluster} blocks, and the device allows {target.max_cluster}"
-        if self.cluster_k > 1 and (self.multicast_blocks > 1 or self.pingpong):
-            return "blocks that split K have one tile, and no neighbours"
+        if self.cluster_k > 1 and (self.pingpong or self.tile_m * self.tile_n > MAX_SPLIT_TILE // self.blocks_per_sm):
+            return "blocks that split K have one tile, whose accumulators must fit shared memory"
         return None
 
     def _live_registers(self, prepared: Prepared) -> int:

@@ -15,7 +15,8 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.ring import Ring
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.hopper.epilogue import SLOT_LENGTH, ClusterReduction, staged_outputs
+from tilewright.schedules.hopper.cluster_reduction import ClusterReduction
+from tilewright.schedules.hopper.epilogue import SLOT_LENGTH, staged_outputs
 from tilewright.schedules.hopper.panels import ScaleBox, Strip
 from tilewright.schedules.hopper.tma import allocate_stages
 from tilewright.schedules.quantised.input import allocate_levels
@@ -38,13 +39,15 @@ class Tiling:
     cluster_n: int = 1
     """Blocks in a cluster lie side by side. Each multicasts a share of the operand that they have in common."""
     cluster_k: int = 1
-    """Or they share one tile by split-K, and add up their accumulators in distributed shared memory."""
+    """So many layers of those split K, and add up their accumulators in distributed shared memory."""
     deferred: bool = False
     """Rounded results wait in registers, and leave during the next tile's first steps."""
     blocks_per_sm: int = 1
     """The second may be the next launch's."""
     store_slots: int = 2
     """How many chunks each warp can have on their way out."""
+    stages_columns: bool = False
+    """Results that are stored by columns leave through shared memory too. That pays unless it costs a stage."""
 
     @property
     def multicast_blocks(self) -> int:
@@ -134,8 +137,9 @@ class SharedStorage:
             self.scales = w.shared("scale_stages", F32, stages * self.scale_box.length, isa.SWIZZLE_ATOM_BYTES)
             self.stage_bytes += self.scale_box.copied_bytes
         self.levels = allocate_levels(w, a.quantisation) if a.quantisation else None
-        self.reduction = ClusterReduction(w, signature, tiling) if tiling.cluster_k > 1 else None
-        self.ring = Ring(w, stages, tiling.consumers_per_tile * WARPGROUP_WARPS, tiling.multicast_blocks)
+        self.reduction = ClusterReduction(w, signature, tiling, self.a) if tiling.cluster_k > 1 else None
+        readers = tiling.consumers_per_tile * WARPGROUP_WARPS
+        self.ring = Ring(w, stages, readers, tiling.multicast_blocks, tiling.cluster)
 
 
 @lru_cache(4 * KERNELS_KEPT)
