@@ -56,7 +56,7 @@ class CppPrinter(CPrinter):
         self.need(_PRELUDE)
         prologue = ["extern __shared__ __align__(1024) u8 shared[];"] if kernel.shared else []
         for buffer in kernel.shared:
-            start = f"reinterpret_cast<{buffer.dtype}*>(shared + {buffer.byte_offset})"
+            start = f"reinterpret_cast<{buffer.dtype}*>(&shared[{buffer.byte_offset}])"
             prologue.append(f"{buffer.dtype}* const {buffer.name} = {start};  // {buffer.length} elements")
         opening = f'extern "C" __global__ {attributes}\nvoid {kernel.name}'
         self.entry_point(opening, map(self._parameter, kernel.parameters), prologue)

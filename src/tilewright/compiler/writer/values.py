@@ -124,6 +124,10 @@ def _fold(name: str, x: Value, y: Value) -> Value | None:
     match x.expr:
         case ir.Op(_, "add", (term, ir.Const() as offset)) if name == "add" and right is not None:
             return Value(term) + (Value(offset) + y)
+        case ir.Op(_, "sub", (term, ir.Const() as offset)) if name == "add" and right is not None:
+            return Value(term) - (Value(offset) - y) if offset.value > right else Value(term) + (y - Value(offset))
+        case ir.Op(_, "rem", (term, ir.Const(_, period))) if name == "rem" and right and period % right == 0:
+            return Value(term) % y
     return None
 
 

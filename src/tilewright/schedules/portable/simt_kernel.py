@@ -165,10 +165,15 @@ class SimtWriter:
         firsts = [self.own_row] + [self.own_column] * len(self.accumulators)
         starts = [stage.start(half, first) for stage, first in zip(self.stages, firsts, strict=True)]
 
+        lines = [
+            [w.let("line", start + offset) for offset in offsets]
+            for start, (offsets, _) in zip(starts, self.fragments, strict=True)
+        ]
+
         def read(k: Index) -> _Fragments:
             return [
-                [w.let("fragment", stage.read(k, start + offset, lanes)) for offset in offsets]
-                for stage, start, (offsets, lanes) in zip(self.stages, starts, self.fragments, strict=True)
+                [w.let("fragment", stage.read(k, line, lanes)) for line in own]
+                for stage, own, (_, lanes) in zip(self.stages, lines, self.fragments, strict=True)
             ]
 
         depth = self.schedule.tile_k
