@@ -6,7 +6,7 @@
 #include "block.h"
 #include "mlp.h"
 
-enum { CALLS = 81, TURNS = 9, WARMING_MICROSECONDS = 4000, REST_MICROSECONDS = 2500 };
+enum { CALLS = 63, TURNS = 9, WARMING_MICROSECONDS = 4000, REST_MICROSECONDS = 2500 };
 
 static float x[MAX_BATCH * MLP_L1_K], h1[MAX_BATCH * MLP_L1_N], h2[MAX_BATCH * MLP_L2_N], y[MAX_BATCH * WIDTH];
 static float w1[MLP_L1_N * MLP_L1_K], w2[MLP_L2_N * MLP_L2_K], w3[MLP_L3_N * MLP_L3_K], biases[MLP_L1_N];
@@ -41,9 +41,14 @@ static double microseconds(network* run, int m, int threads) {
 
 static int compare(const void* a, const void* b) { return (*(double*)a > *(double*)b) - (*(double*)a < *(double*)b); }
 
+static double median(double* values) {
+  qsort(values, CALLS, sizeof *values, compare);
+  return values[CALLS / 2];
+}
+
 // The two sides take turns. A rested call makes a turn by itself, and otherwise a turn starts by warming up.
 static void print_medians(network* run, int m, int threads, int rests) {
-  double times[2][CALLS];
+  double times[2][CALLS], ratios[CALLS];
   for (int first = 0, calls = rests ? 1 : CALLS / TURNS; first < CALLS; first += calls)
     for (int side = 0; side < 2; ++side) {
       const int count = side ? threads : 1;
@@ -51,9 +56,8 @@ static void print_medians(network* run, int m, int threads, int rests) {
       for (double spent = 0; !rests && spent < WARMING_MICROSECONDS;) spent += microseconds(run, m, count);
       for (int call = first; call < first + calls; ++call) times[side][call] = microseconds(run, m, count);
     }
-  for (int side = 0; side < 2; ++side) qsort(times[side], CALLS, sizeof(double), compare);
-  const double alone = times[0][CALLS / 2], shared = times[1][CALLS / 2];
-  printf("  %10.1f %10.1f %6.2f", alone, shared, alone / shared);
+  for (int call = 0; call < CALLS; ++call) ratios[call] = times[0][call] / times[1][call];
+  printf("  %10.1f %10.1f %6.2f", median(times[0]), median(times[1]), median(ratios));
 }
 
 static void print_table(const char* title, network* run, int threads) {

@@ -1,4 +1,7 @@
-"""Times two bundled networks from C, with and without their threads: python benchmarks/exported_threads.py [THREADS]"""
+"""Times two bundled networks from C, with and without their threads: python benchmarks/exported_threads.py [THREADS]
+
+A ratio is the median of the paired calls'. With 1 for THREADS both sides are the same, which shows the noise.
+"""
 
 import shutil
 import subprocess

@@ -14,8 +14,8 @@ from tilewright.gemm.problem import Problem
 from tilewright.runtimes.cpu.jit import optimise, using_llvm
 
 _LINE_BYTES = 64
-_MULTIPLY_ADDS_WORTH_WAKING = 1 << 21
-"""On Zen 3, waking a thread costs its caller 9 µs, and a product of half this size only just repays that."""
+_MULTIPLY_ADDS_WORTH_WAKING = 5 << 19
+"""On Zen 3, waking a thread costs its caller 9 µs, and smaller products do not reliably repay that."""
 _ROWS_TO_READ_B, _DEPTH_TO_STORE = 3, 16
 """Passing over B takes as long as so many more rows would, and storing a result as so many steps of K."""
 
