@@ -41,7 +41,7 @@ typedef struct {
   const @name@_parameter* parameters;
   char* scratch;
   int32_t blocks, step;  // A worker takes `step` blocks at a time.
-  int64_t next_block;
+  __attribute__((aligned(64))) int64_t next_block;  // It changes cores at every step, so it has a cache line to itself.
 } @name@_job;
 
 // Runs the next few blocks, and gives how many.
@@ -54,8 +54,10 @@ static inline int @name@_step(@name@_job* job, int worker, int32_t step) {
 }
 
 // Workers take blocks until none is left, so one that starts late, or never, does no harm.
-static inline void @name@_work(void* job, int worker) {
-  while (@name@_step((@name@_job*)job, worker, ((@name@_job*)job)->step)) continue;
+static inline void @name@_work(void* shared, int worker) {
+  @name@_job* job = (@name@_job*)shared;
+  __builtin_prefetch(job->parameters);
+  while (@name@_step(job, worker, job->step)) continue;
 }
 
 // In nanoseconds, roughly. Strict C has no clock that is as cheap.

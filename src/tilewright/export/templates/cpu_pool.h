@@ -7,16 +7,18 @@ enum { TILEWRIGHT_POOL2_IDLE, TILEWRIGHT_POOL2_OFFERED, TILEWRIGHT_POOL2_WORKING
 enum { TILEWRIGHT_POOL2_SPINS = 20000 };  // before a thread sleeps: about a millisecond
 enum { TILEWRIGHT_POOL2_BURST = 32, TILEWRIGHT_POOL2_PAUSE_NS = 500000 };  // Launches with no such pause are a burst.
 
+// A cache line may take 200 ns to change cores. So an offer is one line, which holds nothing else that callers write.
 typedef struct tilewright_pool2_thread {
-  int state, is_asleep, worker, wakes_team;
+  int state, worker, wakes_team;
   void (*work)(void* job, int worker);
   void* job;
   uint64_t float_mode;
-  struct tilewright_pool2_thread* next;
+  __attribute__((aligned(64))) struct tilewright_pool2_thread* next;
+  int is_asleep;
   pthread_t handle;
   pthread_mutex_t lock;
   pthread_cond_t wake;
-  char padding[64];  // so that no two states share a cache line
+  void* allocation;
 } tilewright_pool2_thread;
 
 // A launch takes threads from `spare` and puts them back, so concurrent calls each have their own.
@@ -111,13 +113,15 @@ static inline void* tilewright_pool2_serve(void* given) {
 static inline void tilewright_pool2_free(tilewright_pool2_thread* thread) {
   pthread_cond_destroy(&thread->wake);
   pthread_mutex_destroy(&thread->lock);
-  free(thread);
+  free(thread->allocation);
 }
 
 // NULL if the system has no more to give.
 static inline tilewright_pool2_thread* tilewright_pool2_start(void) {
-  tilewright_pool2_thread* thread = (tilewright_pool2_thread*)calloc(1, sizeof *thread);
-  if (!thread) return NULL;
+  char* allocation = (char*)calloc(1, sizeof(tilewright_pool2_thread) + 64);
+  if (!allocation) return NULL;
+  tilewright_pool2_thread* thread = (tilewright_pool2_thread*)(void*)(allocation + (0 - (uintptr_t)allocation) % 64);
+  thread->allocation = allocation;
   pthread_mutex_init(&thread->lock, NULL);
   pthread_cond_init(&thread->wake, NULL);
 #if defined(SIG_SETMASK) && !defined(_WIN32)
@@ -142,7 +146,8 @@ static inline void tilewright_pool2_unlock(void) { pthread_mutex_unlock(&tilewri
 
 // A forked child has none of the threads, and starts its own.
 static inline void tilewright_pool2_forget(void) {
-  for (tilewright_pool2_thread* thread; (thread = tilewright_pool2.spare); free(thread)) tilewright_pool2.spare = thread->next;
+  for (tilewright_pool2_thread* thread; (thread = tilewright_pool2.spare); free(thread->allocation))
+    tilewright_pool2.spare = thread->next;
   tilewright_pool2.awake = 0;
   tilewright_pool2_unlock();
 }
@@ -179,20 +184,23 @@ static inline void tilewright_pool2_run(
   const int awake = __atomic_load_n(&tilewright_pool2.awake, __ATOMIC_RELAXED);
   if (!wakes && workers > 1 + awake) workers = 1 + awake;
 
+  tilewright_pool2_thread *team = NULL, *thread;
+  int size = 0, has_sleeper = 0;
+  for (; size < workers - 1; ++size) {
+    if (!(thread = tilewright_pool2_take_spare()) && !(wakes && (thread = tilewright_pool2_start()))) break;
+    has_sleeper |= __atomic_load_n(&thread->is_asleep, __ATOMIC_RELAXED);
+    thread->next = team, team = thread;
+  }
   uint64_t float_mode;
   TILEWRIGHT_POOL2_GET_MODE(float_mode);
-  tilewright_pool2_thread *team = NULL, *thread;
-  for (int worker = 1; worker < workers; ++worker) {
-    if (!(thread = tilewright_pool2_take_spare()) && !(wakes && (thread = tilewright_pool2_start()))) break;
-    thread->work = work, thread->job = job, thread->worker = worker, thread->float_mode = float_mode;
-    thread->next = team, thread->wakes_team = 0, team = thread;
-  }
-  // Each waking is a system call, so the caller wakes one thread, and that one wakes the rest.
-  for (thread = team; wakes && thread; thread = thread->next)
-    team->wakes_team |= __atomic_load_n(&thread->is_asleep, __ATOMIC_RELAXED);
-  for (thread = team ? team->next : NULL; thread; thread = thread->next)
+  // Each waking is a system call, so the caller wakes one thread, and that one wakes the rest. Its offer comes last.
+  for (thread = team; size; --size) {
+    thread = thread->next ? thread->next : team;
+    thread->work = work, thread->job = job, thread->worker = size, thread->float_mode = float_mode;
+    thread->wakes_team = thread == team && wakes && has_sleeper;
     __atomic_store_n(&thread->state, TILEWRIGHT_POOL2_OFFERED, __ATOMIC_RELEASE);
-  if (team) __atomic_store_n(&team->state, TILEWRIGHT_POOL2_OFFERED, __ATOMIC_SEQ_CST);
+  }
+  // One that falls asleep at this very moment misses its offer, and is woken by the next.
   if (team && wakes) tilewright_pool2_wake(team);
 
   work(job, 0);
