@@ -17,7 +17,7 @@ _SM_REGISTERS, _SM_THREADS = 65536, 2048
 
 
 class Costs(NamedTuple):
-    """Fitted on an H100."""
+    """Estimates for an H100, from its data sheet and the kernels' machine code."""
 
     launch_seconds: float = 2e-6
     memory_share: float = 0.85

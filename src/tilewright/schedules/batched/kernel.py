@@ -1,7 +1,6 @@
 """The kernel for small matrices. It has no shared memory: a step's loads all start at once, and L1 shares them."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
@@ -50,8 +49,7 @@ def batched_kernel(tiling: Tiling, has_one_step: bool, signature: Signature, tar
     )
     method = f"Each {maker} to make one of `num_tiles` tiles, in steps of {shape}. The tiles run on through the batch."
     method += f" K must be at most {tiling.tile_k}." * has_one_step
-    kernel = w.finish(gemm.name("batched", f"{shape}_t{team.size}"), gemm.summary(method), uses_pdl)
-    return replace(kernel, blocks_per_sm=tiling.blocks_per_sm)
+    return w.finish(gemm.name("batched", f"{shape}_t{team.size}"), gemm.summary(method), uses_pdl)
 
 
 def _read(source: Input, origin: Origin, lines: Share, ks: Share) -> Elements:

@@ -81,8 +81,7 @@ class Batched(Tiling, Schedule[GpuTarget]):
         return num_tiles(problem, self.tile_m, self.tile_n)
 
     def cost(self, problem: Problem, target: GpuTarget) -> float:
-        signature = _signature(problem, target)
-        return costs.seconds(self, problem, signature, target)
+        return costs.seconds(self, problem, _signature(problem, target), target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         signature = _signature(problem, target)

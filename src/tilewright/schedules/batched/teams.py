@@ -39,7 +39,6 @@ class Tiling:
     """Without, the team is this many threads, which split K."""
     threads: int = 128
     """Of a block."""
-    blocks_per_sm: int = 1
 
     def team(self, signature: Signature, target: GpuTarget) -> Team:
         return (MatrixTeam if self.instruction else ScalarTeam)(self, signature, target)

@@ -26,7 +26,8 @@ _RATES = {
 }
 """The multiply-adds that an SM sustains in a cycle: of 8-bit integers, fp8, 16-bit floats, 32-bit floats and f64.
 
-Only sm_90's are measured. Workstation cards have up to twice GeForce's rates for floats, which changes few choices.
+Only sm_90's for integers, 16-bit floats and f64 are measured. Workstation cards have up to twice GeForce's rates for
+floats, which changes few choices.
 """
 _AMD_RATES = (2560, 0, 1280, 256, 128)
 
