@@ -26,6 +26,7 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma.quantised.schedule import QuantisedMma
+from tilewright.schedules.mma.schedule import Mma
 from tilewright.schedules.portable.direct import Direct
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack
@@ -112,9 +113,11 @@ def assert_one_result(schedules, a, b, device, **same):
         np.testing.assert_array_equal(other, first, str(schedule))
 
 
+MMA = Mma(instruction="mma.m16n8k16.f32.bf16", tile_m=64, tile_n=64, tile_k=32, warps_m=2, warps_n=2, stages=3)
 ALIKE = {
     "wgmma": (BF16, [Hopper(64, 64, 1), Hopper(64, 8, 1, swapped=True), Hopper(128, 96, pingpong=True)]),
     "cluster": (BF16, [Hopper(64, 64, 1, cluster_k=2), Hopper(64, 8, 1, cluster_k=2, swapped=True)]),
+    "mma": (BF16, [MMA, replace(MMA, tile_k=64)]),
     "decoded": ("int4", [QuantisedHopper(64, 16, 1), Unpack(Hopper(64, 64, 1))]),
     "slices": ("int4", [QuantisedMma(tile_m=x, warps_n=y, warps_k=2) for x, y in ((8, 1), (16, 2))]),
     "multiply-adds": (F32, [Simt(tile_m=8, tile_n=16, tile_k=24, unroll=1), Direct(m0=1, n0=2, k0=1)]),
@@ -125,6 +128,13 @@ ALIKE = {
 def test_schedules_that_state_one_order_give_the_same_bits(hopper, kind, schedules):
     k = 40 if kind == F32 else 256
     assert_one_result(schedules, normal((7, k), F32 if kind == F32 else BF16), weight(kind, 32, k, hopper), hopper)
+
+
+def test_a_cluster_adds_the_parts_of_k_in_order(hopper):
+    x, w, whole = normal((7, 256), BF16), normal((32, 256), BF16, 1).T, Hopper(64, 64, 1)
+    same = {"device": hopper, "out_dtype": F32}
+    parts = [tw.matmul(x[:, k : k + 64], w[k : k + 64], schedule=whole, **same) for k in range(0, 256, 64)]
+    assert_equal(tw.matmul(x, w, schedule=replace(whole, cluster_k=4), **same), sum(parts))
 
 
 @pytest.mark.slow
