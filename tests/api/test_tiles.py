@@ -1,5 +1,7 @@
 """The tile language of tw.KernelWriter: tiles, views, products, functions and reductions, on every device."""
 
+import functools
+import operator
 import pickle
 import re
 import runpy
@@ -26,7 +28,7 @@ def integers(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
-def results_of(function, device, *arrays, threads=32, per="block", vector=1):
+def results_of(function, device, *arrays, threads=32, per="block", vector=1, **others):
     """What `function(w, *tiles)` returns, with each array loaded whole."""
     w = tw.KernelWriter("tiles", threads)
     views = [
@@ -38,7 +40,7 @@ def results_of(function, device, *arrays, threads=32, per="block", vector=1):
     for tile, start in zip(tiles, ends, strict=False):
         w.view(out, tile.shape, offset=start).store(0, 0, w.cast(tile, "f32"))
     flat = np.full(ends[-1], -77, np.float32)
-    w.finish().run(1, device, out=flat, **{f"x{at}": x for at, x in enumerate(arrays)})
+    w.finish().run(1, device, out=flat, **others, **{f"x{at}": x for at, x in enumerate(arrays)})
     return [part.reshape(tile.shape) for part, tile in zip(np.split(flat, ends[1:-1]), tiles, strict=True)]
 
 
@@ -51,9 +53,9 @@ def test_the_direct_matmul_has_leftovers_on_every_axis(anywhere):
 
 
 def check_matrix_core_matmul(device):
-    a, b = integers(70, 40, dtype=np.float16), integers(40, 136, dtype=np.float16, seed=1)
+    a, b = integers(70, 24, dtype=np.float16), integers(24, 72, dtype=np.float16, seed=1)
     assert np.array_equal(
-        MATRIX_CORES["multiply"](a, b, np.empty((70, 136), np.float16), device, (64, 128, 16), 128), a @ b
+        MATRIX_CORES["multiply"](a, b, np.empty((70, 72), np.float16), device, (32, 64, 16), 128), a @ b
     )
 
 
@@ -117,10 +119,76 @@ def test_arithmetic_broadcasts(anywhere, per, threads):
     assert all(map(np.array_equal, results, expected))
 
 
-def test_a_threads_tile_can_be_indexed_and_transposed():
+def test_a_threads_tile_can_be_indexed_transposed_and_printed(capsys):
+    def function(w, x):
+        power = w.variable("power", x @ x.T)
+        before = power.T
+        with w.loop("i", 0, 2):
+            power @= before
+        w.print(w.tile((2, 1), dtype="i32"))
+        return x.T * x[-1, 1], power
+
     x = integers(3, 4)
-    (got,) = results_of(lambda w, x: [x.T * x[-1, 1]], EMULATOR, x, threads=1, per="thread", vector=4)
-    assert np.array_equal(got, x.T * x[-1, 1])
+    expected = x.T * x[-1, 1], np.linalg.matrix_power(x @ x.T, 3)
+    assert all(map(np.array_equal, results_of(function, EMULATOR, x, threads=1, per="thread", vector=4), expected))
+    assert capsys.readouterr().out.endswith(": [ 0 ] [ 0 ]\n")
+
+
+@pytest.mark.parametrize(("per", "threads"), [("thread", 1), ("block", 24)])
+def test_tiles_transpose_and_a_column_meets_two_shapes(per, threads):
+    def function(_, x, y):
+        peak = tw.max(x, 1, keepdims=True)
+        return x.T, x - peak, tw.where(peak > 3, y, peak), peak + peak.T
+
+    x, y = integers(6, 8), integers(6, 4, seed=1)
+    results = results_of(function, EMULATOR, x, y, threads=threads, per=per, vector=4)
+    assert all(map(np.array_equal, results, function(None, x, y)))
+
+
+@pytest.mark.parametrize("device", [EMULATOR, "emulator:gfx942"])
+def test_an_online_softmax_between_two_products(device):
+    def function(w, q):
+        keys, values = (w.view(w.input(name, "f16"), (64, 16), vector=8) for name in ("keys", "values"))
+        peak, total = (w.variable("line", w.tile((32, 1), start, per="block")) for start in (-np.inf, 0.0))
+        acc = w.variable("acc", w.tile((32, 16), per="block"))
+        with w.loop("step", 0, 64, 32) as step:
+            scores = q @ keys.T.load(0, step, (16, 32), "block") / 16
+            higher = tw.maximum(peak, tw.max(scores, 1))
+            powers, rescale = tw.exp(scores - higher), tw.exp(peak - higher)
+            w.assign(peak, higher)
+            w.assign(total, total * rescale + tw.sum(powers, 1))
+            w.assign(acc, acc * rescale + w.cast(powers, "f16") @ values.load(step, 0, (32, 16), "block"))
+        return [acc / total]
+
+    q, keys, values = (integers(rows, 16, dtype=np.float16, seed=seed) for seed, rows in enumerate((32, 64, 64)))
+    scores = q.astype(float) @ keys.T / 16
+    (got,) = results_of(function, device, q, threads=64, keys=keys, values=values)
+    np.testing.assert_allclose(got, np.exp(scores - tw.logsumexp(scores, 1, keepdims=True)) @ values, atol=4e-3)
+
+
+def test_products_reuse_their_shared_memory():
+    x = np.roll(np.eye(32, dtype=np.float32), 1, 0)
+    (got,) = results_of(lambda _, x: [functools.reduce(operator.matmul, [x] * 9)], "emulator:gfx942", x, threads=64)
+    assert np.array_equal(got, np.linalg.matrix_power(x, 9))
+
+
+def test_a_long_kernel_pickles():
+    w = tw.KernelWriter("long", 1)
+    total = 0.0
+    for _ in range(400):
+        total = w.tile((1, 1), 1.0) + total
+    w.view(w.output("y", "f32"), (1, 1)).store(0, 0, total)
+    assert repr(pickle.loads(pickle.dumps(kernel := w.finish()))) == repr(kernel)
+
+
+def test_a_finding_inside_a_function_quotes_the_users_line():
+    def function(w, x):
+        with w.when(w.thread_id < 5):
+            tw.sum(x)
+        return [x]
+
+    with pytest.raises(tw.KernelError, match=r"(?s)test_tiles.py:\d+: divergent.*tw.sum\(x\)"):
+        results_of(function, EMULATOR, integers(1, 32))
 
 
 def test_every_epilogue_function(anywhere):
@@ -137,7 +205,7 @@ def test_every_epilogue_function(anywhere):
 
 
 @pytest.mark.parametrize(
-    ("shape", "threads", "per"), [((3, 8), 1, "thread"), ((12, 40), 96, "block"), ((2, 4), 64, "block")]
+    ("shape", "threads", "per"), [((3, 8), 1, "thread"), ((12, 16), 96, "block"), ((2, 4), 64, "block")]
 )
 def test_reductions_of_a_tile(anywhere, shape, threads, per):
     def function(_, x):
@@ -174,10 +242,10 @@ def test_a_blocks_tiles_multiply_and_go_on_through_an_epilogue(device, dtype):
         product = w.cast(a @ b, "f32") + bias
         return product, tw.max(product, axis=1), tw.sum(product, axis=0)
 
-    a, b, bias = integers(32, 32, dtype=dtype), integers(32, 64, dtype=dtype, seed=1), integers(1, 64)
+    a, b, bias = integers(16, 32, dtype=dtype), integers(32, 32, dtype=dtype, seed=1), integers(1, 32)
     product = a.astype(np.float32) @ b.astype(np.float32) + bias
     expected = product, product.max(1, keepdims=True), product.sum(0, keepdims=True)
-    assert all(map(np.array_equal, results_of(function, device, a, b, bias, threads=128), expected))
+    assert all(map(np.array_equal, results_of(function, device, a, b, bias, threads=64), expected))
 
 
 @pytest.mark.parametrize(("n", "vector"), [(8, 8), (16, 8), (16, 1), (5, 1)])
@@ -236,6 +304,31 @@ def test_an_unchecked_edge_is_the_emulators_to_find():
     w.view(w.output("y", "f32"), (2, 4)).store(0, 0, tile)
     with pytest.raises(tw.KernelError, match=r'(?s)test_tiles.py:\d+: out-of-bounds.*edges="none"'):
         w.finish().run(1, EMULATOR, x=integers(8), y=integers(8))
+
+
+def test_a_threads_tile_takes_vectors_down_a_column():
+    w = tw.KernelWriter("columns", 1)
+    n = w.scalar("n", "u32")
+    x, y = (w.view(array, (2, n), vector=4).T for array in (w.input("x", "f32"), w.output("y", "f32")))
+    y.store(0, 0, x.load(4, 0, (4, 2)))
+    kernel, x, y = w.finish(), integers(2, 8), np.zeros((2, 8), np.float32)
+    kernel.run(1, EMULATOR, x=x, y=y, n=8)
+    assert np.array_equal(y, np.pad(x[:, 4:], [(0, 0), (0, 4)])) and kernel.source("opencl").count("float4*") == 4
+    with pytest.raises(ValueError, match="n must be a multiple of 4"):
+        kernel.run(1, EMULATOR, x=x, y=y, n=6)
+
+
+@pytest.mark.parametrize("is_scalar", [False, True])
+def test_a_view_reaches_past_32_bits(is_scalar):
+    w = tw.KernelWriter("far", 3)
+    stride = w.scalar("stride", "i32")
+    place = ((stride, 1), w.cast(0, "i64")) if is_scalar else ((1 << 30, 1), 0)
+    tile = w.view(w.input("x", "u8"), (3, 1), *place).load(0, 0, (3, 1), "block")
+    w.view(w.output("y", "u8"), (3, 1)).store(0, 0, tile)
+    x, y = np.zeros(2**31 + 1, np.uint8), np.zeros(3, np.uint8)  # Only three of its pages are ever touched.
+    x[:: 1 << 30] = 1, 2, 3
+    w.finish().run(1, "cpu", x=x, y=y, stride=1 << 30)
+    assert y.tolist() == [1, 2, 3]
 
 
 def test_a_run_refuses_sizes_that_a_view_cannot_take():
@@ -339,7 +432,6 @@ def leaked(w, make):
     [
         (lambda w, x: w.tile((2, 3)) + w.tile((3, 3)), "do not broadcast"),
         (lambda w, x: w.tile((2, 3)) + w.tile((2, 3), per="block"), "same `per`"),
-        (lambda w, x: [row + w.tile((m, 4)) for row in [w.tile((1, 4))] for m in (2, 3)], "one shape only"),
         (lambda w, x: w.tile((2, 2)) + w.tile((2, 2), 0), "expected f32, but got i32"),
         (lambda w, x: w.tile((2, 2), 0, "f16") * 2, "only for storage"),
         (lambda w, x: w.tile((2, 2), 0) // 0, "divisor is 0"),
@@ -352,7 +444,12 @@ def leaked(w, make):
         (lambda w, x: w.tile(4), "must be a pair"),
         (lambda w, x: w.tile((2, 2), per="warp"), "per must be"),
         (lambda w, x: w.tile((2, 2))[2, 0], "has no element"),
-        (lambda w, x: w.tile((2, 2), per="block").T, "thread's own tile"),
+        (lambda w, x: w.tile((2, 2), per="block")[0, 0], "thread's own tile"),
+        (lambda w, x: w.assign(w.variable("v", 0.0), w.tile((1, 1))), "must start as one"),
+        (lambda w, x: w.reduce(tw.max, w.tile((2, 2))), "call tw.max on it"),
+        (lambda w, x: tw.exp(w.view(x, (2, 2))), "load a tile from it"),
+        (lambda w, x: tw.matmul(w.tile((2, 2)), w.tile((2, 2))), "use @"),
+        (lambda w, x: w.view(x, (2, 8), vector=4).T.load(2, 0, (4, 1)), "row must be a multiple of 4"),
         (lambda w, x: w.assign(w.variable("v", w.tile((1, 2))), w.tile((2, 2))), "cannot take a tile of shape"),
         (lambda w, x: w.store(w.output("y", "f32"), 0, w.tile((1, 1))), "a view loads and stores tiles"),
         (lambda w, x: leaked(w, lambda: w.tile((2, 2))) + 1, "block that has ended"),

@@ -1,13 +1,14 @@
 """Which thread holds which element of a user's tile.
 
-Tiles that meet in an operation share one distribution, so no operation ever moves elements between threads. Its layout
-is chosen last, for each target, from all that was done with those tiles.
+Tiles that meet in an operation share one distribution, so that no element moves between threads. Its layout is chosen
+last, for each target, from all that was done with those tiles.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import reduce
 from math import gcd
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.product import WarpGrid
+from tilewright.compiler.writer.tiles import Tile, View
 from tilewright.compiler.writer.values import Index, Value
 
 Shape = tuple[int, int]
@@ -39,7 +41,8 @@ class Distribution:
         self.shape, self.threads, self.vector = shape, threads, vector
         self.products: list[Product] = []
         self._merged_into: Distribution | None = None
-        self._check_size()
+        self._members = 1
+        _check_registers(shape, threads)
 
     @property
     def root(self) -> Distribution:
@@ -48,25 +51,19 @@ class Distribution:
             root = root._merged_into
         return root
 
-    def merge(self, other: Distribution, argument: str) -> None:
-        kept, other = self.root, other.root
-        if kept is other:
+    def merge(self, other: Distribution) -> None:
+        """One of the two shapes must broadcast to the other."""
+        if self.root is other.root:
             return
-        if (shape := broadcast((kept.shape, other.shape))) is None:
-            raise ValueError(
-                f"{argument}: a tile can be broadcast to one shape only, but this would take it to both {kept.shape} "
-                f"and {other.shape}; load or make it again for the second"
-            )
-        Distribution(shape, kept.threads)._check_size()
-        kept.shape, kept.vector, other._merged_into = shape, max(kept.vector, other.vector), kept
-        kept.products += other.products
+        # The larger is kept, so that chains stay short: pickle walks them by recursion.
+        kept, merged = sorted((self.root, other.root), key=lambda each: -each._members)
+        kept.shape, merged._merged_into = broadcast((kept.shape, merged.shape)), kept
+        kept.products += merged.products
+        kept._members += merged._members
+        kept.offer_vector(merged.vector)
 
-    def _check_size(self) -> None:
-        size = self.shape[ROWS] * self.shape[COLUMNS]
-        if (each := size // gcd(size, self.threads)) > MAX_REGISTERS:
-            advice = "; make its size a multiple of the block's threads, or smaller" if self.threads > 1 else ""
-            limit = f"a thread may hold {MAX_REGISTERS:,} elements of a tile"
-            raise ValueError(f"shape: {limit}, but would hold {each:,} of this {self.shape} one{advice}")
+    def offer_vector(self, vector: int) -> None:
+        self.root.vector = max(self.root.vector, vector)
 
     def warp_grid(self, w: KernelWriter, product: Product) -> WarpGrid | None:
         if product.shape != self.root.shape:
@@ -82,26 +79,33 @@ class Distribution:
         (rows, columns), threads = root.shape, root.threads
         has_long_vectors = isinstance(w.target, GpuTarget) and w.target.api != "webgpu"
         widest = gcd(columns, root.vector if has_long_vectors else min(root.vector, _PORTABLE_LANES))
-        layouts = [
-            ((down * across, run, -(rows // down + columns // across) if root.products else across), down, across)
+        grids = [
+            (gcd(rows, threads // across), across, run)
             for run in _divisors(widest)
             for across in _divisors(gcd(columns // run, threads))
-            for down in [gcd(rows, threads // across)]
         ]
-        (_, run, _), down, across = max(layouts)
+
+        def merit(grid: tuple[int, int, int]) -> tuple[int, ...]:
+            """The most threads, then the longest vectors, then a product's fewest reads, or else the widest rows."""
+            down, across, run = grid
+            reads = rows // down + columns // across
+            return down * across, run, -reads if root.products else across, down
+
+        down, across, run = max(grids, key=merit)
         return Layout.spread(root.shape, (down, across), run)
 
     def placed(self, w: KernelWriter, shape: Shape) -> Placed:
         """For one of its tiles, which may be only a row or a column of the whole."""
         whole, threads = self.layout(w), self.root.threads
         collapsed = [axis for axis in (ROWS, COLUMNS) if shape[axis] < whole.shape[axis]]
-        return Placed(w, whole, whole.collapsed(collapsed), collapsed, threads)
+        return Placed(w, shape, whole, whole.collapsed(collapsed), collapsed, threads)
 
 
 class Placed(NamedTuple):
     """A tile's layout on a target. Where there are more threads than it needs, the others hold copies."""
 
     w: KernelWriter
+    shape: Shape
     whole: Layout
     layout: Layout
     collapsed: list[int]
@@ -116,17 +120,30 @@ class Placed(NamedTuple):
         row, column = (0 if axis in self.collapsed else start for axis, start in enumerate(self._whole_origin()))
         return row, column
 
-    def holds_original(self) -> Value | None:
-        """Whether this thread's elements are no copies. None stands for "always"."""
+    def store(self, view: View, tile: Tile) -> None:
+        """Only the threads whose elements are no copies store them. The view starts at this thread's first element."""
         origin, holders = self._whole_origin(), self.whole.num_threads
         tests = [start.equals(0) for axis in self.collapsed if isinstance(start := origin[axis], Value)]
         tests += [self.w.thread_id < holders] if holders < self.threads else []
-        return reduce(operator.and_, tests) if tests else None
+        with self.w.when(reduce(operator.and_, tests)) if tests else nullcontext():
+            view.store(tile)
 
 
-def broadcast(shapes: Iterable[Shape]) -> Shape | None:
-    rows, columns = ({*extents} - {1} for extents in zip(*shapes, strict=True))
-    return (max(rows, default=1), max(columns, default=1)) if len(rows) < 2 and len(columns) < 2 else None
+def _check_registers(shape: Shape, threads: int) -> None:
+    size = shape[ROWS] * shape[COLUMNS]
+    if (each := size // gcd(size, threads)) > MAX_REGISTERS:
+        advice = "; make its size a multiple of the block's threads, or smaller" if threads > 1 else ""
+        limit = f"a thread may hold {MAX_REGISTERS:,} elements of a tile"
+        raise ValueError(f"shape: {limit}, but would hold {each:,} of this {shape} one{advice}")
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    rows, columns = map(max, zip(*shapes, strict=True))
+    return rows, columns
+
+
+def broadcasts_to(shape: Shape, whole: Shape) -> bool:
+    return all(extent in (1, full) for extent, full in zip(shape, whole, strict=True))
 
 
 def _divisors(number: int) -> list[int]:

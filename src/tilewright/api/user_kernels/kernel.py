@@ -16,8 +16,9 @@ from tilewright.api.arrays.lookup import KINDS, NUMPY
 from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import choose_device, in_order_with
+from tilewright.api.user_kernels.arguments import number_of, whole_number
 from tilewright.api.user_kernels.printing import without_prints
-from tilewright.api.user_kernels.values import check_size, number_of, whole_number
+from tilewright.api.user_kernels.size_rules import check_size
 from tilewright.compiler.emulator.overflow import watch_overflow
 from tilewright.compiler.emulator.uniformity import non_uniform_barrier
 from tilewright.compiler.ir import nodes as ir

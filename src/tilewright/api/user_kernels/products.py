@@ -1,10 +1,12 @@
 """`@` on a user's tiles and views."""
 
+from collections.abc import Callable
 from math import gcd
 
+from tilewright.api.user_kernels.arguments import MAX_VECTOR_BYTES
 from tilewright.api.user_kernels.distribution import Placed, Product, Shape
+from tilewright.api.user_kernels.staging import stage
 from tilewright.api.user_kernels.tiles import Tile
-from tilewright.api.user_kernels.values import MAX_VECTOR_BYTES
 from tilewright.api.user_kernels.views import View
 from tilewright.compiler.ir.types import BOOL, F32, I32
 from tilewright.compiler.layout import COLUMNS, ROWS
@@ -24,10 +26,10 @@ def multiply(a: Tile | View, b: Tile | View) -> Tile:
     if isinstance(a, Tile) and isinstance(b, Tile) and not (a._is_blocks or b._is_blocks):
         left, right = a._read("@"), b._read("@")
         return Tile.product(a._scopes, product, False, lambda w, _, start: multiply_tiles(w, left(w), right(w), start))
-    a_view, b_view = _in_memory(a, b)
+    in_memory = _in_memory(a, b)
 
     def add_to(w: Replay, placed: Placed, start: inner.Tile) -> inner.Tile:
-        left, right, grid = a_view._whole(w), b_view._whole(w), tile._distribution.warp_grid(w, product)
+        (left, right), grid = in_memory(w), tile._distribution.warp_grid(w, product)
         if grid and grid.layout == placed.whole:
             return grid.multiply(w, left, right, product.depth, start)
         row, column = placed.origin()
@@ -61,23 +63,23 @@ def _shape(operand: Tile | View) -> Shape:
     return rows, columns
 
 
-def _in_memory(*operands: Tile | View) -> list[View]:
+def _in_memory(*operands: Tile | View) -> Callable[[Replay], list[inner.View]]:
     """Every thread needs elements that others hold, so a block's tiles pass through shared memory."""
-    views = [each if isinstance(each, View) else _stage_for(each) for each in operands]
-    if staged := [(view, each) for view, each in zip(views, operands, strict=True) if isinstance(each, Tile)]:
-        w = operands[0]._scopes.writer
-        w.barrier()
-        for view, tile in staged:
-            view.store(0, 0, tile)
-        w.barrier()
+    tiles = [each for each in operands if isinstance(each, Tile)]
+    for each in tiles:
+        if not each._is_blocks:
+            raise TypeError(f"@ takes two of a thread's tiles, or else views and a block's tiles, but got {each!r}")
+    originals = [each if each._transpose is None else each._transpose for each in tiles]
+    sources = [each._staged(gcd(each.shape[COLUMNS], MAX_VECTOR_BYTES // each._dtype.size)) for each in originals]
+
+    def views(w: Replay) -> list[inner.View]:
+        stages = iter(stage(w, [source(w) for source in sources]) if sources else ())
+
+        def view_of(operand: Tile | View) -> inner.View:
+            if isinstance(operand, View):
+                return operand._whole(w)
+            return next(stages) if operand._transpose is None else next(stages).transposed
+
+        return [view_of(each) for each in operands]
+
     return views
-
-
-def _stage_for(tile: Tile) -> View:
-    """A vector of padding puts neighbouring rows in different banks."""
-    if not tile._is_blocks:
-        raise TypeError(f"@ takes two of a thread's tiles, or else views and a block's tiles, but got {tile!r}")
-    rows, columns = tile.shape
-    vector = gcd(columns, MAX_VECTOR_BYTES // tile._dtype.size)
-    shared = tile._scopes.writer.shared("stage", tile._dtype, rows * (columns + vector), alignment=MAX_VECTOR_BYTES)
-    return View.checked(tile._scopes, shared, tile.shape, (columns + vector, 1), 0, "none", vector)

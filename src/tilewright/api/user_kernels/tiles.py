@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from tilewright.api.user_kernels.distribution import Distribution, Placed, Product, Shape, broadcast
-from tilewright.api.user_kernels.values import Elementwise, Lowering, Operand, Scopes, Value, result_name
-from tilewright.compiler.ir.types import I32, DType, Type
+from tilewright.api.user_kernels.distribution import Distribution, Placed, Product, Shape, broadcast, broadcasts_to
+from tilewright.api.user_kernels.scopes import Scopes
+from tilewright.api.user_kernels.staging import Staged, stage
+from tilewright.api.user_kernels.values import Elementwise, Operand, Value, in_place
+from tilewright.compiler.ir.types import BOOL, I32, U32, DType, Type
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.writer import tiles as inner
 from tilewright.compiler.writer.draft import Replay
@@ -17,6 +19,8 @@ from tilewright.compiler.writer.shuffle import Combine, reduce_tile
 from tilewright.compiler.writer.values import Value as Register
 from tilewright.compiler.writer.values import constant, counting, join
 
+Lowering: TypeAlias = Callable[..., Register]
+"""Takes a target's writer, and a register of each operand."""
 Write: TypeAlias = Callable[[Replay, Placed], inner.Tile]
 Accumulate: TypeAlias = Callable[[Replay, Placed, inner.Tile], inner.Tile]
 
@@ -32,6 +36,8 @@ class Tile(Elementwise):
         self._is_read = False
         self._add_to: Accumulate | None = None
         """If it is a product: how to add that to other accumulators instead."""
+        self._transpose: Tile | None = None
+        """A tile that is known to be this one's transpose. A product stages that, and reads it the other way."""
 
         def write_if_read(w: Replay) -> None:
             if self._is_read:
@@ -53,6 +59,9 @@ class Tile(Elementwise):
         owner, (rows, columns) = "block" if self._is_blocks else "thread", self.shape
         return f"<a {owner}'s {rows}×{columns} tile of {self._dtype}>"
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self!r} is no array, and has no values while the kernel is written; to multiply it, use @")
+
     def _read(self, argument: str) -> Callable[[Replay], inner.Tile]:
         self._scopes.check(self, argument, self._dtype)
         self._is_read = True
@@ -64,32 +73,51 @@ class Tile(Elementwise):
     # ---- Element by element
 
     def _map(
-        self, label: str, lower: Lowering, operands: Sequence[Operand], dtypes: Sequence[DType], result: DType
+        self,
+        label: str,
+        name: str,
+        lower: Lowering,
+        operands: Sequence[Operand],
+        dtypes: Sequence[DType],
+        result: DType,
     ) -> Tile:
-        shape = self._meet(label, operands)
+        """`lower` on each element of the operands, which have `dtypes`. This tile is one of them."""
+        shape, distribution, operands = self._meet(label, operands)
         readers = [self._reader(each, label, dtype) for each, dtype in zip(operands, dtypes, strict=True)]
 
         def write(w: Replay, placed: Placed) -> inner.Tile:
             layout = placed.layout
             args = ([read(w, row, column, layout.run) for read in readers] for row, column in layout.offsets)
-            return inner.Tile(layout, tuple(w.let(result_name(label), lower(w, *each)) for each in args))
+            return inner.Tile(layout, tuple(w.let(name, lower(w, *each)) for each in args))
 
-        return self._like(write, shape, result)
+        return Tile(self._scopes, shape, result, self._is_blocks, distribution, write)
 
-    def _meet(self, argument: str, operands: Sequence[Operand]) -> Shape:
-        """Their shape after broadcasting. From now on they lie alike."""
+    def _broadcast_shape(self, argument: str, operands: Sequence[Operand]) -> Shape:
         tiles = [each for each in operands if isinstance(each, Tile)]
         for each in tiles:
             self._scopes.check(each, argument, each._dtype)
             if each._is_blocks != self._is_blocks:
                 raise TypeError(f"{argument}: cannot combine a thread's tile with a block's; give both the same `per`")
-        if (shape := broadcast(each.shape for each in tiles)) is None:
-            raise ValueError(
-                f"{argument}: the shapes {' and '.join(str(each.shape) for each in tiles)} do not broadcast"
-            )
-        for each in tiles:
-            self._distribution.merge(each._distribution, argument)
-        return shape
+        shapes = [each.shape for each in tiles]
+        if not all(broadcasts_to(each, broadcast(shapes)) for each in shapes):
+            raise ValueError(f"{argument}: the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        return broadcast(shapes)
+
+    def _meet(self, argument: str, operands: Sequence[Operand]) -> tuple[Shape, Distribution, list[Operand]]:
+        """The result's shape and distribution, and the operands, which from now on lie in that.
+
+        A row or a column that already lies as part of some other shape is replaced by a copy.
+        """
+        shape, met = self._broadcast_shape(argument, operands), []
+        distribution = Distribution(shape, self._distribution.threads)
+        for each in operands:
+            if isinstance(each, Tile):
+                own, whole = each._distribution.root.shape, distribution.root.shape
+                if not (broadcasts_to(own, whole) or broadcasts_to(whole, own)):
+                    each = each._rearranged(transposed=False)
+                distribution.merge(each._distribution)
+            met.append(each)
+        return shape, distribution, met
 
     def _reader(self, operand: Operand, argument: str, dtype: DType) -> Callable[[Replay, int, int, int], Register]:
         if isinstance(operand, Tile):
@@ -110,7 +138,8 @@ class Tile(Elementwise):
         return named
 
     def _assign(self, value: Operand) -> None:
-        if (shape := self._meet("value", (self, value))) != self.shape:
+        shape, _, (_, value) = self._meet("value", (self, value))
+        if shape != self.shape:
             raise ValueError(f"value: a variable of shape {self.shape} cannot take a tile of shape {shape}")
         variable, read = self._read("variable"), self._reader(value, "value", self._dtype)
 
@@ -144,21 +173,58 @@ class Tile(Elementwise):
         tile, scopes = self._read("the tile"), self._scopes
         return scopes.here(scopes.writer.later_value("element", Type(self._dtype), lambda w: tile(w).read(row, column)))
 
-    @property
-    def T(self) -> Tile:  # noqa: N802
-        self._require_threads_own(".T", "transpose the view that it is loaded from or stored to")
-        tile = self._read("the tile")
-
-        def write(w: Replay, placed: Placed) -> inner.Tile:
-            run, offsets = placed.layout.run, placed.layout.offsets
-            runs = (join([tile(w).read(column + lane, row) for lane in range(run)]) for row, column in offsets)
-            return inner.Tile(placed.layout, tuple(w.let("transposed", each) for each in runs))
-
-        return Tile.new(self._scopes, self.shape[::-1], self._dtype, False, write)
-
     def _require_threads_own(self, what: str, advice: str) -> None:
         if self._is_blocks:
             raise TypeError(f"{what} needs a thread's own tile, but this is {self!r}; {advice}")
+
+    # ---- Moving elements
+
+    @property
+    def T(self) -> Tile:  # noqa: N802
+        self._scopes.check(self, "the tile", self._dtype)
+        if self._transpose is not None:
+            return self._transpose
+        original = self._named("original", is_variable=False) if self._is_variable else self
+        transposed = original._rearranged(transposed=True)
+        transposed._transpose = original
+        return transposed
+
+    def _rearranged(self, transposed: bool) -> Tile:
+        """A copy with a distribution of its own."""
+        if self._is_blocks and self._dtype is BOOL:  # Memory holds no bools.
+            as_words: Any = self.tracer.cast(self, U32)
+            return cast(Tile, as_words._rearranged(transposed) != 0)
+        write = self._from_shared_memory(transposed) if self._is_blocks else self._from_registers(transposed)
+        return Tile.new(
+            self._scopes, self.shape[::-1] if transposed else self.shape, self._dtype, self._is_blocks, write
+        )
+
+    def _from_registers(self, transposed: bool) -> Write:
+        tile = self._read("the tile")
+
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            def read(row: int, column: int) -> Register:
+                return tile(w).read(column, row) if transposed else tile(w).read(row, column)
+
+            run, offsets = placed.layout.run, placed.layout.offsets
+            runs = (join([read(row, column + lane) for lane in range(run)]) for row, column in offsets)
+            return inner.Tile(placed.layout, tuple(w.let("moved", each) for each in runs))
+
+        return write
+
+    def _from_shared_memory(self, transposed: bool) -> Write:
+        staged = self._staged(vector=1)
+
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            (view,) = stage(w, [staged(w)])
+            return (view.transposed if transposed else view).at(*placed.origin()).load(placed.layout)
+
+        return write
+
+    def _staged(self, vector: int) -> Callable[[Replay], Staged]:
+        tile = self._read("the tile")
+        self._distribution.offer_vector(vector)
+        return lambda w: Staged(tile(w), self._distribution.placed(w, self.shape), vector)
 
     # ---- Reductions
 
@@ -172,7 +238,9 @@ class Tile(Elementwise):
     # ---- Products
 
     def __matmul__(self, other: Any) -> Any:
-        return self._scopes.functions.multiply(self, other)
+        return self.tracer.multiply(self, other)
+
+    __imatmul__ = in_place("@", "matmul")
 
     @staticmethod
     def product(scopes: Scopes, product: Product, is_blocks: bool, add_to: Accumulate) -> Tile:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import replace
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tilewright.api.user_kernels.arguments import MAX_VECTOR_BYTES, pair, whole_number
 from tilewright.api.user_kernels.distribution import Placed, Shape
+from tilewright.api.user_kernels.scopes import Scopes
 from tilewright.api.user_kernels.tiles import Tile
-from tilewright.api.user_kernels.values import MAX_VECTOR_BYTES, Operand, Scopes, pair, whole_number
+from tilewright.api.user_kernels.values import Operand
 from tilewright.compiler.ir import nodes as ir
+from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.writer import tiles as inner
 from tilewright.compiler.writer.draft import Replay
-from tilewright.compiler.writer.values import Index, as_value
+from tilewright.compiler.writer.values import Index, Value, as_value, constant
 
 EDGES = ("none", "masked", "clamped", "overlapping")
 _MAX_EXTENT = 1 << 20
@@ -62,17 +64,40 @@ class View:
             raise ValueError(f"edges must be one of {', '.join(EDGES)}, or a pair of them, but is {edges!r}")
         if any(isinstance(each, int) and each < 1 for each in extents):
             raise ValueError(f"shape must be positive, but is {shape!r}")
+        start, vector = scopes.index(offset, "offset"), _vector(vector, buffer)
         rows, columns = map(Axis, extents, steps, policies, ("rows", "columns"))
-        view = View(scopes, buffer, (rows, columns), scopes.index(offset, "offset"), _vector(vector, buffer))
-        if view._vector > 1:
+        view = View(scopes, buffer, (rows, columns), start, vector)
+        if vector > 1:
             along = view._contiguous_axis
             if along is None:
                 raise ValueError("vector: it needs a stride that is the Python integer 1")
-            view._require_multiples(shape=extents[along], strides=steps[1 - along], offset=view._offset)
-        return view
+            view._require_multiples(shape=extents[along], strides=steps[1 - along], offset=start)
+        return view._widened() if view._needs_64_bits else view
+
+    @property
+    def _needs_64_bits(self) -> bool:
+        """Whether a stride or the offset has them, or the Python integers alone reach past i32."""
+        if any(isinstance(x, Value) and x.dtype is I64 for x in (self._offset, *(axis.stride for axis in self._axes))):
+            return True
+        reaches = [self._offset, *((axis.extent - 1) * axis.stride for axis in self._axes)]
+        return sum(abs(each) for each in reaches if isinstance(each, int)) > I32.limits[1]
+
+    def _widened(self) -> View:
+        """A row times a stride may overflow, whatever it is then added to. A stride of 0 or 1 keeps its meaning."""
+        self._scopes.dtypes.add(I64)
+        rows, columns = (
+            axis
+            if isinstance(axis.stride, int) and axis.stride in (0, 1)
+            else axis._replace(stride=_as_i64(axis.stride))
+            for axis in self._axes
+        )
+        return View(self._scopes, self._buffer, (rows, columns), _as_i64(self._offset), self._vector)
 
     def __repr__(self) -> str:
         return f"<a view of {self._buffer.name}>"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self!r} is only a place in memory; load a tile from it, and compute with that")
 
     @property
     def T(self) -> View:  # noqa: N802
@@ -83,7 +108,17 @@ class View:
         """The tile whose first element is at `row` and `column`: each thread's own, or with "block", one for all."""
         shape, is_blocks = tile_shape(shape), is_per_block(per)
         origin = self._origin(row, column, shape)
+        if self._contiguous_axis != ROWS:
+            return self._load(origin, shape, is_blocks)
+        # Only along rows do registers hold vectors, and neighbouring threads read neighbours.
+        as_it_lies = self.T._load(origin[::-1], shape[::-1], is_blocks)
+        if not is_blocks and self._vector > 1:
+            return as_it_lies.T
+        tile = self._load(origin, shape, is_blocks)
+        tile._transpose = as_it_lies
+        return tile
 
+    def _load(self, origin: tuple[Index, Index], shape: Shape, is_blocks: bool) -> Tile:
         def write(w: Replay, placed: Placed) -> inner.Tile:
             return self._at(w, origin, shape, placed, is_store=False).load(placed.layout)
 
@@ -96,14 +131,19 @@ class View:
         if not self._buffer.writable:
             raise TypeError("the view is of an input, which cannot be written; declare it with w.output")
         self._scopes.check(tile, "tile", self._buffer.dtype)
-        origin, registers, root = self._origin(row, column, tile.shape), tile._read("tile"), tile._distribution.root
-        root.vector = max(root.vector, self._run)
+        origin = self._origin(row, column, tile.shape)
+        if self._contiguous_axis == ROWS and not tile._is_blocks and self._vector > 1:
+            self.T._store(origin[::-1], tile.T)
+        else:
+            self._store(origin, tile)
+
+    def _store(self, origin: tuple[Index, Index], tile: Tile) -> None:
+        registers = tile._read("tile")
+        tile._distribution.offer_vector(self._run)
 
         def write(w: Replay) -> None:
             placed = tile._distribution.placed(w, tile.shape)
-            view, is_original = self._at(w, origin, tile.shape, placed, is_store=True), placed.holds_original()
-            with nullcontext() if is_original is None else w.when(is_original):
-                view.store(registers(w))
+            placed.store(self._at(w, origin, tile.shape, placed, is_store=True), registers(w))
 
         self._scopes.writer.later(write)
 
@@ -123,7 +163,7 @@ class View:
 
     def _require_multiples(self, **numbers: Index) -> None:
         for argument, number in numbers.items():
-            self._scopes.require(number, argument, multiple=self._vector)
+            self._scopes.size_rules.require(number, argument, multiple=self._vector)
 
     def _origin(self, row: Operand, column: Operand, shape: Shape) -> tuple[Index, Index]:
         scopes = self._scopes
@@ -133,9 +173,11 @@ class View:
             raise ValueError(f"a tile cannot start at a negative row or column, but this one starts at {origin}")
         for axis, size in zip(self._axes, shape, strict=True):
             if axis.edge in ("clamped", "overlapping"):
-                scopes.require(axis.extent, f"the view's {axis.name}", least=size if axis.edge == "overlapping" else 1)
-        if self._run > 1 and shape[COLUMNS] > 1:
-            self._require_multiples(column=origin[COLUMNS])
+                scopes.size_rules.require(
+                    axis.extent, f"the view's {axis.name}", least=size if axis.edge == "overlapping" else 1
+                )
+        if (along := self._contiguous_axis) is not None and shape[along] > 1:
+            self._require_multiples(**{("row", "column")[along]: origin[along]})
         return origin
 
     def _whole(self, w: Replay) -> inner.View:
@@ -163,6 +205,10 @@ class View:
         return view.inside(*overlapping).at(
             w.let("row", as_value(row + down)), w.let("column", as_value(column + across))
         )
+
+
+def _as_i64(number: Index) -> Value:
+    return constant(number, I64) if isinstance(number, int) else number.cast(I64)
 
 
 def _vector(given: object, buffer: ir.Buffer) -> int:

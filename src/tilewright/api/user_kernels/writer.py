@@ -4,21 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tilewright.api.user_kernels.arguments import check_vector, whole_number
 from tilewright.api.user_kernels.distribution import MAX_REGISTERS, Shape
 from tilewright.api.user_kernels.functions import Functions
 from tilewright.api.user_kernels.kernel import Kernel
 from tilewright.api.user_kernels.printing import print_instruction
+from tilewright.api.user_kernels.scopes import Scopes
 from tilewright.api.user_kernels.text import Names, one_line
 from tilewright.api.user_kernels.tiles import Tile
-from tilewright.api.user_kernels.values import (
-    Elementwise,
-    Operand,
-    Scopes,
-    Value,
-    check_vector,
-    common_dtype,
-    whole_number,
-)
+from tilewright.api.user_kernels.values import Elementwise, Operand, Value, common_dtype, refuse_tile
 from tilewright.api.user_kernels.views import View, is_per_block, tile_shape
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import BOOL, DTYPES, I32, U8, UNSIGNED, DType, Type, as_dtype
@@ -66,7 +60,7 @@ class KernelWriter:
         scopes, parameters = self._scopes, dict(self._parameters)
         multiples, minimums = (
             {name: needs[each.name] for name, each in parameters.items() if each.name in needs}
-            for needs in (scopes.multiples, scopes.minimums)
+            for needs in (scopes.size_rules.multiples, scopes.size_rules.minimums)
         )
         return Kernel(
             self._name,
@@ -76,7 +70,7 @@ class KernelWriter:
             minimums,
             frozenset(scopes.dtypes),
             tuple(self._instructions),
-            scopes.signed_operations,
+            self._functions.signed_operations,
         )
 
     # ---- Parameters and memory
@@ -121,6 +115,7 @@ class KernelWriter:
         place = self._index(buffer, index)
         if not buffer.writable:
             raise TypeError("buffer: an input cannot be written; declare it with w.output")
+        refuse_tile(value, "value", "a view loads and stores tiles")
         stored = self._scopes.lower(value, "value", buffer.dtype)
         _check_access(buffer, stored.lanes, "value")
         self._writer.store(buffer, place, stored, self._mask(mask))
@@ -150,7 +145,10 @@ class KernelWriter:
 
     def tile(self, shape: Shape, value: Operand = 0.0, dtype: Any = None, per: str = "thread") -> Tile:
         """A tile that holds `value` everywhere: each thread's own, or with "block", one for all."""
-        number = self._scopes.scalar(value, "value", None if dtype is None else as_dtype(dtype, "dtype"))
+        wanted = None if dtype is None else as_dtype(dtype, "dtype")
+        if wanted and not wanted.is_float and isinstance(value, float) and value == 0:
+            value = 0  # The default serves every type.
+        number = self._scopes.scalar(value, "value", wanted)
         return Tile.filled(self._scopes, tile_shape(shape), number, is_per_block(per))
 
     # ---- Between threads
@@ -170,6 +168,7 @@ class KernelWriter:
         if not any(reduction is each for each in _REDUCTIONS):
             names = ", ".join(f"tw.{each.__name__}" for each in _REDUCTIONS)
             raise TypeError(f"reduction must be one of {names}, but is {reduction!r}")
+        refuse_tile(value, "value", f"to reduce a tile, call tw.{reduction.__name__} on it")
         block = self._writer.threads
         group = block if threads is None else whole_number(threads, "threads", 1, block)
         if block % group:
@@ -215,27 +214,27 @@ class KernelWriter:
         old, new = common_dtype(value), as_dtype(dtype, "dtype")
         if old.size != new.size or BOOL in (old, new):
             raise TypeError(f"dtype: a bit cast is between numbers of one size, but this is from {old} to {new}")
-        return self._scopes.compute(
+        return self._functions.compute(
             "bitcast", lambda _, x: x.bitcast(UNSIGNED[old.bits]).bitcast(new), [value], [old], new
         )
 
     def where(self, condition: Operand, x: Operand, y: Operand) -> Elementwise:
         """`x` where `condition` holds, and `y` elsewhere. Both are computed."""
-        return self._scopes.where(condition, x, y)
+        return self._functions.where(condition, x, y)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Elementwise:
         """x * y + z, which for floats is rounded once."""
         if common_dtype(x, y, z).is_float:
-            return self._scopes.apply("fma", "fma", x, y, z)
-        return self._scopes.apply("fma", "mul", x, y) + z
+            return self._functions.apply("fma", "fma", x, y, z)
+        return self._functions.apply("fma", "mul", x, y) + z
 
     def minimum(self, x: Operand, y: Operand) -> Elementwise:
         """Undefined if either is NaN."""
-        return self._scopes.apply("minimum", "min", x, y)
+        return self._functions.apply("minimum", "min", x, y)
 
     def maximum(self, x: Operand, y: Operand) -> Elementwise:
         """Undefined if either is NaN."""
-        return self._scopes.apply("maximum", "max", x, y)
+        return self._functions.apply("maximum", "max", x, y)
 
     def comment(self, text: str) -> None:
         """A comment of one line in the source."""
@@ -256,9 +255,8 @@ class KernelWriter:
             return [part for each in value for part in self._printed(each)]
         if isinstance(value, Tile):
             value._require_threads_own("w.print", "store it in an output to see it")
-            return self._printed(
-                [[value[row, column] for column in range(value.shape[1])] for row in range(value.shape[0])]
-            )
+            rows, columns = map(range, value.shape)
+            return self._printed([["[", [value[row, column] for column in columns], "]"] for row in rows])
         return [self._scopes.lower(value, "values") if isinstance(value, Value) else str(value)]
 
     # ---- Control flow
@@ -279,6 +277,7 @@ class KernelWriter:
     @contextlib.contextmanager
     def when(self, condition: Operand) -> Iterator[None]:
         """The threads for which `condition` holds run the block."""
+        refuse_tile(condition, "condition", "to choose between elements, use w.where")
         with self._writer.when(self._scopes.scalar(condition, "condition", BOOL)), self._scopes.nested():
             yield
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import Type
 from tilewright.compiler.target import CpuTarget, Target
-from tilewright.compiler.writer.kernel import KernelWriter
+from tilewright.compiler.writer.kernel import LIBRARY, KernelWriter
 from tilewright.compiler.writer.values import Value
 
 ANY_TARGET = CpuTarget("any", vector_bytes=16, vector_registers=16, l2_bytes=0, threads=1, native_floats=())
@@ -17,6 +18,8 @@ ANY_TARGET = CpuTarget("any", vector_bytes=16, vector_registers=16, l2_bytes=0, 
 
 
 class Draft(KernelWriter):
+    plumbing = (LIBRARY, contextlib.__file__)  # Its lines are a user's, even from inside tw.sum.
+
     def __init__(self, threads: int) -> None:
         super().__init__(ANY_TARGET, threads)
 

@@ -19,24 +19,22 @@ from tilewright.compiler.target import Target
 from tilewright.compiler.writer.values import Index, Number, Value, apply, as_value, constant
 from tilewright.errors import KernelError
 
-_PLUMBING = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "api" / "user_kernels"), contextlib.__file__)
-_LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
+LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
 _Parameter = TypeVar("_Parameter", ir.Var, ir.Buffer, ir.TensorMap)
 _Named = TypeVar("_Named", Value, int)
 
 
-def _calling_frame() -> FrameType:
+def _calling_frame(plumbing: tuple[str, ...]) -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PLUMBING):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(plumbing):
         frame = frame.f_back
     return frame
 
 
-def _caller(outermost: CodeType) -> ir.Line:
+def _line_of(frame: FrameType, outermost: CodeType) -> ir.Line:
     """A user's line comes with the calls that led to it from `outermost`. The library's first products skip that."""
-    frame = _calling_frame()
     file, number, callers = frame.f_code.co_filename, frame.f_lineno, []
-    if file.startswith(_LIBRARY):
+    if file.startswith(LIBRARY):
         return ir.Line(file, number)
     while frame.f_code is not outermost and frame.f_code.co_name != "<module>" and frame.f_back is not None:
         frame = frame.f_back
@@ -77,6 +75,9 @@ def _prune(block: ir.Block, live: set[str]) -> ir.Block:
 
 
 class KernelWriter:
+    plumbing = (str(Path(__file__).parent), contextlib.__file__)
+    """A statement's line is the innermost outside these files and folders."""
+
     def __init__(self, target: Target, threads: int = 1, cluster: int = 1) -> None:
         self.target = target
         self.threads = threads
@@ -92,7 +93,7 @@ class KernelWriter:
         self._indices: list[dict[ir.Expr, Value]] = [{}]
         """For each open block, the integers that it has named."""
         self._uses: dict[str, int] = {}
-        self._maker = _calling_frame().f_code
+        self._maker = _calling_frame(self.plumbing).f_code
 
     def finish(self, name: str, summary: str, uses_pdl: bool = False) -> ir.Kernel:
         """Drops the parameters, allocations and constants that nothing uses, so values may be named freely."""
@@ -163,7 +164,7 @@ class KernelWriter:
     @property
     def line(self) -> ir.Line:
         """The Python line that is writing now."""
-        return _caller(self._maker)
+        return _line_of(_calling_frame(self.plumbing), self._maker)
 
     def comment(self, text: str) -> None:
         self._blocks[-1].append(ir.Comment(text))

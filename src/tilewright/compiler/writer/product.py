@@ -37,7 +37,8 @@ class WarpGrid(NamedTuple):
                 (m // down, n // across) for down, across in cuts if m % (down * each.m) == n % (across * each.n) == 0
             ]
             if shares:
-                rows, columns = min(shares, key=sum)
+                # Of equals, the widest: then fewer reductions of a row leave their warp.
+                rows, columns = min(shares, key=lambda share: (sum(share), share[ROWS]))
                 return WarpGrid(each, (Digit(COLUMNS, n // columns, columns), Digit(ROWS, m // rows, rows)))
         return None
 
