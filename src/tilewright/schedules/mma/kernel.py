@@ -1,7 +1,7 @@
 """The matrix-core kernel. A block stages steps of K in shared memory, and each warp keeps a grid of results."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, islice, product
 from typing import TypeAlias
@@ -90,7 +90,8 @@ class _MmaWriter:
         self.corner = work.row + top, work.column + left
 
         def staged(source: Input, buffers: list[Buffer], lines: int) -> list[Stages]:
-            parts = (source.at(0, part * SPLIT_LINE) for part in range(tiling.parts))
+            # A line's parts are inside or outside together, so they share their edge checks.
+            parts = (replace(source, offset=source.offset + part * SPLIT_LINE) for part in range(tiling.parts))
             return [Stages(part, shared, lines, tiling.tile_k) for part, shared in zip(parts, buffers, strict=True)]
 
         layouts = self.instruction.fragments
@@ -158,7 +159,7 @@ class _MmaWriter:
     def _multiply(self, operands: _Operands, copies: Iterator[None]) -> None:
         """Goes down one column of results and up the next, so that an operand always stays where it is."""
         order = sorted(self.accumulators, key=lambda place: (place[1], -place[0] if place[1] % 2 else place[0]))
-        together = _FRESH_SUMS if self.promotes else 2
+        together = _FRESH_SUMS // self.gemm.signature.products if self.promotes else 2
         for first in range(0, len(order), together):
             self._add_products(operands, order[first : first + together])
             list(islice(copies, self.tiling.parts))

@@ -45,8 +45,9 @@ def _tiles(problem: Problem, arithmetic: Arithmetic, target: GpuTarget) -> tuple
     usual = tiles[arithmetic.instruction.acc_dtype.itemsize]
     if _is_lean(arithmetic):
         return _LEAN_TILES
-    if arithmetic.dtype is F32 and target.has_cp_async:  # With tf32 the largest spills, unless ldmatrix reads A.
-        return (usual[0], *_LEAN_TILES) if problem.a[0].is_k_major and problem.products == 1 else _LEAN_TILES
+    if arithmetic.dtype is F32 and target.has_cp_async:  # With tf32 the largest spills, unless ldmatrix reads both.
+        fits = problem.products == 1 and problem.a[0].is_k_major and problem.b[0].is_k_major
+        return (usual[0], *_LEAN_TILES) if fits else _LEAN_TILES
     return usual
 
 
