@@ -1,13 +1,17 @@
 """Fits the constants of the cost models in `schedules.hopper.heuristics` and `schedules.mma.quantised.costs`.
 
-python benchmarks/fit_hopper_costs.py measure times.json dense|quantised [SHAPES] [SEED]     on a card, with PyTorch
-python benchmarks/fit_hopper_costs.py fit times.json hopper|mma [NAME ...]      anywhere, with SciPy; by default, all
+python benchmarks/fit_hopper_costs.py measure times.json drawn|bytes|quantised [SHAPES] [SEED]   on a card, with PyTorch
+python benchmarks/fit_hopper_costs.py fit times.json[,more.json] hopper|mma [NAME ...]   anywhere, with SciPy
+
+`drawn` takes the shapes of `tilewright bench --suite drawn`, from that seed on. Files from several cards fit together.
 """
 
 import dataclasses
+import itertools
 import json
 import random
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +23,8 @@ import tilewright as tw
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed_views import QuantisedView
 from tilewright.bench.formats import FORMATS, WeightFormat, random_weights
+from tilewright.bench.harness import SMALL_KERNEL_ELEMENTS
+from tilewright.bench.suites import suite
 from tilewright.compiler.ir.types import BF16, F32, U32, as_dtype
 from tilewright.compiler.program import Slot
 from tilewright.compiler.target import H100
@@ -36,10 +42,10 @@ from tilewright.schedules.mma.quantised.schedule import QuantisedMma
 
 WIDTHS = (384, 768, 1024, 1280, 2048, 3072, 3584, 4096, 8192, 11008, 14336)
 WIDE = (1024, 2048, 3072, 3584, 5120, 6144, 8192, 11008, 14336, 18944)
-DENSE = [("bf16", "bf16", "full")] * 4 + [("bf16", "i8", "full"), ("e4m3", "e4m3", "full")]
+BYTES = [("bf16", "i8", "full"), ("e4m3", "e4m3", "full")]
 QUANTISED = [("bf16", name, "full") for name in ("int4", "int4", "int4", "Q4_K", "Q6_K", "nf4", "mxfp4")]
 QUANTISED += [("bf16", "fp8", "fp8")] * 2 + [("bf16", "int4", "int8")]
-DRAWS = {"dense": (8192, WIDTHS, DENSE), "quantised": (1024, WIDE, QUANTISED)}
+DRAWS = {"bytes": (8192, WIDTHS, BYTES), "quantised": (1024, WIDE, QUANTISED)}
 """The most rows, the other two sizes, and the types of A and B with a precision."""
 SCHEDULES = {each.__name__: each for each in (Hopper, QuantisedHopper, QuantisedMma)}
 ROTATED_BYTES, MOST_CALLS = 150 << 20, 16
@@ -53,14 +59,14 @@ def sample(format: str) -> Any:
     return random_weights(WeightFormat(format), (PANEL_ROWS, COARSE_GROUP), BF16, 1.0, 0)._view()
 
 
-def linear_layer(m: int, n: int, k: int, a_type: str, b_type: str, precision: str) -> Problem:
-    a = Operand("a", Role.A, as_dtype(a_type, "a"), (m, k), (k, 1), (), Slot("a"))
+def linear_layer(m: int, n: int, k: int, a_type: str, b_type: str, precision: str, layout: str = "nt") -> Problem:
+    a = Operand("a", Role.A, as_dtype(a_type, "a"), (m, k), (k, 1) if layout[0] == "n" else (1, m), (), Slot("a"))
     if b_type in FORMATS:
         quantisation = sample(b_type).quantisation
         strides = 1, quantisation.panel_lines(k) * PANEL_ROWS
         b = Operand("b", Role.B, F32, (k, n), strides, (), Slot("b"), quantisation=quantisation)
     else:
-        b = Operand("b", Role.B, as_dtype(b_type, "b"), (k, n), (1, k), (), Slot("b"))
+        b = Operand("b", Role.B, as_dtype(b_type, "b"), (k, n), (n, 1) if layout[1] == "n" else (1, k), (), Slot("b"))
     d = Operand("d", Role.OUTPUT, BF16, (m, n), (n, 1), (), Slot("d"))
     return Problem((a, b, d), F32, Epilogue.typed(PLAIN, F32, (), (BF16,)), precision=precision)
 
@@ -75,33 +81,53 @@ def random_matrix(rows: int, k: int, dtype: str) -> Any:
     return tw.Packed(QuantisedView.of(words, sample(dtype).quantisation, (rows, k)), dtype)
 
 
-def measure_shape(m: int, n: int, k: int, a_type: str, b_type: str, precision: str) -> list[dict[str, Any]]:
+def measure_shape(*problem: Any) -> list[dict[str, Any]]:
+    """In context, but less the time of the small kernel that comes before each product."""
     import torch
 
-    problem, device = [m, n, k, a_type, b_type, precision], get_device("cuda")
-    a, weights = random_matrix(m, k, a_type), [random_matrix(n, k, b_type).T]
-    weights += [random_matrix(n, k, b_type).T for _ in range(min(MOST_CALLS - 1, ROTATED_BYTES // weights[0].nbytes))]
+    (m, n, k, a_type, b_type, precision, layout), device = problem, get_device("cuda")
+
+    def weight() -> Any:
+        return random_matrix(n, k, b_type).T if layout[1] == "t" else random_matrix(k, n, b_type)
+
+    a, weights = random_matrix(m, k, a_type) if layout[0] == "n" else random_matrix(k, m, a_type).T, [weight()]
+    weights += [weight() for _ in range(min(MOST_CALLS - 1, ROTATED_BYTES // weights[0].nbytes))]
     out, calls = torch.empty(m, n, dtype=torch.bfloat16, device="cuda"), max(8, len(weights))
-    costs = choose(linear_layer(*problem), device.target).costs
+    unrelated = torch.ones(SMALL_KERNEL_ELEMENTS, device="cuda")
+
+    def seconds_of(plan: tw.Plan | None) -> float:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for call in range(calls):
+                unrelated.neg_()
+                if plan:
+                    plan(a, weights[call % len(weights)], out=out)
+        return np.median([device.time(graph.replay) for _ in range(5)]) / calls
+
+    costs = choose(linear_layer(*problem), device.target, tuning=True).costs
     limit = SLOWEST_MEASURED * min(costs.values())
     configs = [each for each, cost in costs.items() if type(each) in SCHEDULES.values() and cost <= limit]
     with ThreadPoolExecutor() as compilers:
         plan_with = partial(tw.plan, a, weights[0], out=out, precision=precision)
         plans = list(compilers.map(lambda each: plan_with(schedule=each), configs))
-    rows = []
-    for config, plan in zip(configs, plans, strict=True):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for call in range(calls):
-                plan(a, weights[call % len(weights)], out=out)
-        seconds = np.median([device.time(graph.replay) for _ in range(5)]) / calls
-        described = {"schedule": type(config).__name__, "config": dataclasses.asdict(config)}
-        rows.append({"problem": problem, **described, "seconds": seconds})
-    return rows
+    context = seconds_of(None)
+    return [
+        {
+            "problem": problem,
+            "schedule": type(each).__name__,
+            "config": vars(each),
+            "seconds": seconds_of(plan) - context,
+        }
+        for each, plan in zip(configs, plans, strict=True)
+    ]
 
 
 def draw_problems(kind: str, shapes: int, seed: int) -> list[tuple[Any, ...]]:
+    if kind == "drawn":
+        rows = (row for each in itertools.count(seed) for row in suite("drawn", each, for_gpu=True))
+        return [(*row.shape, "bf16", "bf16", "full", *row.layouts) for row in itertools.islice(rows, shapes)]
     draw, (most_rows, widths, types) = random.Random(seed), DRAWS[kind]
-    return [(round(most_rows ** draw.random()), *draw.choices(widths, k=2), *draw.choice(types)) for _ in range(shapes)]
+    sizes = ((round(most_rows ** draw.random()), *draw.choices(widths, k=2)) for _ in range(shapes))
+    return [(*each, *draw.choice(types), "nt") for each in sizes]
 
 
 def measure(path: str, kind: str, shapes: str = "240", seed: str = "0") -> None:
@@ -117,18 +143,21 @@ def contenders(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for row in rows if row["seconds"] < SLOWEST_FITTED * best[tuple(row["problem"])]]
 
 
-def fit(path: str, family: str, *names: str) -> None:
+def timings(path: str, family: str) -> Iterator[tuple[Callable[..., float], float]]:
+    """Each config's estimate, as a function of the constants, and its time."""
+    measured, problem_of = json.loads(Path(path).read_text()), cache(linear_layer)
+    target = dataclasses.replace(H100, **measured["card"])
+    for row in contenders(measured["rows"]):
+        if (schedule := SCHEDULES[row["schedule"]]).family == family:
+            yield partial(schedule(**row["config"]).cost, problem_of(*row["problem"]), target), row["seconds"]
+
+
+def fit(paths: str, family: str, *names: str) -> None:
     from scipy.optimize import least_squares
 
-    measured, current = json.loads(Path(path).read_text()), {"hopper": H200_COSTS, "mma": H100_COSTS}[family]
-    target, names = dataclasses.replace(H100, **measured["card"]), names or tuple(vars(current))
-    rows = [row for row in contenders(measured["rows"]) if SCHEDULES[row["schedule"]].family == family]
-    problems = {key: linear_layer(*key) for key in {tuple(row["problem"]) for row in rows}}
-    estimators = [
-        partial(SCHEDULES[row["schedule"]](**row["config"]).cost, problems[tuple(row["problem"])], target)
-        for row in rows
-    ]
-    seconds = np.array([row["seconds"] for row in rows])
+    current = {"hopper": H200_COSTS, "mma": H100_COSTS}[family]
+    estimators, times = zip(*(each for path in paths.split(",") for each in timings(path, family)), strict=True)
+    names, seconds = names or tuple(vars(current)), np.array(times)
 
     def log_errors(log_values: Any) -> Any:
         costs = dataclasses.replace(current, **dict(zip(names, np.exp(log_values), strict=True)))
