@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.compiler.target import FLAGSHIPS
 from tilewright.export.targets import AbsentDevice
+from tilewright.runtimes.base import BEFORE_EVICTION
 from tilewright.runtimes.registry import get_device
 
 
@@ -31,7 +32,8 @@ def test_later_calls_only_launch_and_give_the_same_bits(place, monkeypatch):
     with monkeypatch.context() as patch:
         forbid_planning(patch)
         results = [tw.matmul(**arguments(*rows)) for rows in shapes]
-        PLANS._entries.clear()  # As some thousands of other shapes would.
+        for forget in BEFORE_EVICTION:  # As some hundreds of other kernels would.
+            forget()
         tw.matmul(**arguments(5))
     PLANS.clear()
     for rows, result in zip(shapes, results, strict=True):

@@ -8,6 +8,7 @@ from tilewright.cli.options import is_software
 from tilewright.planner import choose
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules import Simt
+from tilewright.schedules.batched.schedule import Batched
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.cpu.tiny import Tiny
 from tilewright.schedules.cpu.vecdot import Vecdot
@@ -28,7 +29,7 @@ def families(a, b, device):
     if device is tiny_hopper():
         names = [name for name in names if name in ("hopper", "mma")] or [None]
     if "map" in names:  # With an empty K the planner takes none of them, but the general ones can be asked for.
-        general = (family for family in choose.families(get_device(device).target) if family not in (Tiny, Vecdot))
+        general = (each for each in choose.families(get_device(device).target) if each not in (Tiny, Vecdot, Batched))
         names = [None, *(family.family for family in general)]
     for name in names:
         print(name)  # So that a failure shows which it was.

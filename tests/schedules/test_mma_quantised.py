@@ -167,7 +167,8 @@ def test_the_planner_takes_it_for_few_tokens_and_not_for_many(target, most):
         schedule = choose(small.part("m", 0, m).part("n", 0, 4096).part("k", 0, 4096), target).schedule
         return type(schedule.innermost)
 
-    assert [family(m) is QuantisedMma for m in (1, most, 8192)] == [True, True, False]
+    # A GeForce card's matrix cores are slow enough to hide the decoding at any M.
+    assert [family(m) is QuantisedMma for m in (1, most, 8192)] == [True, True, target is RTX_4090]
 
 
 @pytest.mark.slow

@@ -170,7 +170,7 @@ def test_the_name_gives_family_types_transposes_and_tiles(gpu):
         (Direct(m0=17), "at most 16"),
         (Direct(edges="masked"), '"partial" or "overlap"'),
         (Direct(threads_m=512, threads_n=512), "needs 262144 threads"),
-        ("packed", "'simt', 'skinny', 'direct', 'local64'"),
+        ("packed", "'simt', 'skinny', 'batched', 'direct', 'local64'"),
         (Simt, "is not one for"),
     ],
     ids=lambda each: each if isinstance(each, str) else type(each).__name__,

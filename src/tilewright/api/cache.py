@@ -138,10 +138,14 @@ class PlanCache:
 
     def clear(self) -> None:
         self._prepared.clear()
+        self.clear_unprepared()
+
+    def clear_unprepared(self) -> None:
+        """What was prepared keeps its kernels loaded, as a `tw.Plan` does."""
         self._entries.clear()
         LAUNCHERS.clear()
 
 
 PLANS = PlanCache()
 """For every call but a `tw.Plan`'s. It is cleared when tuning has learnt something, and when a kernel is evicted."""
-BEFORE_EVICTION.append(PLANS.clear)
+BEFORE_EVICTION.append(PLANS.clear_unprepared)

@@ -70,6 +70,6 @@ def arithmetic_for(problem: Problem, target: GpuTarget) -> Arithmetic | None:
     return Arithmetic(instruction) if instruction else None
 
 
-def rate(instruction: MatrixInstruction, target: GpuTarget) -> int:
+def rate(dtype: DType, target: GpuTarget) -> int:
     """Multiply-adds in an SM's cycle."""
-    return _RATES.get(target.matrix_cores, _AMD_RATES)[_RATE_COLUMNS[as_dtype(instruction.dtype, "dtype")]]
+    return _RATES.get(target.matrix_cores, _AMD_RATES)[_RATE_COLUMNS[dtype]]

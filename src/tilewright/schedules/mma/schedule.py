@@ -36,8 +36,7 @@ def peak_rate(problem: Problem, target: GpuTarget) -> float:
     """Multiply-adds a second, or 0 if it has no instruction for them."""
     if (arithmetic := arithmetic_for(problem, target)) is None:
         return 0
-    instruction, parts = arithmetic
-    return per_second(target, rate(instruction, target) / (len(SPLIT_PAIRS) if parts > 1 else 1))
+    return per_second(target, rate(arithmetic.dtype, target) / (len(SPLIT_PAIRS) if arithmetic.parts > 1 else 1))
 
 
 def _tiles(problem: Problem, arithmetic: Arithmetic, target: GpuTarget) -> tuple[tuple[int, int, int, int], ...]:
@@ -118,9 +117,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
     def cost(self, problem: Problem, target: GpuTarget) -> float:
         steps, threads = ceil_div(problem.k, self.tile_k), self.warps * target.warp_lanes
         results = self.tile_m * self.tile_n * problem.products
-        instruction = instructions(target.matrix_cores)[self.instruction]
-        size, depth = instruction.dtype.itemsize, steps * self.tile_k * len(self.pairs)
-        cycles = results * depth / rate(instruction, target)
+        dtype = Arithmetic(instructions(target.matrix_cores)[self.instruction]).dtype
+        size, depth = dtype.size, steps * self.tile_k * len(self.pairs)
+        cycles = results * depth / rate(dtype, target)
         if target.has_cp_async:  # Small warp tiles keep shared memory as busy as the matrix cores.
             lines = self.tile_m * (1 + self.warps_n) + self.tile_n * problem.products * (1 + self.warps_m)
             cycles = slowest(cycles, lines * steps * self.tile_k * self.parts * size / BANKS_BYTES)

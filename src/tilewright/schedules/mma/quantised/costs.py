@@ -6,9 +6,10 @@ from tilewright.compiler.ir.types import F16, U32
 from tilewright.compiler.isa.ampere import CP_ASYNC_BYTES
 from tilewright.compiler.isa.hopper import WARP_LANES
 from tilewright.compiler.sizes import ceil_div
-from tilewright.compiler.target import GpuTarget
+from tilewright.compiler.target import H100, GpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import CHUNK, HALF, PANEL_ROWS
+from tilewright.schedules.mma.arithmetic import rate
 from tilewright.schedules.mma.quantised.kernel import Tiling
 from tilewright.schedules.mma.quantised.panel import LANE_ROWS, step_loads
 from tilewright.schedules.mma.quantised.product import TOKENS
@@ -24,7 +25,7 @@ _FOR_A_PACKED_FACTOR, _FOR_A_WIDE_WEIGHT, _FOR_A_FINE_SCALE = 0.5, 2, 4
 _FOR_A_FIELD, _FOR_A_DIVISION = 1.5, 25
 _FOR_A_STEP, _FOR_A_LOAD, _FOR_A_COPY = 35, 7, 3
 _FOR_AN_MMA = 4
-"""It holds its scheduler for as long as so many others."""
+"""It holds its scheduler for as long as so many others on an H100, and for longer on slower matrix cores."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Costs:
 H100_COSTS = Costs()
 
 
-def _step_instructions(tiling: Tiling, problem: Problem) -> float:
+def _step_instructions(tiling: Tiling, problem: Problem, target: GpuTarget) -> float:
     """A warp's. A lane decodes `step` weights of each product, in four rows."""
     quantisation, dtype, step, tiles = problem.quantisation, problem.a[0].dtype, tiling.step, tiling.tile_m // TOKENS
     assert quantisation
@@ -70,12 +71,13 @@ def _step_instructions(tiling: Tiling, problem: Problem) -> float:
     loading = _FOR_A_LOAD * len(step_loads(quantisation, step))
     copies = tiling.tile_m * step * dtype.size // (tiling.slice_threads * CP_ASYNC_BYTES)
     staging = _FOR_A_COPY * copies + tiles * step // CHUNK
-    return _FOR_A_STEP + staging + problem.products * (loading + decoding + mmas * _FOR_AN_MMA)
+    multiplying = mmas * _FOR_AN_MMA * rate(dtype, H100) / rate(dtype, target)
+    return _FOR_A_STEP + staging + problem.products * (loading + decoding + multiplying)
 
 
 def seconds(tiling: Tiling, blocks: int, problem: Problem, target: GpuTarget, costs: Costs) -> float:
     assert problem.quantisation
-    instructions, tokens = _step_instructions(tiling, problem), min(problem.m, tiling.tile_m)
+    instructions, tokens = _step_instructions(tiling, problem, target), min(problem.m, tiling.tile_m)
     weight_bytes = problem.products * problem.quantisation.matrix_words(PANEL_ROWS, problem.k) * U32.size
     block_bytes = tiling.warps_n * weight_bytes + tokens * problem.k * F16.size
     steps = ceil_div(problem.k, tiling.step)
