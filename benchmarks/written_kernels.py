@@ -29,6 +29,7 @@ def example(name: str) -> dict[str, Any]:
 def compare(title: str, ours: Callable[..., Any], peer: Callable[..., Any], sets: list[Any]) -> None:
     harness = TorchHarness(get_device("cuda"))
     small_kernel = harness.small_kernel()
+    peer(*sets[0])  # cuBLAS cannot start up inside a graph.
     runs = {"ours": lambda x: (small_kernel(), ours(*x)), "peer": lambda x: (small_kernel(), peer(*x))}
     own, others = in_turns({name: harness.timer(run, sets, CALLS) for name, run in runs.items()}, ROUNDS).values()
     print(

@@ -37,11 +37,14 @@ NAMED_SYNC, NAMED_ARRIVE = (
     ptx(f"named_{op}(i32 id, i32 threads)", summary, f"bar.{op} $id, $threads;", "warp", ("named_barrier", op))
     for op, summary in (("sync", "Waits at a named barrier."), ("arrive", "Arrives at a named barrier, and goes on."))
 )
-CLUSTER_SYNC = ptx(
-    "cluster_sync()",
-    "Synchronises all threads of the cluster.",
-    "barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;",
+CLUSTER_ARRIVE = ptx(
+    "cluster_arrive()",
+    "Arrives at the cluster's barrier. It publishes only mbarriers that have been fenced, which saves a memory fence.",
+    "barrier.cluster.arrive.relaxed.aligned;",
     scope="cluster",
+)
+CLUSTER_WAIT = ptx(
+    "cluster_wait()", "Waits until every thread of the cluster has arrived.", "barrier.cluster.wait;", scope="cluster"
 )
 PDL_WAIT = ptx("pdl_wait()", "Waits for the stream's previous kernel, and its writes.", "griddepcontrol.wait;")
 PDL_LAUNCH_DEPENDENTS = ptx(

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WGMMA_M
+from tilewright.compiler.layout import ROWS
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
@@ -93,6 +94,18 @@ def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
 _NARROW_WIDTHS = (8, 16, 32, 48)
 _FITTED_STEP, _WIDEST_FITTED = 16, 224
 _L2_RESIDENT_BYTES = 40 << 20
+_FITTED = (
+    *(Tiling(64, width, 1) for width in (32, 48, 80, 96)),
+    *(Tiling(64, width, 1, cluster_m=4, cluster_n=2) for width in (96,)),
+    *(Tiling(128, width, cluster_k=4) for width in (64, 112)),
+    Tiling(128, 192, cluster_m=2, cluster_k=4),
+    *(Tiling(128, width, stages_columns=True) for width in (64, 80)),
+    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (96, 112, 144, 160, 176, 208)),
+    *(Tiling(128, width, deferred=True, stages_columns=True) for width in (224, 240)),
+    *(Tiling(192, width, 3, stages_columns=True) for width in (96, 144)),
+    *(Tiling(256, width, store_slots=1, stages_columns=True) for width in (144, 160)),
+)
+"""Those that gained most on drawn shapes. Each kind goes from narrow to wide."""
 
 
 def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
@@ -102,15 +115,18 @@ def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
     return [Tiling(64, width, 1, cluster_k=blocks, blocks_per_sm=2) for width in widths[:1] for blocks in clusters]
 
 
-def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
-    """The one with the most blocks that have an SM and two steps each."""
-    tilings, tiles = narrow(prepared, target), prepared.problem.batches * ceil_div(prepared.problem.m, 64)
-    fitting = [
-        each
-        for each in tilings
-        if tiles <= max_active_clusters(each, target) and 2 * each.cluster_k <= prepared.num_steps
-    ]
-    return fitting[-1:] or tilings[:1]
+def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
+    """For a swapped product. Its M is then a wgmma's width, whose fine steps can fill the last wave."""
+    problem = prepared.problem
+    has_only_vectors = all(0 in each.steps for each in prepared.signature.epilogue_operands)
+    if problem.products > 1 or problem.reduced or prepared.arithmetic.promotes or problem.n <= _NARROW_WIDTHS[-1]:
+        return
+    if not (_has_lean_epilogue(problem) and has_only_vectors and staged_outputs(prepared.signature, _FITTED[-1])):
+        return
+    most_registers = 256 if problem.epilogue.work <= 1 else 160
+    # Of those that are alike and take as many tiles, only the narrowest.
+    fitting = (each for each in reversed(_FITTED) if each.accumulator_registers <= most_registers)
+    yield from {(x.tile_m, x.cluster, ceil_div(problem.n, x.tile_n)): x for x in fitting}.values()
 
 
 def fitted_pairs(prepared: Prepared) -> Iterator[Tiling]:
@@ -145,15 +161,10 @@ def _fitted_width(problem: Problem, parts: int) -> int:
 
 def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     problem = prepared.problem
-    if 64 < problem.m <= 128 and prepared.read_bytes > 16 << 20:
-        # Two rows of tiles stream a large B. Unpaired they would drift apart and fetch it twice, and the more
-        # blocks there are, the more of it is in flight.
-        pairs, columns = target.num_sms // 2, problem.n * problem.products
-        yield from [Tiling(64, width, 1, cluster_m=2) for width in (64, 96) if columns <= pairs * width][:1]
-    else:
-        yield from (Tiling(64, width, 1) for width in (64, 96, 128))
+    yield from (Tiling(64, width, 1) for width in (64, 96, 128))
     yield Tiling(64, 128, 1, cluster_m=2)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
+    yield Tiling(64, 64, 1, cluster_k=6)
     if problem.products > 1:
         yield Tiling(64, 256, 1)
     if problem.n <= 64:
@@ -167,7 +178,7 @@ def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     yield Tiling(192, 128, 3)
     if _has_lean_epilogue(problem):
         yield from (Tiling(128, width, pingpong=True) for width in (144, 160, 192))
-        yield Tiling(192, 192, 3, store_slots=1)
+        yield from (Tiling(192, 192, 3, store_slots=1), Tiling(256, 160, store_slots=1))
     else:
         yield Tiling(128, 192, deferred=True)
     yield Tiling(128, 256, deferred=True)
@@ -200,21 +211,26 @@ class Costs:
     """Fitted on an H200, to some hundred tilings on 240 shapes: half of the estimates are within 4%, and nine in ten
     within 15%. benchmarks/fit_hopper_costs.py fits them."""
 
-    launch_cycles: float = 2700
-    second_block_saves_cycles: float = 140
-    next_tile_cycles: float = 100
-    ramp_cycles: float = 2700
+    launch_cycles: float = 3800
+    second_block_saves_cycles: float = 200
+    cluster_launch_cycles: float = 600
+    next_tile_cycles: float = 110
+    ramp_cycles: float = 700
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
 
     # A step
-    load_latency_cycles: float = 1200
-    tma_cycles_per_line: float = 1.1
-    tma_cycles_per_empty_line: float = 6.5
-    multicast_cycles: float = 49
-    l2_cycles_per_line: float = 1.9
-    l2_cycles_per_empty_line: float = 11
-    """Both are for when every SM asks for as much. An empty line lies past the edge."""
-    straddling_extra_lines: float = 0.76
+    load_latency_cycles: float = 1600
+    tma_cycles_per_line: float = 1.2
+    tma_cycles_per_empty_line: float = 8.5
+    multicast_cycles: float = 63
+    l2_cycles_per_line: float = 1.7
+    l2_cycles_per_empty_line: float = 9
+    l2_cycles_per_multicast_line: float = 4
+    """All are for when every SM asks for as much. An empty line lies past the edge. Neighbouring SMs that want the same
+    line are served together, but not if they multicast it."""
+    unshared_extra_share: float = 0.47
+    """In a cluster, an SM's neighbours want other lines."""
+    straddling_extra_lines: float = 0.46
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
@@ -231,20 +247,22 @@ class Costs:
     cycles_per_scaling_instruction: float = 1.45
     cycles_per_shared_line: float = 0.97
     """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
-    throttling_extra_share: float = 0.13
+    throttling_extra_share: float = 0.16
 
     # The epilogue. A stored result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
-    tma_store_cycles: float = 0.039
+    tma_store_cycles: float = 0.055
     lane_store_cycles: float = 0.085
-    direct_store_cycles: float = 0.12
-    deferred_exposed_share: float = 0.4
-    cluster_reduction_cycles: float = 290
-    cluster_reduction_cycles_per_result: float = 0.23
+    direct_store_cycles: float = 0.34
+    column_store_cycles: float = 0.04
+    direct_column_store_cycles: float = 0.2
+    deferred_exposed_share: float = 0.37
+    cluster_reduction_cycles: float = 150
+    cluster_reduction_cycles_per_result: float = 0.33
 
     # Memory and power
-    bandwidth_share: float = 0.92
-    reread_extra_share: float = 0.026
+    bandwidth_share: float = 0.9
+    reread_extra_share: float = 0.076
     written_byte_weight: float = 1.1
     power_limit_onset_cycles: float = 64000
     energy_exponent: float = 0.32
@@ -270,17 +288,21 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
 
     staged, width = staged_outputs(prepared.signature, tiling), tiling.tile_n // problem.products
     bytes_per_result: float = sum(each.dtype.size for each in problem.outputs)
-    store_cycles = costs.direct_store_cycles
+    by_columns = any(each.contiguous_axis == ROWS for each in problem.outputs)
+    store_cycles = costs.direct_column_store_cycles if by_columns else costs.direct_store_cycles
     if staged:
         bytes_per_result *= round_up(width, CHUNK) / width  # A narrow last chunk stores some a second time.
-        store_cycles = costs.tma_store_cycles if stores_by_tma(staged) else costs.lane_store_cycles
+        store_cycles = costs.column_store_cycles if by_columns else costs.tma_store_cycles
+        store_cycles = store_cycles if stores_by_tma(staged) else costs.lane_store_cycles
     computing_cycles = tiling.tile_m * width * problem.epilogue.work * costs.cycles_per_operation
     storing_cycles = tiling.tile_m * width * bytes_per_result / 2 * store_cycles
 
     # From one tile to the next, and after the last one's main loop.
     tail_cycles = computing_cycles + storing_cycles
     if tiling.cluster_k > 1:
-        per_result = costs.cluster_reduction_cycles_per_result * tiling.tile_m * tiling.tile_n
+        per_result = (
+            costs.cluster_reduction_cycles_per_result * tiling.tile_m * tiling.tile_n * (1 - 1 / tiling.cluster_k)
+        )
         tail_cycles = costs.cluster_reduction_cycles + per_result + tail_cycles / tiling.cluster_k
         tile_cycles = main_loop_cycles + tail_cycles + costs.launch_cycles
     elif tiling.pingpong:
@@ -305,6 +327,7 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
     memory_cycles = moved_bytes / (costs.bandwidth_share * target.memory_bandwidth) * _CYCLES_PER_SECOND
 
     start_cycles = costs.launch_cycles - (costs.second_block_saves_cycles if tiling.blocks_per_sm > 1 else 0)
+    start_cycles += costs.cluster_launch_cycles if tiling.cluster > 1 else 0
     ramp_cycles = costs.ramp_cycles / (1 + costs.ramp_cycles / min(working_cycles, memory_cycles))
     return (start_cycles + slowest(working_cycles, memory_cycles) + ramp_cycles + tail_cycles) / _CYCLES_PER_SECOND
 
@@ -335,12 +358,17 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     tma_cycles = costs.tma_cycles_per_line * lines + costs.tma_cycles_per_empty_line * empty
     if tiling.multicast_blocks > 1:
         tma_cycles += costs.multicast_cycles
-    # Neighbours that want the same lines are served together, multicast or not. Blocks that split K want none.
-    if tiling.cluster_k > 1:
-        lines += (a_lines if problem.n > width else 0) + (b_lines if problem.m > tiling.tile_m else 0)
-    l2_cycles = busy_share * (costs.l2_cycles_per_line * lines + costs.l2_cycles_per_empty_line * empty)
+    a_cycles = _l2_cycles_per_line(tiling, tiling.cluster_n, problem.n > width, costs)
+    b_cycles = _l2_cycles_per_line(tiling, tiling.cluster_m, problem.m > tiling.tile_m, costs)
+    l2_cycles = busy_share * (a_cycles * a_lines + b_cycles * b_lines + costs.l2_cycles_per_empty_line * empty)
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
     return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
+
+
+def _l2_cycles_per_line(tiling: Tiling, sharers: int, is_reread: bool, costs: Costs) -> float:
+    if sharers > 1:
+        return costs.l2_cycles_per_multicast_line / sharers
+    return costs.l2_cycles_per_line * (1 + costs.unshared_extra_share if tiling.cluster > 1 and is_reread else 1)
 
 
 def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:

@@ -39,6 +39,7 @@ def hopper_kernel(tiling: Tiling, arithmetic: Arithmetic, signature: Signature, 
         elected = w.result("elected", isa.ELECT).differs(0)
         with w.when(block.warp.equals(0) & elected):
             _produce(block)
+        block.meet_late()
     with w.role("Consumers: multiply, then finish.", warpgroup, tiling.consumers, consumer_registers):
         _Consumer(block, w.let("consumer", warpgroup - 1)).run()
     return w.finish(*_describe(block), uses_pdl=True)
@@ -69,6 +70,11 @@ class _Block:
         if arithmetic.is_scaled:
             self.scales = ScaleLoader(gemm, shared.scales, shared.scale_box, depth // shared.scale_box.groups)
             self.loaders.append(self.scales)
+
+    def meet_late(self) -> None:
+        """Blocks that only split K need not wait for each other's mbarriers until they have multiplied."""
+        if self.tiling.cluster > self.tiling.multicast_blocks == 1:
+            self.w.call(isa.CLUSTER_WAIT)
 
     def k_of_step(self, step: Value) -> dict[Role, Value]:
         """Where along K a step starts in A, and in B. The parts of a split f32 take turns along K."""
@@ -102,9 +108,11 @@ def _set_up(block: _Block) -> None:
             for loader in block.loaders:
                 loader.prefetch(origins[loader], ks[loader.role])
     if block.tiling.cluster > 1:
-        w.call(isa.CLUSTER_SYNC)
-    else:
+        w.call(isa.CLUSTER_ARRIVE)
+    if block.tiling.multicast_blocks == 1 or shared.levels:
         w.barrier()
+    if block.tiling.multicast_blocks > 1:
+        w.call(isa.CLUSTER_WAIT)
     w.call(isa.PDL_WAIT)
     w.comment("A next launch that prefetches is let in only with the last load, or it would prefetch too early.")
     with w.when(prefetch_steps.equals(0)):
@@ -171,6 +179,7 @@ class _Consumer:
             if pingpong:
                 self.cursor.skip(self.steps)
             if reduction:
+                block.meet_late()
                 reduction.finish(output, self._by_strip(accumulators), scheduler.rank_k, self.warp, block.lane)
             else:
                 epilogue.finish(tile, self._by_strip(accumulators))

@@ -39,7 +39,9 @@ class QuantisedHopper(Hopper):
         if not suited:
             yield kinds[0]  # It says why there is none.
         for kind in suited:
-            for each in cls._of(_tilings(problem, kind.eight_bit), kind._prepared(problem), swapped=True):
+            for each in cls._of(
+                _tilings(problem, kind.eight_bit), kind._prepared(problem), swapped=True, prefetches=True
+            ):
                 whole = replace(each, eight_bit=kind.eight_bit)
                 yield from (whole, *list(whole._splits(problem, target))[-1:])
 

@@ -28,7 +28,7 @@ from tilewright.schedules.reduction.launches import Arguments, launches
 from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, num_tiles
 
 _MAX_BATCH_AXES = 3
-_PREFETCH_STEPS = 4
+_PREFETCH_STEPS, _LARGEST_PREFETCHING_TILE = 4, 64 * 128
 _REGISTERS_BESIDE_A_WGMMA = 26
 """Those that ptxas wants besides its accumulators."""
 _LOW_RASTER_GROUP = 4
@@ -61,31 +61,36 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             yield cls(64, 64, 1)  # It says why there is none.
             return
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-        yield from cls._of(heuristics.fullest_narrow(tall, target), plain, swapped)
+        yield from cls._of(heuristics.narrow(tall, target), plain, swapped, prefetches=True)
         yield from cls._of(heuristics.usual(plain, target), plain)
-        yield from cls._of(heuristics.fitted_pairs(tall), plain, swapped)
+        fitted = cls._of(heuristics.fitted(prepare(problem, True), target), plain, swapped=True)
+        yield from fitted or cls._of(heuristics.fitted_pairs(tall), plain, swapped)
         if _has_bytes_to_decode(problem.transposed if swapped else problem):
             raw = cls(64, 64, swapped=swapped, register_a=True)._prepared(problem)
-            for each in cls._of(heuristics.decoding(raw, target), raw, swapped):
+            for each in cls._of(heuristics.decoding(raw, target), raw, swapped, prefetches=True):
                 yield replace(each, register_a=True)
 
     @classmethod
     def tuning_configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
             plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-            narrow = cls._of(heuristics.narrow(tall, target), plain, swapped)
-            yield from cls._of(heuristics.fitted_alone(tall), plain, swapped)
-            yield from narrow + cls._of(heuristics.tuning_only(plain, target), plain)
-            yield from (each._with_other_prefetch() for each in (*narrow, *cls.configs(problem, target)))
+            others = cls._of((*heuristics.fitted_alone(tall), *heuristics.fitted_pairs(tall)), plain, swapped)
+            others += cls._of(heuristics.tuning_only(plain, target), plain)
+            yield from others
+            small = (each for each in others if each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE)
+            yield from (each._with_other_prefetch() for each in (*small, *cls.configs(problem, target)))
 
     @classmethod
-    def _of(cls, tilings: Iterable[Tiling], prepared: Prepared, swapped: bool = False) -> list[Self]:
-        """Prefetching pays for a short kernel. A long one before it would push those lines out of L2."""
-        steps = _PREFETCH_STEPS if prepared.read_bytes <= (16 if swapped else 56) << 20 else 0
-        return [
-            cls(**vars(each), swapped=swapped, prefetch_steps=steps if each.tile_m * each.tile_n <= 64 * 128 else 0)
-            for each in tilings
-        ]
+    def _of(
+        cls, tilings: Iterable[Tiling], prepared: Prepared, swapped: bool = False, prefetches: bool = False
+    ) -> list[Self]:
+        """Prefetching pays for a short kernel. A long one before it would push those lines out of L2.
+
+        It is for blocks that each stream their own rows. Those that share them lost up to a quarter by it.
+        """
+        steps = _PREFETCH_STEPS if prefetches and prepared.read_bytes <= (16 if swapped else 56) << 20 else 0
+        is_small = {each: each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE for each in tilings}
+        return [cls(**vars(each), swapped=swapped, prefetch_steps=steps * small) for each, small in is_small.items()]
 
     def _with_other_prefetch(self) -> Self:
         return replace(self, prefetch_steps=0 if self.prefetch_steps else _PREFETCH_STEPS)

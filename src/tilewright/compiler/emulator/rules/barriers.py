@@ -74,8 +74,11 @@ class _CountingBarrier:
             self.phases.append(np.max(self.clocks, axis=0))
             self.clocks, self.arrived = [], 0
         if waits:
-            yield Wait(lambda: len(self.phases) > phase, team.acting, team.line, name)
-            team.clocks.acquire(team.acting, self.phases[phase])
+            yield from self.wait(team, phase, name)
+
+    def wait(self, team: Team, phase: int, name: str) -> Run:
+        yield Wait(lambda: len(self.phases) > phase, team.acting, team.line, name)
+        team.clocks.acquire(team.acting, self.phases[phase])
 
 
 def named_barrier(team: Team, op: str, number: Expr, threads: Expr) -> Run:
@@ -84,5 +87,19 @@ def named_barrier(team: Team, op: str, number: Expr, threads: Expr) -> Run:
     return named.arrive(team, expected, f"{expected} threads at barrier {own}", waits=op == "sync")
 
 
-def cluster_sync(team: Team) -> Run:
-    return team.cluster.state(_CountingBarrier).arrive(team, team.clocks.threads, "the rest of the cluster", waits=True)
+def cluster_arrive(team: Team) -> Run:
+    """For a cluster that meets once."""
+    unfinished, threads = team.cluster.state(set[int], "arrived"), team.acting
+    unfinished.update(threads.tolist())
+
+    def check() -> None:
+        if left := sorted(unfinished.intersection(threads.tolist())):
+            raise FindingError("divergent barrier", np.array(left), "arrive at the cluster's barrier, and never wait")
+
+    team.cluster.exit_checks.append((team.line, check))
+    return team.cluster.state(_CountingBarrier).arrive(team, team.clocks.threads, "", waits=False)
+
+
+def cluster_wait(team: Team) -> Run:
+    yield from team.cluster.state(_CountingBarrier).wait(team, 0, "the rest of the cluster")
+    team.cluster.state(set[int], "arrived").difference_update(team.acting.tolist())
