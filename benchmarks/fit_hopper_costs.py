@@ -34,7 +34,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import COARSE_GROUP, PANEL_ROWS
 from tilewright.planner.choose import choose
 from tilewright.runtimes.registry import get_device
-from tilewright.schedules.hopper.heuristics import H200_COSTS
+from tilewright.schedules.hopper.heuristics import FITTED_COSTS
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma.quantised.costs import H100_COSTS
@@ -155,7 +155,7 @@ def timings(path: str, family: str) -> Iterator[tuple[Callable[..., float], floa
 def fit(paths: str, family: str, *names: str) -> None:
     from scipy.optimize import least_squares
 
-    current = {"hopper": H200_COSTS, "mma": H100_COSTS}[family]
+    current = {"hopper": FITTED_COSTS, "mma": H100_COSTS}[family]
     estimators, times = zip(*(each for path in paths.split(",") for each in timings(path, family)), strict=True)
     names, seconds = names or tuple(vars(current)), np.array(times)
 

@@ -25,32 +25,27 @@ def matrix_core_matmul(tile_m, tile_n, tile_k, threads):
         memory = w.shared(name, "f16", 2 * rows * pitch)
         return lambda half: w.view(memory, (rows, columns), (pitch, 1), half * (rows * pitch), vector=VECTOR)
 
-    def fetch(step):
-        """Past an edge of M, N or K, the views' masks give zeros."""
-        return a.load(row, step, (tile_m, tile_k), per="block"), b.load(step, column, (tile_k, tile_n), per="block")
-
-    def stage(half, tiles):
-        a_stage(half).store(0, 0, tiles[0])
-        b_stage(half).store(0, 0, tiles[1])
+    def stage(half, step):
+        """Past an edge of M, N or K, the views' masks give zeros. NVIDIA's cards copy in the background."""
+        a_stage(half).store(0, 0, a.load(row, step, (tile_m, tile_k), per="block"))
+        b_stage(half).store(0, 0, b.load(step, column, (tile_k, tile_n), per="block"))
 
     a_stage, b_stage = stages("a_stage", tile_m, tile_k), stages("b_stage", tile_k, tile_n)
     acc = w.variable("acc", w.tile((tile_m, tile_n), per="block"))
     half = w.variable("half", 0)
-    stage(half, fetch(0))
+    stage(half, 0)
     with w.loop("step", 0, k, tile_k) as step:
-        w.comment("The next step travels to registers while this one is multiplied.")
-        ahead = fetch(step + tile_k)
         w.barrier()
+        w.comment("Every thread has left the other half, so the next step can go there while this one is multiplied.")
+        stage(half ^ 1, step + tile_k)
         acc += a_stage(half) @ b_stage(half)
-        w.comment("Every thread had left the other half by the barrier.")
         half ^= 1
-        stage(half, ahead)
     d.store(row, column, w.cast(acc, "f16"))
     return w.finish()
 
 
-def multiply(a, b, d, device=None, tile=(128, 256, 32), threads=256):
-    """The default tile is for NVIDIA's cards. It takes 53 KiB of shared memory, which not every device has."""
+def multiply(a, b, d, device=None, tile=(128, 256, 64), threads=256):
+    """The default tile is for NVIDIA's cards. It takes 102 KiB of shared memory, which not every device has."""
     (m, k), n = a.shape, b.shape[1]
     grid = -(-n // tile[1]), -(-m // tile[0])
     matrix_core_matmul(*tile, threads).run(grid, device, a=a, b=b, d=d, m=m, n=n, k=k)

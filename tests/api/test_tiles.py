@@ -91,7 +91,7 @@ def test_the_examples_are_short_and_run(capsys):
 
 def test_a_product_compiles_to_each_vendors_matrix_instruction(tmp_path):
     kernel = MATRIX_CORES["matrix_core_matmul"](128, 256, 32, 256)
-    assert "ldmatrix" in kernel.source("cuda") and "mma.sync" in kernel.source("cuda")
+    assert all(name in kernel.source("cuda") for name in ("cp.async.cg", "ldmatrix", "mma.sync"))
     assert not ptxas_warnings(kernel._for(FLAGSHIPS["sm_90"]), FLAGSHIPS["sm_90"])
     small = MATRIX_CORES["matrix_core_matmul"](64, 128, 16, 128)
     assert "mfma" in small.source("gfx942") and "mfma" not in small.source("hip")

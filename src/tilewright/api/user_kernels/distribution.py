@@ -120,6 +120,10 @@ class Placed(NamedTuple):
         row, column = (0 if axis in self.collapsed else start for axis, start in enumerate(self._whole_origin()))
         return row, column
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self.collapsed) or self.whole.num_threads < self.threads
+
     def store(self, view: View, tile: Tile) -> None:
         """Only the threads whose elements are no copies store them. The view starts at this thread's first element."""
         origin, holders = self._whole_origin(), self.whole.num_threads

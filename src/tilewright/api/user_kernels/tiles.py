@@ -22,6 +22,7 @@ from tilewright.compiler.writer.values import constant, counting, join
 Lowering: TypeAlias = Callable[..., Register]
 """Takes a target's writer, and a register of each operand."""
 Write: TypeAlias = Callable[[Replay, Placed], inner.Tile]
+Source: TypeAlias = Callable[[Replay, Placed], inner.View]
 Accumulate: TypeAlias = Callable[[Replay, Placed, inner.Tile], inner.Tile]
 
 
@@ -36,6 +37,8 @@ class Tile(Elementwise):
         self._is_read = False
         self._add_to: Accumulate | None = None
         """If it is a product: how to add that to other accumulators instead."""
+        self._source: Source | None = None
+        """If it is loaded from an input: where, so that it can be copied to shared memory directly."""
         self._transpose: Tile | None = None
         """A tile that is known to be this one's transpose. A product stages that, and reads it the other way."""
 

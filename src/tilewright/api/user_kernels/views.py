@@ -11,12 +11,13 @@ import numpy as np
 from tilewright.api.user_kernels.arguments import MAX_VECTOR_BYTES, pair, whole_number
 from tilewright.api.user_kernels.distribution import Placed, Shape
 from tilewright.api.user_kernels.scopes import Scopes
-from tilewright.api.user_kernels.tiles import Tile
+from tilewright.api.user_kernels.tiles import Source, Tile
 from tilewright.api.user_kernels.values import Operand
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.writer import tiles as inner
+from tilewright.compiler.writer.copies import can_copy_async, copy_async
 from tilewright.compiler.writer.draft import Replay
 from tilewright.compiler.writer.values import Index, Value, as_value, constant
 
@@ -119,10 +120,15 @@ class View:
         return tile
 
     def _load(self, origin: tuple[Index, Index], shape: Shape, is_blocks: bool) -> Tile:
-        def write(w: Replay, placed: Placed) -> inner.Tile:
-            return self._at(w, origin, shape, placed, is_store=False).load(placed.layout)
+        def source(w: Replay, placed: Placed) -> inner.View:
+            return self._at(w, origin, shape, placed, is_store=False)
 
-        return Tile.new(self._scopes, shape, self._buffer.dtype, is_blocks, write, self._run)
+        def write(w: Replay, placed: Placed) -> inner.Tile:
+            return source(w, placed).load(placed.layout)
+
+        tile = Tile.new(self._scopes, shape, self._buffer.dtype, is_blocks, write, self._run)
+        tile._source = source if is_blocks and not self._buffer.writable else None
+        return tile
 
     def store(self, row: Operand, column: Operand, tile: Tile) -> None:
         """Writes a tile, with its first element at `row` and `column`."""
@@ -131,8 +137,11 @@ class View:
         if not self._buffer.writable:
             raise TypeError("the view is of an input, which cannot be written; declare it with w.output")
         self._scopes.check(tile, "tile", self._buffer.dtype)
+        source = tile._source if self._scopes.writer.ends_with(tile._statement) else None
         origin = self._origin(row, column, tile.shape)
-        if self._contiguous_axis == ROWS and not tile._is_blocks and self._vector > 1:
+        if source and self._buffer.space == "shared":
+            self._copy(origin, tile, source)
+        elif self._contiguous_axis == ROWS and not tile._is_blocks and self._vector > 1:
             self.T._store(origin[::-1], tile.T)
         else:
             self._store(origin, tile)
@@ -144,6 +153,21 @@ class View:
         def write(w: Replay) -> None:
             placed = tile._distribution.placed(w, tile.shape)
             placed.store(self._at(w, origin, tile.shape, placed, is_store=True), registers(w))
+
+        self._scopes.writer.later(write)
+
+    def _copy(self, origin: tuple[Index, Index], tile: Tile, source: Source) -> None:
+        """From an input to shared memory. No thread can rely on it before a barrier, so it may be asynchronous."""
+        tile._distribution.offer_vector(self._run)
+        self._scopes.writer.may_copy_async = True
+
+        def write(w: Replay) -> None:
+            placed = tile._distribution.placed(w, tile.shape)
+            here, there = source(w, placed), self._at(w, origin, tile.shape, placed, is_store=True)
+            if not placed.has_copies and can_copy_async(here, there, placed.layout):
+                copy_async(here, there, placed.layout)
+            else:
+                placed.store(there, here.load(placed.layout))
 
         self._scopes.writer.later(write)
 

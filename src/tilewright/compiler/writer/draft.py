@@ -9,7 +9,9 @@ from typing import Any
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import Type
+from tilewright.compiler.isa.ampere import cp_async_wait
 from tilewright.compiler.target import CpuTarget, Target
+from tilewright.compiler.writer.copies import has_cp_async
 from tilewright.compiler.writer.kernel import LIBRARY, KernelWriter
 from tilewright.compiler.writer.values import Value
 
@@ -22,6 +24,7 @@ class Draft(KernelWriter):
 
     def __init__(self, threads: int) -> None:
         super().__init__(ANY_TARGET, threads)
+        self.may_copy_async = False
 
     def later(self, write: Callable[[Replay], None]) -> ir.Statement:
         self._blocks[-1].append(ir.Deferred(write, line=self.line))
@@ -50,7 +53,17 @@ class Replay(KernelWriter):
         self.written: dict[object, Any] = {}
         """What deferred statements leave for later ones."""
         self._line = ir.NO_LINE
+        self._copies_async = draft.may_copy_async and has_cp_async(self)
         self._replay(body)
+        self._await_copies()
+
+    def barrier(self) -> None:
+        self._await_copies()
+        super().barrier()
+
+    def _await_copies(self) -> None:
+        if self._copies_async:
+            self.call(cp_async_wait(0))
 
     @property
     def line(self) -> ir.Line:
@@ -66,6 +79,8 @@ class Replay(KernelWriter):
                     self._line = statement.line
                     write(self)
                     continue
+                case ir.Barrier():
+                    self._await_copies()
                 case ir.For(body=body):
                     statement = replace(statement, body=self._replayed(body))
                 case ir.If(_, then, otherwise):

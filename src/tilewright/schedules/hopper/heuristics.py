@@ -10,7 +10,7 @@ from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WGMMA_M
 from tilewright.compiler.layout import ROWS
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, round_up
+from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.formats import compute_types
 from tilewright.gemm.operand import Operand
@@ -24,6 +24,8 @@ from tilewright.schedules.portable.costs import slowest
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.quantised.fragments import scale_parts
 from tilewright.schedules.repack import SPLIT_PAIRS, Packing, Repacking
+
+_L2_RESIDENT_BYTES = 40 << 20
 
 # ---- What the kernel is given
 
@@ -89,33 +91,61 @@ def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
     return max(1, int(target.num_sms * usable_share) // tiling.cluster)
 
 
+def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile_bytes: int) -> int:
+    """How many rows of tiles are visited together. Neighbouring blocks should share the operand that has more tiles,
+    which is the one that streams from memory. The counts may be expressions in M."""
+    kept_tiles = max(8, _L2_RESIDENT_BYTES // 4 // b_tile_bytes)
+    # In a single wave there is no L2 to keep warm.
+    single = derive(lambda across, most: min(most, 2 if across <= 3 else 4), tiles_n, tallest)
+    several = derive(
+        lambda down, across: min(tallest, 2) if across <= min(down, kept_tiles) else tallest, tiles_m, tiles_n
+    )
+    is_single = derive(lambda tiles, clusters: int(tiles <= clusters), tiles_m * tiles_n, clusters)
+    group: int = is_single * single + (1 - is_single) * several
+    return group
+
+
 # ---- Configs. The usual ones are few, since each that a program meets is a kernel to compile.
 
 _NARROW_WIDTHS = (8, 16, 32, 48)
+_FEWEST_SPLIT_STEPS = 12
 _FITTED_STEP, _WIDEST_FITTED = 16, 224
-_L2_RESIDENT_BYTES = 40 << 20
 _FITTED = (
-    *(Tiling(64, width, 1) for width in (32, 48, 80, 96)),
-    *(Tiling(64, width, 1, cluster_m=4, cluster_n=2) for width in (96,)),
+    Tiling(64, 96, 1),
+    Tiling(64, 96, 1, cluster_m=4, cluster_n=2),
+    Tiling(128, 96, cluster_m=2, cluster_n=2, cluster_k=2),
     *(Tiling(128, width, cluster_k=4) for width in (64, 112)),
-    Tiling(128, 192, cluster_m=2, cluster_k=4),
     *(Tiling(128, width, stages_columns=True) for width in (64, 80)),
-    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (96, 112, 144, 160, 176, 208)),
-    *(Tiling(128, width, deferred=True, stages_columns=True) for width in (224, 240)),
+    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (144, 160, 208)),
+    Tiling(128, 224, deferred=True, stages_columns=True),
     *(Tiling(192, width, 3, stages_columns=True) for width in (96, 144)),
     *(Tiling(256, width, store_slots=1, stages_columns=True) for width in (144, 160)),
 )
-"""Those that gained most on drawn shapes. Each kind goes from narrow to wide."""
+"""Those that gained most on drawn shapes."""
+_FITTED_FINELY = (
+    Tiling(64, 80, 1),
+    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (96, 112, 176)),
+    Tiling(128, 240, deferred=True, stages_columns=True),
+)
+"""Unless an operand streams from memory, they gain too little to be worth their kernels."""
 
 
 def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
     """For a result with few columns, with ever larger clusters. Memory is the limit, so blocks are small."""
-    problem, clusters = prepared.problem, [blocks for blocks in (1, 2, 4, 8) if blocks <= target.max_cluster]
+    problem, clusters = prepared.problem, [blocks for blocks in (1, 2, 3, 4, 8) if blocks <= target.max_cluster]
     widths = [width * problem.products for width in _NARROW_WIDTHS if width >= problem.n]
     return [Tiling(64, width, 1, cluster_k=blocks, blocks_per_sm=2) for width in widths[:1] for blocks in clusters]
 
 
-def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
+def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
+    """The one with the most blocks that have an SM and two steps each. A short K does not repay a cluster's launch."""
+    tilings, tiles = narrow(prepared, target), prepared.problem.batches * ceil_div(prepared.problem.m, 64)
+    most_blocks = prepared.num_steps // 2 if prepared.num_steps >= _FEWEST_SPLIT_STEPS else 1
+    fitting = [x for x in tilings if tiles <= max_active_clusters(x, target) and x.cluster_k <= most_blocks]
+    return fitting[-1:] or tilings[:1]
+
+
+def fitted(prepared: Prepared, finely: bool = False) -> Iterator[Tiling]:
     """For a swapped product. Its M is then a wgmma's width, whose fine steps can fill the last wave."""
     problem = prepared.problem
     has_only_vectors = all(0 in each.steps for each in prepared.signature.epilogue_operands)
@@ -124,9 +154,11 @@ def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     if not (_has_lean_epilogue(problem) and has_only_vectors and staged_outputs(prepared.signature, _FITTED[-1])):
         return
     most_registers = 256 if problem.epilogue.work <= 1 else 160
+    streams = any(each.distinct_bytes(problem.batch) > _L2_RESIDENT_BYTES for each in problem.a + problem.b)
+    tilings = (x for x in _FITTED + _FITTED_FINELY * (finely or streams) if x.accumulator_registers <= most_registers)
     # Of those that are alike and take as many tiles, only the narrowest.
-    fitting = (each for each in reversed(_FITTED) if each.accumulator_registers <= most_registers)
-    yield from {(x.tile_m, x.cluster, ceil_div(problem.n, x.tile_n)): x for x in fitting}.values()
+    widest_first = sorted(tilings, key=lambda each: -each.tile_n)
+    yield from {(x.tile_m, x.cluster, x.cluster_k, ceil_div(problem.n, x.tile_n)): x for x in widest_first}.values()
 
 
 def fitted_pairs(prepared: Prepared) -> Iterator[Tiling]:
@@ -162,9 +194,9 @@ def _fitted_width(problem: Problem, parts: int) -> int:
 def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     problem = prepared.problem
     yield from (Tiling(64, width, 1) for width in (64, 96, 128))
-    yield Tiling(64, 128, 1, cluster_m=2)
+    yield from (Tiling(64, 128, 1, cluster_m=2), Tiling(64, 128, 1, cluster_m=2, cluster_n=4))
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
-    yield Tiling(64, 64, 1, cluster_k=6)
+    yield from (Tiling(64, width, 1, cluster_m=2, cluster_k=4) for width in (64, 96))
     if problem.products > 1:
         yield Tiling(64, 256, 1)
     if problem.n <= 64:
@@ -174,7 +206,7 @@ def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
         yield from (Tiling(128, 64), Tiling(128, 128))
         return
     yield Tiling(192, 64, 3)
-    yield from (Tiling(128, width, pingpong=True) for width in (96, 128))
+    yield Tiling(128, 128, pingpong=True)
     yield Tiling(192, 128, 3)
     if _has_lean_epilogue(problem):
         yield from (Tiling(128, width, pingpong=True) for width in (144, 160, 192))
@@ -188,7 +220,8 @@ def tuning_only(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
     yield from (Tiling(64, 32, 1, blocks_per_sm=2), Tiling(128, 64), Tiling(128, 64, cluster_k=4))
     yield from (Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=4))
-    for tiling in (replace(each, cluster_m=1) for each in usual(prepared, target) if each.cluster_k == 1):
+    whole_k = (replace(each, cluster_m=1, cluster_n=1) for each in usual(prepared, target) if each.cluster_k == 1)
+    for tiling in (*whole_k, Tiling(128, 96, pingpong=True)):
         yield from (tiling, replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
 
 
@@ -212,25 +245,28 @@ class Costs:
     within 15%. benchmarks/fit_hopper_costs.py fits them."""
 
     launch_cycles: float = 3800
-    second_block_saves_cycles: float = 200
-    cluster_launch_cycles: float = 600
-    next_tile_cycles: float = 110
+    second_block_saves_cycles: float = 220
+    cluster_launch_cycles: float = 470
+    next_turn_cycles: float = 500
+    next_tile_cycles: float = 400
     ramp_cycles: float = 700
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
 
     # A step
-    load_latency_cycles: float = 1600
-    tma_cycles_per_line: float = 1.2
-    tma_cycles_per_empty_line: float = 8.5
-    multicast_cycles: float = 63
-    l2_cycles_per_line: float = 1.7
-    l2_cycles_per_empty_line: float = 9
-    l2_cycles_per_multicast_line: float = 4
+    load_latency_cycles: float = 1700
+    tma_cycles_per_line: float = 0.94
+    tma_cycles_per_empty_line: float = 11
+    multicast_cycles: float = 82
+    l2_cycles_per_line: float = 1.6
+    l2_cycles_per_empty_line: float = 6.6
+    l2_cycles_per_multicast_line: float = 2.9
     """All are for when every SM asks for as much. An empty line lies past the edge. Neighbouring SMs that want the same
     line are served together, but not if they multicast it."""
-    unshared_extra_share: float = 0.47
+    unshared_extra_share: float = 0.92
     """In a cluster, an SM's neighbours want other lines."""
-    straddling_extra_lines: float = 0.46
+    straddling_extra_lines: float = 1.5
+    tall_extra_share: float = 0.047
+    """For tiles of over 128 rows."""
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
@@ -247,29 +283,29 @@ class Costs:
     cycles_per_scaling_instruction: float = 1.45
     cycles_per_shared_line: float = 0.97
     """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
-    throttling_extra_share: float = 0.16
+    throttling_extra_share: float = 0.28
 
     # The epilogue. A stored result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
-    tma_store_cycles: float = 0.055
+    tma_store_cycles: float = 0.02
     lane_store_cycles: float = 0.085
-    direct_store_cycles: float = 0.34
-    column_store_cycles: float = 0.04
-    direct_column_store_cycles: float = 0.2
+    direct_store_cycles: float = 0.22
+    column_store_cycles: float = 0.033
+    direct_column_store_cycles: float = 0.19
     deferred_exposed_share: float = 0.37
-    cluster_reduction_cycles: float = 150
-    cluster_reduction_cycles_per_result: float = 0.33
+    cluster_reduction_cycles: float = 110
+    cluster_reduction_cycles_per_result: float = 0.26
 
     # Memory and power
-    bandwidth_share: float = 0.9
-    reread_extra_share: float = 0.076
-    written_byte_weight: float = 1.1
+    bandwidth_share: float = 0.88
+    reread_extra_share: float = 0.012
+    written_byte_weight: float = 1
     power_limit_onset_cycles: float = 64000
     energy_exponent: float = 0.32
     loaded_line_energy_in_results: float = 10
 
 
-H200_COSTS = Costs()
+FITTED_COSTS = Costs()
 
 
 def peak_rate(problem: Problem, target: GpuTarget) -> float:
@@ -279,7 +315,7 @@ def peak_rate(problem: Problem, target: GpuTarget) -> float:
     return target.num_sms * _CYCLES_PER_SECOND * _RESULTS_PER_CYCLE * arithmetic.depth / len(arithmetic.pairs)
 
 
-def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, costs: Costs = H200_COSTS) -> float:
+def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, costs: Costs = FITTED_COSTS) -> float:
     problem, num_waves = prepared.problem, ceil_div(tiles, max_active_clusters(tiling, target))
     # Blocks with a tile fewer leave their power and bandwidth to the rest.
     busy_share = tiles / num_waves * tiling.cluster / target.num_sms
@@ -309,7 +345,8 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
         # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
         # A reduction's comparisons issue at half rate, and on an H100 next to none of them were hidden.
         exposed_share = 1 if problem.reduced else 0.1 if tiling.tile_n > 128 else 0.5
-        tile_cycles = slowest(main_loop_cycles + computing_cycles * exposed_share, tail_cycles)
+        exposed_cycles = costs.next_turn_cycles + computing_cycles * exposed_share
+        tile_cycles = slowest(main_loop_cycles + exposed_cycles, tail_cycles)
     else:
         exposed_share = costs.deferred_exposed_share if defers(prepared.signature, tiling) else 1
         tile_cycles = main_loop_cycles + costs.next_tile_cycles + computing_cycles + storing_cycles * exposed_share
@@ -349,6 +386,8 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
         multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if arithmetic.promotes and not arithmetic.is_scaled:
         multiplying *= 1 + (costs.promotion_extra_share if tiling.consumers > 1 else costs.lone_promotion_extra_share)
+    if rows > 128 and not arithmetic.register_a:
+        multiplying *= 1 + costs.tall_extra_share
     # The card slows its clock to stay within its power.
     multiplying *= 1 + costs.throttling_extra_share * busy_share**2
 

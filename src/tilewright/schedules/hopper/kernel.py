@@ -100,13 +100,11 @@ def _set_up(block: _Block) -> None:
         store_levels(w, block.a.quantisation, shared.levels)
     prefetch_steps = w.scalar("prefetch_steps", I32)
     with w.when(w.thread_id.equals(WARP_LANES) & (prefetch_steps > 0)):
-        w.comment("L2 is coherent, so it may be filled with data that is yet to be written.")
+        w.comment("Prefetch this block's own rows of A. L2 is coherent, so they may be yet to be written.")
         work = scheduler.tile(scheduler.first)
-        origins = {loader: loader.origins(work) for loader in block.loaders}
+        origins = block.a.origins(work)
         with w.loop("early_step", 0, minimum(work.k_length, prefetch_steps)) as step:
-            ks = block.k_of_step(work.k_start + step)
-            for loader in block.loaders:
-                loader.prefetch(origins[loader], ks[loader.role])
+            block.a.prefetch(origins, block.k_of_step(work.k_start + step)[Role.A])
     if block.tiling.cluster > 1:
         w.call(isa.CLUSTER_ARRIVE)
     if block.tiling.multicast_blocks == 1 or shared.levels:

@@ -31,7 +31,6 @@ _MAX_BATCH_AXES = 3
 _PREFETCH_STEPS, _LARGEST_PREFETCHING_TILE = 4, 64 * 128
 _REGISTERS_BESIDE_A_WGMMA = 26
 """Those that ptxas wants besides its accumulators."""
-_LOW_RASTER_GROUP = 4
 _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
 _WITH_KNOWN_ORDER = (
@@ -49,9 +48,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     swapped: bool = False
     """It computes the transpose, so that a small M is the wgmma's width, which can be as little as 8."""
     raster_rows: int = 2048
-    """The height of a raster group, in rows of the result."""
+    """The greatest height of a raster group, in rows of the result."""
     prefetch_steps: int = 0
-    """How many steps are prefetched into L2 while the previous kernel may still be running."""
+    """How many steps of A are prefetched into L2 while the previous kernel may still be running."""
     register_a: bool = False
     """An A of bytes is decoded in the main loop. Otherwise what needs decoding is repacked first."""
 
@@ -61,9 +60,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             yield cls(64, 64, 1)  # It says why there is none.
             return
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-        yield from cls._of(heuristics.narrow(tall, target), plain, swapped, prefetches=True)
+        yield from cls._of(heuristics.fullest_narrow(tall, target), plain, swapped, prefetches=True)
         yield from cls._of(heuristics.usual(plain, target), plain)
-        fitted = cls._of(heuristics.fitted(prepare(problem, True), target), plain, swapped=True)
+        fitted = cls._of(heuristics.fitted(prepare(problem, True)), plain, swapped=True)
         yield from fitted or cls._of(heuristics.fitted_pairs(tall), plain, swapped)
         if _has_bytes_to_decode(problem.transposed if swapped else problem):
             raw = cls(64, 64, swapped=swapped, register_a=True)._prepared(problem)
@@ -74,7 +73,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def tuning_configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
             plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-            others = cls._of((*heuristics.fitted_alone(tall), *heuristics.fitted_pairs(tall)), plain, swapped)
+            tilings = *heuristics.narrow(tall, target), *heuristics.fitted_alone(tall), *heuristics.fitted_pairs(tall)
+            others = cls._of(tilings, plain, swapped)
+            others += cls._of(heuristics.fitted(prepare(problem, True), finely=True), plain, swapped=True)
             others += cls._of(heuristics.tuning_only(plain, target), plain)
             yield from others
             small = (each for each in others if each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE)
@@ -187,7 +188,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         cuts = tuple(steps * rank // blocks * arithmetic.depth for rank in range(1, blocks))
         return Summation(("wgmma", frozenset((arithmetic.a, arithmetic.b)), promotion), cuts)
 
-    def cost(self, problem: Problem, target: GpuTarget, costs: heuristics.Costs = heuristics.H200_COSTS) -> float:
+    def cost(self, problem: Problem, target: GpuTarget, costs: heuristics.Costs = heuristics.FITTED_COSTS) -> float:
         prepared = self._prepared(problem)
         repacking_seconds = prepared.repacking.seconds(target)
         return repacking_seconds + heuristics.seconds(self, self._tiles(problem), prepared, target, costs)
@@ -203,10 +204,11 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
         if self.blocks_per_sm > 1:  # Memory is the limit, and a last wave of few blocks could not keep it busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-        # In a single wave there is no L2 to keep warm, and low groups let neighbouring blocks share their rows.
-        heights = min(self.raster_rows, _LOW_RASTER_GROUP * self.tile_m), self.raster_rows
-        low, high = (max(1, rows // (self.tile_m * self.cluster_m)) for rows in heights)
-        raster_group = derive(lambda tiles, clusters: high if tiles > clusters else low, tiles, clusters)
+        rows, columns = self.tile_m * self.cluster_m, self.tile_n // problem.products * self.cluster_n
+        grid = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+        b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
+        for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
+        raster_group = heuristics.raster_group(*grid, for_each_matrix, tallest, b_tile_bytes)
 
         prepared.repacking.launch(target)
         tile = self.tile_m, self.tile_n // problem.products

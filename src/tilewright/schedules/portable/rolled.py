@@ -20,7 +20,7 @@ _SCALAR = Layout((), ())
 class _RolledWriter(SimtWriter):
     """A thread's result (i, j) lies i times the block's threads down from its first, and j times its threads across."""
 
-    max_unrolled_copies = 1
+    max_unrolled_copies, is_first_draft = 1, True
 
     def clear_accumulators(self) -> None:
         w, schedule = self.w, self.schedule

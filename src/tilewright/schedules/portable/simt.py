@@ -79,7 +79,7 @@ class Simt(Schedule[GpuTarget]):
             sizes.insert(0, (128, 128, 8, 16, 8) if target.device_class == "discrete" else (64, 64, 8, 8, 8))
         if target.device_class == "discrete" and sizes[0][0] == 128 and not problem.quantisation:
             # Where a square tile would be half empty, an oblong one keeps its threads' patches.
-            oblongs = {(128, 64, 8, 16, 8): problem.n, (64, 256, 8, 16, 8): problem.m}
+            oblongs = {(256, 64, 8, 16, 8): problem.n, (64, 256, 8, 16, 8): problem.m}
             sizes += [each for each, extent in oblongs.items() if _is_half_empty(extent)]
         if problem.quantisation and target.device_class == "discrete":
             # Each decoded weight serves twice the rows. Unless they are padding, an H100 runs this a fifth faster.

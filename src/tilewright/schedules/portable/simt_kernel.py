@@ -86,7 +86,7 @@ class SimtWriter:
             cuts = (dense(b.at(0, column), tile_n) for b in gemm.bs(batch))
         self.stages += [stage(cut, shared, tile_n) for cut, shared in zip(cuts, b_shared, strict=True)]
         self.clear_accumulators()
-        if masked and schedule.buffering == "single":
+        if masked and schedule.buffering == "single" and self.is_first_draft:
             self._plain_loop()
         else:
             self._pipelined_loop(first_k, second, stop)
@@ -102,6 +102,11 @@ class SimtWriter:
         )
         name = gemm.name(family, f"{tile}x{tile_k}_{own}")
         return w.finish(name, gemm.summary(method))
+
+    @property
+    def is_first_draft(self) -> bool:
+        """Whether it is there to be read. Peeling the first and last steps off its loop gains a faster one 5%."""
+        return self.schedule.thread_m == self.schedule.thread_n == 1
 
     def clear_accumulators(self) -> None:
         self.accumulators = [self.gemm.accumulators(self.layout) for _ in self.gemm.signature.b]
