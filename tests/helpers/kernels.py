@@ -29,6 +29,7 @@ HOPPER_KINDS = {
     "one consumer": Hopper(64, 96, 1, prefetch_steps=4),
     "cluster split-K": Hopper(128, 64, cluster_k=2),
     "split-K in the ring's memory, multicast": Hopper(128, 96, cluster_n=2, cluster_k=2),
+    "stored by columns": Hopper(128, 80, pingpong=True, swapped=True, stages_columns=True),
     "swapped": Hopper(64, 24, 1, cluster_k=2, blocks_per_sm=2, swapped=True, prefetch_steps=4),
 }
 """Between them, every piece of the Hopper kernel."""

@@ -13,6 +13,7 @@ from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem
 from tilewright.planner.choose import choose
 from tilewright.planner.explain import roofline
+from tilewright.schedules.hopper.schedule import Hopper
 
 H200 = replace(H100, memory_bandwidth=4.8e12)
 SHAPES = [
@@ -57,6 +58,18 @@ def test_a_small_m_is_swapped_and_fills_the_card():
 def test_tiles_do_not_reach_far_past_a_middling_m(m):
     best = choose(linear(m, 8192, 8192), H200).schedule
     assert (best.tile_n if best.swapped else best.tile_m) < m + 16
+
+
+def test_tiles_are_fitted_to_the_tokens_so_that_the_last_wave_is_full():
+    work = linear(13012, 512, 13824)
+    best = choose(work, H100).schedule
+    assert best.swapped and -best._tiles(work) % H100.num_sms < 0.1 * H100.num_sms
+
+
+@pytest.mark.parametrize(("m", "n", "group"), [(16384, 512, 2), (512, 16384, 16), (16384, 8192, 16), (1024, 1024, 4)])
+def test_neighbouring_blocks_share_the_operand_that_has_more_tiles(m, n, group):
+    (launch,) = Hopper(128, 128).program(linear(m, n, 4096), H100).launches
+    assert launch.arguments["raster_group"] == group
 
 
 @pytest.mark.parametrize("strides", [(1, 1), (1, 0)], ids=["sliding window", "broadcast"])

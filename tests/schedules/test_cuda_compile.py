@@ -97,6 +97,14 @@ def test_the_widest_fitted_tilings_compile_cleanly(m, tile_m):
     assert_clean(work, "hopper", among=lambda each: getattr(each, "swapped", False) and each.tile_m == tile_m)
 
 
+@pytest.mark.slow
+def test_swapped_tilings_have_room_for_a_bias_and_gelu():
+    def is_tight(each):
+        return getattr(each, "stages_columns", False) and each.accumulator_registers * each.consumers > 280
+
+    assert_clean(problem(BF16, m=4096, n=4096, **GELU), "hopper", among=is_tight)
+
+
 def test_a_wgmma_must_fit_the_registers_that_a_thread_starts_with():
     assert not ptxas_warnings(Hopper(192, 200, 3).program(problem(BF16), H100).launches[0].kernel, H100)
     assert "starts with" in Hopper(192, 208, 3).why_invalid(problem(BF16), H100)

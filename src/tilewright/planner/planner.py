@@ -21,7 +21,7 @@ from tilewright.runtimes.base import Binder, Device, Launcher
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.cpu.mirror import mirror_seconds
 
-_GPU_RANGES, _CPU_RANGES = 8, 2
+_GPU_RANGES, _CPU_RANGES = 16, 2
 """From one power of two to the next. By the cost models, choosing for a range's end loses under 1% on average."""
 _NARROWEST_RANGE = 16
 _CPU_FEW_ROWS, _CPU_FEW_ROWS_RANGE = 64, 4

@@ -241,10 +241,10 @@ _RESULTS_PER_CYCLE = 32
 
 @dataclass(frozen=True)
 class Costs:
-    """Fitted on an H200, to some hundred tilings on 240 shapes: half of the estimates are within 4%, and nine in ten
-    within 15%. benchmarks/fit_hopper_costs.py fits them."""
+    """Fitted in context on an H100, to 2,300 timings of drawn shapes: half of the estimates are within 4%, and nine in
+    ten within 11%. Those for promotion and power are an H200's. benchmarks/fit_hopper_costs.py fits them."""
 
-    launch_cycles: float = 3800
+    launch_cycles: float = 3300
     second_block_saves_cycles: float = 220
     cluster_launch_cycles: float = 470
     next_turn_cycles: float = 500
