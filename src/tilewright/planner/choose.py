@@ -137,7 +137,8 @@ def _with_nothing_to_decode(wanted: object, problem: Problem, target: Target) ->
 
 def _with_split_k(whole: Costs, problem: Problem, target: Target, tuning: bool) -> Costs:
     """Costing them is slow, so those that could not win even if splitting were free but for its launch are left out."""
-    to_beat = inf if isinstance(target, CpuTarget) else min(whole.values()) - GPU_LAUNCH_SECONDS
+    # A stored winner must stay a candidate, whatever a later model thinks of it.
+    to_beat = inf if tuning or isinstance(target, CpuTarget) else min(whole.values()) - GPU_LAUNCH_SECONDS
     hopefuls = (
         SplitK(inner, splits)
         for inner, cost in whole.items()

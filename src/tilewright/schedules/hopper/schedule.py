@@ -78,8 +78,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             others += cls._of(heuristics.fitted(prepare(problem, True), finely=True), plain, swapped=True)
             others += cls._of(heuristics.tuning_only(plain, target), plain)
             yield from others
-            small = (each for each in others if each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE)
-            yield from (each._with_other_prefetch() for each in (*small, *cls.configs(problem, target)))
+            yield from (each._with_other_prefetch() for each in (*others, *cls.configs(problem, target)))
 
     @classmethod
     def _of(
