@@ -242,30 +242,31 @@ _RESULTS_PER_CYCLE = 32
 @dataclass(frozen=True)
 class Costs:
     """Fitted in context on an H100, to 2,300 timings of drawn shapes: half of the estimates are within 4%, and nine in
-    ten within 11%. Those for promotion and power are an H200's. benchmarks/fit_hopper_costs.py fits them."""
+    ten within 12%. Those for edges, stores, promotion and power are an H200's.
+    benchmarks/fit_hopper_costs.py fits them."""
 
     launch_cycles: float = 3300
-    second_block_saves_cycles: float = 220
-    cluster_launch_cycles: float = 470
-    next_turn_cycles: float = 500
-    next_tile_cycles: float = 400
+    second_block_saves_cycles: float = 120
+    cluster_launch_cycles: float = 530
+    next_turn_cycles: float = 440
+    next_tile_cycles: float = 100
     ramp_cycles: float = 700
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
 
     # A step
-    load_latency_cycles: float = 1700
-    tma_cycles_per_line: float = 0.94
-    tma_cycles_per_empty_line: float = 11
-    multicast_cycles: float = 82
-    l2_cycles_per_line: float = 1.6
-    l2_cycles_per_empty_line: float = 6.6
-    l2_cycles_per_multicast_line: float = 2.9
+    load_latency_cycles: float = 1600
+    tma_cycles_per_line: float = 1.3
+    tma_cycles_per_empty_line: float = 6.5
+    multicast_cycles: float = 43
+    l2_cycles_per_line: float = 1.8
+    l2_cycles_per_empty_line: float = 11
+    l2_cycles_per_multicast_line: float = 2.5
     """All are for when every SM asks for as much. An empty line lies past the edge. Neighbouring SMs that want the same
     line are served together, but not if they multicast it."""
-    unshared_extra_share: float = 0.92
+    unshared_extra_share: float = 0.8
     """In a cluster, an SM's neighbours want other lines."""
-    straddling_extra_lines: float = 1.5
-    tall_extra_share: float = 0.047
+    straddling_extra_lines: float = 0.76
+    tall_extra_share: float = 0.046
     """For tiles of over 128 rows."""
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
@@ -283,23 +284,23 @@ class Costs:
     cycles_per_scaling_instruction: float = 1.45
     cycles_per_shared_line: float = 0.97
     """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
-    throttling_extra_share: float = 0.28
+    throttling_extra_share: float = 0.27
 
     # The epilogue. A stored result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
-    tma_store_cycles: float = 0.02
+    tma_store_cycles: float = 0.039
     lane_store_cycles: float = 0.085
-    direct_store_cycles: float = 0.22
-    column_store_cycles: float = 0.033
+    direct_store_cycles: float = 0.12
+    column_store_cycles: float = 0.042
     direct_column_store_cycles: float = 0.19
     deferred_exposed_share: float = 0.37
     cluster_reduction_cycles: float = 110
-    cluster_reduction_cycles_per_result: float = 0.26
+    cluster_reduction_cycles_per_result: float = 0.33
 
     # Memory and power
     bandwidth_share: float = 0.88
-    reread_extra_share: float = 0.012
-    written_byte_weight: float = 1
+    reread_extra_share: float = 0.0084
+    written_byte_weight: float = 1.1
     power_limit_onset_cycles: float = 64000
     energy_exponent: float = 0.32
     loaded_line_energy_in_results: float = 10
@@ -386,7 +387,7 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
         multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if arithmetic.promotes and not arithmetic.is_scaled:
         multiplying *= 1 + (costs.promotion_extra_share if tiling.consumers > 1 else costs.lone_promotion_extra_share)
-    if rows > 128 and not arithmetic.register_a:
+    if rows > 128 and not (arithmetic.register_a or arithmetic.promotes):
         multiplying *= 1 + costs.tall_extra_share
     # The card slows its clock to stay within its power.
     multiplying *= 1 + costs.throttling_extra_share * busy_share**2
