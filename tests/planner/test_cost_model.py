@@ -1,6 +1,7 @@
 """What the planner chooses for an H100 and an H200, from plain descriptions and with nothing compiled."""
 
 from dataclasses import replace
+from math import prod
 
 import pytest
 from kernels import program_for
@@ -84,6 +85,19 @@ def test_an_operand_is_not_repacked_into_far_more_memory_than_it_takes(strides):
 def test_an_unaligned_result_needs_no_copy():
     program = program_for(linear(4096, 50257, 768), H100)
     assert (len(program.launches), program.workspace_bytes) == (1, 0)
+
+
+def test_an_unaligned_result_may_take_the_tall_tiles_that_fill_every_wave():
+    best = choose(linear(4095, 4097, 4093), H100).schedule
+    assert (best.tile_m, best.tile_n) == (256, 128)
+
+
+@pytest.mark.parametrize(("batch", "side"), [(512, 128), (64, 512), (1, 2048), (1, 8192)])
+def test_one_step_of_k_does_not_shrink_the_tiles(batch, side):
+    work = linear(side, side, 64)
+    if batch > 1:
+        work = replace(work.map(lambda each: each._replace(batch_strides=(prod(each.shape),))), batch=(batch,))
+    assert choose(work, H100).schedule == Hopper(128, 128, pingpong=True)
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(E4M3, "full"), (I8, "full"), (F32, "tf32"), (F32, "split")], ids=str)

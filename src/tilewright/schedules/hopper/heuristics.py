@@ -267,7 +267,8 @@ class Costs:
     """In a cluster, an SM's neighbours want other lines."""
     straddling_extra_lines: float = 0.76
     tall_extra_share: float = 0.046
-    """For tiles of over 128 rows."""
+    """For tiles of over 128 rows, unless their results are stored lane by lane. No drawn shape's are, and the one such
+    product that was timed on an H100 was faster with a tall tile."""
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
@@ -360,9 +361,15 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
 
     # A line that two clusters want at once may be fetched into both halves of L2.
     is_reread = problem.m > tiling.tile_m * tiling.cluster_m and problem.n > tiling.tile_n * tiling.cluster_n
-    moved_bytes = prepared.read_bytes * (1 + costs.reread_extra_share if is_reread else 1)
-    moved_bytes += costs.written_byte_weight * problem.batches * problem.m * problem.n * bytes_per_result
-    memory_cycles = moved_bytes / (costs.bandwidth_share * target.memory_bandwidth) * _CYCLES_PER_SECOND
+    read_bytes = prepared.read_bytes * (1 + costs.reread_extra_share if is_reread else 1)
+    written_bytes = costs.written_byte_weight * problem.batches * problem.m * problem.n * bytes_per_result
+    cycles_per_byte = _CYCLES_PER_SECOND / (costs.bandwidth_share * target.memory_bandwidth)
+    memory_cycles = (read_bytes + written_bytes) * cycles_per_byte
+
+    # With few steps of K, memory falls behind with the earlier waves' results. It is then still busy during the tail,
+    # which so overlaps the ramp.
+    backlog_cycles = max(0, written_bytes * cycles_per_byte * (1 - 1 / num_waves) - working_cycles)
+    tail_cycles -= min(tail_cycles, backlog_cycles, costs.ramp_cycles)
 
     start_cycles = costs.launch_cycles - (costs.second_block_saves_cycles if tiling.blocks_per_sm > 1 else 0)
     start_cycles += costs.cluster_launch_cycles if tiling.cluster > 1 else 0
@@ -388,7 +395,7 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     if arithmetic.promotes and not arithmetic.is_scaled:
         multiplying *= 1 + (costs.promotion_extra_share if tiling.consumers > 1 else costs.lone_promotion_extra_share)
     if rows > 128 and not (arithmetic.register_a or arithmetic.promotes):
-        multiplying *= 1 + costs.tall_extra_share
+        multiplying *= 1 + costs.tall_extra_share * stores_by_tma(staged_outputs(prepared.signature, tiling))
     # The card slows its clock to stay within its power.
     multiplying *= 1 + costs.throttling_extra_share * busy_share**2
 
