@@ -1,6 +1,7 @@
 """What `tw.prepare` takes for Llama-3-8B's five weights with a cold cache, and the host's time for each later call.
 
-python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--model] [--unprepared]
+python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--model]
+                            [--unprepared] [--freeze-first]
 """
 
 import argparse
@@ -43,15 +44,32 @@ def as_model(weights: list[Any], options: argparse.Namespace) -> tuple[list[Any]
     return [partial(tilewright.torch.prepare, model)], list(model)
 
 
+def watch_collections() -> list[tuple[float, int]]:
+    """A list that gains the time and the generation as each garbage collection starts, and as it stops."""
+    events: list[tuple[float, int]] = []
+    gc.callbacks.append(lambda _, details: events.append((time.perf_counter(), details["generation"])))
+    return events
+
+
+def collections_within(events: list[tuple[float, int]], start: float, seconds: float) -> str:
+    found = [
+        f"generation {generation} for {(stop - begin) * 1e3:.2f} ms"
+        for (begin, generation), (stop, _) in zip(events[::2], events[1::2], strict=True)
+        if start <= begin < start + seconds
+    ]
+    return ", ".join(found) or "none"
+
+
 def main(options: argparse.Namespace) -> None:
     where = {"device": options.device, "dtype": torch.bfloat16}
     steps, layers = (as_model if options.model else as_calls)([torch.randn(x, **where) for x in WEIGHTS], options)
     inputs = [torch.randn(options.max_m, k, **where) for _, k in WEIGHTS]
     wait = torch.cuda.synchronize if options.device == "cuda" else lambda: None
-    # As a server does, it keeps PyTorch from asking the driver for memory, and Python from walking all its modules.
+    # As a server does, it keeps PyTorch from asking the driver for memory.
     for rows in (1, 2 * options.max_m):
         torch.empty(rows, max(n for n, _ in WEIGHTS), **where)
-    gc.freeze()
+    if options.freeze_first:
+        gc.freeze()
     wait()
 
     times = [time.perf_counter()]
@@ -59,18 +77,21 @@ def main(options: argparse.Namespace) -> None:
         prepare(max_m=options.max_m)
         times.append(time.perf_counter())
     print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
+    if not options.freeze_first:
+        gc.freeze()  # Or a full collection would walk every module, and all that was prepared.
 
-    calls = []
+    calls, events = [], watch_collections()
     for m in sizes(options.max_m, options.draws):
         for x, layer, (n, _) in zip(inputs, layers, WEIGHTS, strict=True):
             wait()
             start = time.perf_counter()
             layer(x[:m])
-            calls.append((time.perf_counter() - start, m, n))
+            calls.append((time.perf_counter() - start, m, n, start))
     seconds = np.array([each[0] for each in calls])
-    stalls, (longest, m, n) = seconds[seconds >= STALL_SECONDS], max(calls)
+    stalls, (longest, m, n, start) = seconds[seconds >= STALL_SECONDS], max(calls)
     print(f"{len(calls)} calls, each with a new M: median {np.median(seconds) * 1e3:.2f} ms, ", end="")
     print(f"99th percentile {np.quantile(seconds, 0.99) * 1e3:.2f} ms, longest {longest * 1e3:.2f} ms (M={m}, N={n})")
+    print(f"Garbage collections within the longest call: {collections_within(events, start, longest)}")
     print(f"{len(stalls)} took {STALL_SECONDS * 1e3:.0f} ms or more, and {stalls.sum():.2f} s in all")
 
 
@@ -83,6 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--model", action="store_true", help="As accelerated layers, in one call.")
     parser.add_argument("--unprepared", action="store_true")
+    parser.add_argument("--freeze-first", action="store_true", help="gc.freeze() before preparing, and not after.")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TILEWRIGHT_CACHE=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own.
         main(parser.parse_args())
