@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tilewright import schedules
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.packed import Packed
-from tilewright.api.functions import gated_matmul, matmul, to_device
+from tilewright.api.functions import gated_matmul, grouped_matmul, matmul, to_device
 from tilewright.api.plans import Plan, plan
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.gemm.epilogue.operations import (
@@ -99,6 +99,7 @@ __all__ = [
     "gated_matmul",
     "gelu",
     "get_num_threads",
+    "grouped_matmul",
     "instruction",
     "isnan",
     "leaky_relu",

@@ -114,6 +114,7 @@ class Call:
         """And its M, for the inputs and the results as they are on the device."""
         options, key = self.request.options, self._key(views)
         may_vary = self.request.formula.is_rowwise(len(self.resolved.shape)) and not isinstance(views[0], PackedView)
+        may_vary &= not self.resolved.groups
         for_any_m = key.without_m(len(self.inputs), len(self.resolved.dtypes), options.is_gated) if may_vary else None
 
         def make() -> Template:
@@ -175,7 +176,7 @@ class Call:
         operands = request.with_role(self.inputs, Role.EPILOGUE)
         read = [operands[number] for number in request.formula.leaves("array").values()]
         for view, role in zip(self.inputs, request.roles, strict=True):
-            is_read = self.resolved.k if role.is_multiplied else view in read
+            is_read = self.resolved.k if role.is_multiplied else role is not Role.EPILOGUE or view in read
             if view.place is not self.place:
                 view = view.copy_to(self.device, self.stream) if is_read else view.compacted()
             residents.append(view)

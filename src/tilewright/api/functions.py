@@ -1,4 +1,4 @@
-"""tw.matmul, tw.gated_matmul and tw.to_device."""
+"""tw.matmul, its gated and grouped forms, and tw.to_device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -92,6 +92,27 @@ def gated_matmul(
         raise TypeError("up must be an array, but is None")
     request = make_request(a, gate, up=up, activation=activation, **same)
     return run(request, out)
+
+
+def grouped_matmul(a: Any, b: Any, offsets: Any, *, rows: Any = None, out: Any = None, **same: Any) -> Any:
+    """Computes a product for each group of `a`'s rows, or of K, without the host ever seeing the groups' sizes.
+
+    Args:
+        a: [M, K].
+        b: [G, K, N], for a result [M, N] in which group g's rows have met `b[g]`, and rows past the last group are
+            zero. Or [K, N], for groups that cut K, and a result [G, M, N].
+        offsets: Where each group ends: the cumulative sum of their sizes. Groups may be empty.
+        rows: Integers. The product is that of `a[rows]`, without the copy.
+        out, same: As for `matmul`, and `up=` with `activation=` gates it. An operand with three axes, such as
+            [G, 1, N], has a part for each group.
+
+    Raises:
+        ValueError: Offsets on the host fall or pass the end, or rows on the host are out of range. On a device they
+            are clamped instead: an offset to between the one before it and the end, and a row to `a`'s first or last.
+    """
+    if offsets is None:
+        raise TypeError("offsets must be an array of each group's end, but is None")
+    return run(make_request(a, b, offsets=offsets, rows=rows, **same), out)
 
 
 @overload

@@ -21,7 +21,7 @@ def _labels(array: Any) -> list[dict[str, Any]]:
 def require_same_labels(request: Request, inputs: list[Strided]) -> None:
     """For a request whose shapes are known to fit."""
     labelled = [_labels(array) for array in request.inputs]
-    if sum(map(bool, labelled)) < 2:
+    if sum(map(bool, labelled)) < 2 or request.options.lookups:
         return
     a_rank, b_rank = (len(view.shape) for view in inputs[:2])
     m, n = ["M"] if a_rank > 1 else [], ["N"] if b_rank > 1 else []

@@ -142,6 +142,7 @@ def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int
     """For each result and each other array in use: the range of address differences at which they meet, and whether
     zero is harmless, because each element is read by the thread that then writes it."""
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
+    read += [each for each in problem.arrays if each.role in (Role.OFFSETS, Role.ROW_IDS)]
     in_use, hazards = (problem.a + problem.b if problem.k else []) + read, []
     for out in problem.results:
         for other in in_use:

@@ -11,8 +11,8 @@ from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.layout import COLUMNS, ROWS, dense_strides
 from tilewright.compiler.program import Slot
 from tilewright.gemm.epilogue.reductions import INDEX_NAMES
-from tilewright.gemm.operand import VECTOR_BYTES, Operand, Reduced, Role
-from tilewright.gemm.problem import Problem
+from tilewright.gemm.operand import VECTOR_BYTES, Axis, Gather, Operand, Reduced, Role
+from tilewright.gemm.problem import Groups, Problem
 
 
 def alignments_of(addresses: Sequence[int]) -> tuple[int, ...]:
@@ -27,6 +27,7 @@ def as_operand(resolved: Resolved, role: Role, view: Strided, name: str = "", al
     a_is_vector, b_is_vector = resolved.vectors
     lacks_rows, lacks_columns = a_is_vector and role is not Role.B, b_is_vector and role is not Role.A
     own = [0 if extent == 1 else stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+    own += {Role.OFFSETS: [0, 0], Role.ROW_IDS: [0]}.get(role, [])
     if lacks_columns:
         own.append(0)
     if lacks_rows and own:
@@ -48,6 +49,8 @@ def lower(resolved: Resolved, roles: Sequence[Role], views: Sequence[Strided], a
         Role.A: iter(["a"]),
         Role.B: iter(["gate", "up"] if roles.count(Role.B) > 1 else ["b"]),
         Role.EPILOGUE: (f"operand{number}" for number in range(len(views))),
+        Role.OFFSETS: iter(["offsets"]),
+        Role.ROW_IDS: iter(["row_ids"]),
         Role.OUTPUT: (f"d{number}" if len(resolved.dtypes) > 1 else "d" for number in range(len(views))),
     }
     inputs = len(views) - len(resolved.dtypes)
@@ -60,11 +63,25 @@ def lower(resolved: Resolved, roles: Sequence[Role], views: Sequence[Strided], a
     problem = Problem(
         (*arrays, *_indices(resolved)), resolved.acc, resolved.epilogue, resolved.batch, resolved.precision
     )
-    problem = _fold_batch_into_rows(_merge_batch_axes(problem))
+    if resolved.groups:
+        problem = _in_groups(problem, resolved.groups, rows_of_a=views[0].shape[ROWS])
+    else:
+        problem = _fold_batch_into_rows(_merge_batch_axes(problem))
     # A broadcast operand's zero strides save loads and edge checks. One shaped like the result may be the
     # result, and then threads past the edge must not read it.
     broadcast = {x.name for x, view in zip(arrays, views, strict=True) if view.shape != resolved.shape}
     return problem.map(lambda x: x if x.role is Role.EPILOGUE and x.name in broadcast else x.without_idle_strides())
+
+
+def _in_groups(problem: Problem, groups: Groups, rows_of_a: int) -> Problem:
+    axis: Axis = "k" if groups.cut_k else "m"
+
+    def cut(operand: Operand) -> Operand:
+        if operand.role is Role.A and problem.row_ids:
+            operand = operand._replace(gather=Gather(ROWS, rows_of_a))
+        return operand._replace(ragged_axis=operand.role.axes.index(axis)) if axis in operand.role.axes else operand
+
+    return replace(problem.map(cut), groups=groups)
 
 
 def _as_reduced(resolved: Resolved, number: int, view: Strided, name: str, alignment: int) -> Operand:

@@ -24,7 +24,7 @@ from tilewright.runtimes.base import DEFAULT_STREAM
 if TYPE_CHECKING:
     from tilewright.export.product import Product
 
-_ARRAY_ARGUMENTS = ("c", "operands", "up")
+_ARRAY_ARGUMENTS = ("c", "operands", "up", "offsets", "rows")
 _UNTRACED: Hashable = "as planned"
 
 
@@ -37,6 +37,7 @@ class Plan:
         self._same = {name: value for name, value in same.items() if name not in _ARRAY_ARGUMENTS}
         self._same |= {"device": asked.device, "out_dtype": asked.resolved.dtypes}
         self._gated, self._takes_c = same.get("up") is not None, same.get("c") is not None
+        self._lookups = tuple(asked.request.with_role(asked.request.names, Role.OFFSETS, Role.ROW_IDS))
         self._operand_count = len(same.get("operands", ()))
         self._multiplied = [
             (view.shape, view.encoding) for view in asked.request.with_role(asked.inputs, Role.A, Role.B)
@@ -58,12 +59,12 @@ class Plan:
         self._plan.template.scalar_words(self._scalars)  # It refuses one that does not fit.
         # With nothing to trace again, a call can go straight to its launch.
         may_change = same.get("epilogue") is not None or isinstance(same.get("alpha"), np.ndarray)
-        self._is_untraced = not (may_change or self._gated or self._takes_c)
+        self._is_untraced = not (may_change or self._gated or self._takes_c or self._lookups)
         if not asked.device.max_multiply_adds:  # Otherwise the first call must find out whether it is too large.
             call.learn(_UNTRACED if self._is_untraced else request.options)
 
     def __call__(self, a: Any, b: Any, *operands: Any, c: Any = None, out: Any = None) -> Any:
-        """Runs the product. A gated one takes `up` before the operands.
+        """Runs the product. Before the operands come `up`, `offsets` and `rows`, if it was planned with them.
 
         Strides may differ from those planned for, at the cost of planning again once.
         """
@@ -98,13 +99,13 @@ class Plan:
                 )
 
     def _request(self, a: Any, b: Any, operands: tuple[Any, ...], c: Any) -> Request:
-        if len(operands) != self._gated + self._operand_count:
-            wanted = self._gated + self._operand_count
+        names = ("up",) * self._gated + self._lookups
+        if len(operands) != (wanted := len(names) + self._operand_count):
             raise TypeError(f"operands: this plan takes {wanted} after a and b, but got {len(operands)}")
         if c is None and self._takes_c:
             raise TypeError("c: this plan was made with c, so each call must pass one")
-        up, operands = (operands[0], operands[1:]) if self._gated else (None, operands)
-        return make_request(a, b, c=c, operands=operands, up=up, **self._same)
+        named = dict(zip(names, operands, strict=False))
+        return make_request(a, b, c=c, operands=operands[len(names) :], **named, **self._same)
 
     @property
     def name(self) -> str:
@@ -160,6 +161,8 @@ class Plan:
         from tilewright.api.exporting import product_for, product_of
         from tilewright.export.names import parameter_names
 
+        if self._lookups:
+            raise TypeError("a grouped product cannot be exported")
         asked = self._asked
         product = product_of(self._plan, asked) if target is None else product_for(target, asked, self._layouts)
         return replace(product, aliases=parameter_names(self._same.get("epilogue")), min_m=min_m).portable()
@@ -187,6 +190,7 @@ def _without_memory(view: Strided) -> Strided:
 def plan(a: Any, b: Any, *, out: Any = None, **same: Any) -> Plan:
     """Decides and compiles the product that `tw.matmul(a, b, **same)` would run, without running it.
 
-    With `up=` and `activation=`, it plans `tw.gated_matmul(a, b, up, activation)`.
+    With `up=` and `activation=`, it plans `tw.gated_matmul(a, b, up, activation)`. With `offsets=`, it plans
+    `tw.grouped_matmul`.
     """
     return Plan(a, b, out, same)

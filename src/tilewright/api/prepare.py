@@ -44,6 +44,8 @@ def prepare_calls(calls: Iterable[Call], ms: range) -> None:
 def _planners(call: Call, ms: range) -> Iterator[tuple[Planner, range]]:
     if not (call.resolved.n and call.resolved.k):
         return
+    if call.resolved.groups:
+        raise ValueError("offsets: a grouped product cannot be prepared for a range of M; use tw.plan for each")
     if not (planner := call.template(call.staged())[0].planner).m_may_vary:
         raise ValueError(
             f"M cannot vary for a of shape {call.inputs[0].shape}: it needs two or more rows that are evenly spaced, "

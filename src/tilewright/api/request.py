@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from tilewright.api.group_rules import checked_lookups
 from tilewright.compiler.ir.types import I64, DType
 from tilewright.gemm.epilogue.formula import PLAIN, Formula, flattened
 from tilewright.gemm.epilogue.trace import Scalar, trace
@@ -24,12 +25,14 @@ class Options(NamedTuple):
     """None for the bare product, which keeps the commonest key quick to hash."""
     is_gated: bool = False
     reads_a_and_b: bool = True
+    lookups: tuple[Role, ...] = ()
+    """The roles of a grouped product's last inputs."""
 
 
 class Request(NamedTuple):
     options: Options
     inputs: tuple[Any, ...]
-    """A, each B, and then the epilogue's arrays."""
+    """A, each B, the epilogue's arrays, and then any offsets and row ids."""
     names: tuple[str, ...]
     scalars: tuple[Scalar, ...] = ()
 
@@ -53,7 +56,8 @@ class Request(NamedTuple):
     def roles(self) -> tuple[Role, ...]:
         """Of each input."""
         multiplied = (Role.A, Role.B, Role.B) if self.options.is_gated else (Role.A, Role.B)
-        return multiplied + (Role.EPILOGUE,) * (len(self.inputs) - len(multiplied))
+        lookups = self.options.lookups
+        return multiplied + (Role.EPILOGUE,) * (len(self.inputs) - len(multiplied) - len(lookups)) + lookups
 
     def with_role(self, items: Sequence[_Item], *roles: Role) -> list[_Item]:
         """Of one item for each input, those whose input has one of the roles."""
@@ -77,6 +81,8 @@ def make_request(
     batch_invariant: Any = False,
     up: Any = None,
     activation: Callable[[Any], Any] | None = None,
+    offsets: Any = None,
+    rows: Any = None,
 ) -> Request:
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
@@ -95,4 +101,13 @@ def make_request(
         up is not None,
         bool(alpha != 0),
     )
-    return Request(options, multiplied + arrays, multiplied_names + names, scalars)
+    request = Request(options, multiplied + arrays, multiplied_names + names, scalars)
+    return request if offsets is rows is None else _grouped(request, offsets, rows)
+
+
+def _grouped(request: Request, offsets: Any, rows: Any) -> Request:
+    lookups = checked_lookups(request.inputs[0], request.inputs[1], offsets, rows)
+    options = request.options._replace(lookups=(Role.OFFSETS, Role.ROW_IDS)[: len(lookups)])
+    return request._replace(
+        options=options, inputs=(*request.inputs, *lookups.values()), names=(*request.names, *lookups)
+    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.api.arrays.packed_views import PackedView, QuantisedView
 from tilewright.api.arrays.strided import Strided
+from tilewright.api.group_rules import grouped_shape
 from tilewright.api.reduction_rules import reduced_axes, require_indices_fit, result_shapes
 from tilewright.api.request import Request
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, DType, as_dtype
@@ -16,7 +17,7 @@ from tilewright.errors import MissingTypeError
 from tilewright.gemm.epilogue.formula import Epilogue
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.gemm.operand import Role
-from tilewright.gemm.problem import QUANTISING_PRECISIONS
+from tilewright.gemm.problem import QUANTISING_PRECISIONS, Groups
 from tilewright.runtimes.base import Device
 
 PRECISIONS = ("full", "split", "tf32", *QUANTISING_PRECISIONS)
@@ -42,6 +43,8 @@ class Resolved(NamedTuple):
     epilogue: Epilogue
     precision: str
     """As asked for, if it applies to these types, and otherwise full."""
+    groups: Groups | None = None
+    """If there are any, they are the batch. Unless they cut K, the result has no axis for them."""
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -59,13 +62,21 @@ def resolve(
         raise TypeError(f"batch_invariant must be True or False, but is {options.batch_invariant!r}")
     multiplied = request.with_role(inputs, Role.A, Role.B)
     operands = request.with_role(list(zip(request.names, inputs, strict=True)), Role.EPILOGUE)
-    batch, m, n, k, shape = _product_shape(multiplied, request.names)
+    groups = None
+    if lookups := request.with_role(inputs, Role.OFFSETS, Role.ROW_IDS):
+        _require_groupable(request)
+        batch, m, n, k, shape = grouped_shape(multiplied, lookups, request.names)
+        groups = Groups(cut_k=len(shape) == 3, total=batch[0])
+    else:
+        batch, m, n, k, shape = _product_shape(multiplied, request.names)
     for name, operand in operands:
         if isinstance(operand, PackedView):
             raise TypeError(f"{name}: a tw.Packed can only be multiplied; pass its .dequantize()")
-        pairs = zip(operand.shape[::-1], shape[::-1], strict=False)
-        if len(operand.shape) > len(shape) or any(extent not in (1, wanted) for extent, wanted in pairs):
-            raise ValueError(f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}")
+        if not _broadcasts(operand.shape, (*batch, m, n) if groups else shape):
+            advice = f"; one for each group has shape ({batch[0]}, 1, {n}) or ({batch[0]}, 1, 1)" if groups else ""
+            raise ValueError(
+                f"{name} has shape {operand.shape}, which does not broadcast to the result's {shape}{advice}"
+            )
     for name, view in (*operands, *(("out", out) for out in outs or ())):
         as_dtype(view.dtype.numpy, name)  # It refuses the formats that can only be multiplied.
     axes = reduced_axes(formula, shape, len(batch))
@@ -90,7 +101,20 @@ def resolve(
         precision = options.precision if {acc, *input_types} == {F32} and not is_quantised else "full"
     vectors = len(multiplied[0].shape) == 1, len(multiplied[1].shape) == 1
     reads_a_and_b = options.reads_a_and_b and not (0 in shape and formula.reductions)
-    return Resolved(batch, m, n, k if reads_a_and_b else 0, shape, axes, vectors, acc, dtypes, epilogue, precision)
+    k = k if reads_a_and_b else 0
+    return Resolved(batch, m, n, k, shape, axes, vectors, acc, dtypes, epilogue, precision, groups)
+
+
+def _require_groupable(request: Request) -> None:
+    if request.formula.reductions:
+        raise TypeError("epilogue: a grouped product cannot reduce; return the whole result, and reduce that")
+    if request.options.batch_invariant:
+        raise ValueError("batch_invariant: a grouped product chooses its kernel by M, so it cannot promise that")
+
+
+def _broadcasts(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], wanted[::-1], strict=False)
+    return len(shape) <= len(wanted) and all(extent in (1, whole) for extent, whole in pairs)
 
 
 def fit_to_device(
@@ -128,7 +152,11 @@ def require_scalars_fit(epilogue: Epilogue, scalars: Sequence[Scalar]) -> None:
 def require_affordable(resolved: Resolved, request: Request, device: Device) -> None:
     # However short a side is, a tile's worth of it is worked on.
     sides = [max(side, _SMALLEST_TILE) for side in (resolved.m, resolved.n, resolved.k)]
-    work = prod(resolved.batch) * prod(sides) * request.roles.count(Role.B) * (0 not in resolved.shape)
+    matrices = prod(resolved.batch)
+    if resolved.groups:
+        axis = 2 if resolved.groups.cut_k else 0
+        sides[axis], matrices = sides[axis] + (matrices - 1) * _SMALLEST_TILE, 1
+    work = matrices * prod(sides) * request.roles.count(Role.B) * (0 not in resolved.shape)
     if device.max_multiply_adds and work > device.max_multiply_adds:
         shape = "×".join(map(str, (*resolved.batch, resolved.m, resolved.n, resolved.k)))
         raise ValueError(

@@ -29,6 +29,10 @@ class Role(Enum):
     """It has no memory: each element is its own offset, so indices stay right however a problem is cut or swapped."""
     RUNNING = 6
     """A field of a reduction's state, in the workspace, from one piece of a problem to the next."""
+    OFFSETS = 7
+    """Where each group of a grouped product ends. It has one element for each index of the batch."""
+    ROW_IDS = 8
+    """Which row of its memory each row of a gathered A is. It has one element for each row of the result."""
 
     @property
     def is_supplied(self) -> bool:
@@ -74,6 +78,14 @@ class Reduced(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows)
 
 
+class Gather(NamedTuple):
+    """An operand's rows or columns are looked up in `Role.ROW_IDS`."""
+
+    axis: int
+    extent: int
+    """That of its memory."""
+
+
 class OperandType(NamedTuple):
     """What a kernel knows of an operand when it is written."""
 
@@ -87,6 +99,7 @@ class OperandType(NamedTuple):
     quantisation: Quantisation | None = None
     in_panels: bool = False
     reduced: Reduced | None = None
+    gathered_axis: int | None = None
 
     @property
     def format(self) -> Format:
@@ -128,6 +141,9 @@ class Operand(NamedTuple):
     follows: bool = False
     precedes: bool = False
     """If it is reduced: whether an earlier piece of the problem shares its elements, and whether a later one does."""
+    ragged_axis: int | None = None
+    """The one that groups cut. They start anywhere, so no vector along it is aligned."""
+    gather: Gather | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -138,7 +154,12 @@ class Operand(NamedTuple):
     def transposed(self) -> Operand:
         role = Role.B if self.role is Role.A else Role.A if self.role is Role.B else self.role
         reduced = self.reduced and self.reduced.transposed
-        return self._replace(role=role, shape=self.shape[::-1], strides=self.strides[::-1], reduced=reduced)
+        ragged_axis = None if self.ragged_axis is None else 1 - self.ragged_axis
+        gather = self.gather and self.gather._replace(axis=1 - self.gather.axis)
+        shape, strides = self.shape[::-1], self.strides[::-1]
+        return self._replace(
+            role=role, shape=shape, strides=strides, reduced=reduced, ragged_axis=ragged_axis, gather=gather
+        )
 
     @property
     def layout(self) -> tuple[int, ...]:
@@ -165,6 +186,8 @@ class Operand(NamedTuple):
 
     def offset(self, own_axis: int, start: int) -> int:
         """In elements, of the row or column `start`, which is a multiple of the grain."""
+        if self.gather and own_axis == self.gather.axis:  # The ids move instead.
+            return 0
         if not self.is_packed:
             return start * self.strides[own_axis]
         if own_axis != self.contiguous_axis:
@@ -191,6 +214,8 @@ class Operand(NamedTuple):
             length = self.quantisation.panel_lines(k) * PANEL_ROWS if self.quantisation else panel_length(self.dtype, k)
             panels = ceil_div(n, PANEL_ROWS)
             shape = (length, panels) if self.contiguous_axis == ROWS else (panels, length)
+        if gather := self.gather:
+            shape = tuple(gather.extent if axis == gather.axis else extent for axis, extent in enumerate(shape))
         if reduced := self.reduced:
             rows, columns = self.shape
             shape = reduced.ranks if reduced.rows else rows, reduced.ranks if reduced.columns else columns
@@ -223,7 +248,7 @@ class Operand(NamedTuple):
 
     def without_idle_strides(self) -> Operand:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular type."""
-        if self.is_packed or self.reduced or self.role is Role.INDEX:
+        if self.is_packed or self.reduced or self.gather or self.role in (Role.INDEX, Role.OFFSETS, Role.ROW_IDS):
             return self
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
         if columns <= 1:
@@ -234,11 +259,15 @@ class Operand(NamedTuple):
 
     @property
     def contiguous_axis(self) -> int | None:
+        if self.gather:
+            return 1 - self.gather.axis if self.strides[1 - self.gather.axis] == 1 else None
         return COLUMNS if self.strides[COLUMNS] == 1 else ROWS if self.strides[ROWS] == 1 else None
 
     @property
     def nearest_axis(self) -> int:
-        """The one along which its elements lie closest together."""
+        """The one along which its elements lie closest together, of those that a copy could have aligned lines on."""
+        if self.ragged_axis is not None:
+            return 1 - self.ragged_axis
         if self.contiguous_axis is not None:
             return self.contiguous_axis
         return ROWS if abs(self.strides[ROWS]) < abs(self.strides[COLUMNS]) else COLUMNS
@@ -246,7 +275,8 @@ class Operand(NamedTuple):
     @property
     def has_aligned_lines(self) -> bool:
         """Whether it has contiguous rows or columns, in rising order, each starting on a vector boundary."""
-        if (axis := self.contiguous_axis) is None or any(stride < 0 for stride in self.strides + self.batch_strides):
+        axis = self.contiguous_axis
+        if axis is None or axis == self.ragged_axis or any(stride < 0 for stride in self.strides + self.batch_strides):
             return False
         pitch = gcd(*map(divisor, (self.strides[1 - axis], *self.batch_strides))) * self.dtype.size
         return gcd(self.alignment, pitch) % VECTOR_BYTES == 0
@@ -258,6 +288,9 @@ class Operand(NamedTuple):
         if axis is None or not self.has_aligned_lines or (divisor(self.shape[axis]) % vector and not self.quantisation):
             vector = 1
         steps = row_step, column_step
+        if self.gather:
+            steps = (None, column_step) if self.gather.axis == ROWS else (row_step, None)
+            return OperandType(self.name, self.role, self.dtype, steps, vector, gathered_axis=self.gather.axis)
         if self.reduced or self.role is Role.INDEX:
             return OperandType(self.name, self.role, self.dtype, steps, 1, reduced=self.reduced)
         return OperandType(self.name, self.role, self.dtype, steps, vector, self.quantisation, self.in_panels)
@@ -271,7 +304,8 @@ class Operand(NamedTuple):
         strides |= {f"batch{axis}": stride for axis, stride in enumerate(self.batch_strides)}
         is_index = self.role is Role.INDEX
         base = self.base.offset // self.dtype.size if is_index else self.base._replace(reach=self.reach(batch))
-        return {self.name: base, **{f"{self.name}_{axis}_stride": each for axis, each in strides.items()}}
+        limits = {f"{self.name}_last_line": self.gather.extent - 1} if self.gather else {}
+        return {self.name: base, **limits, **{f"{self.name}_{axis}_stride": each for axis, each in strides.items()}}
 
 
 def stack_strides(batch: tuple[int, ...], matrix_length: int) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import lcm, prod
-from typing import Generic, TypeVar
+from math import exp, lcm, prod, sqrt
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tilewright.compiler.ir.types import F16, F32, DType
 from tilewright.compiler.layout import COLUMNS, ROWS
@@ -22,11 +22,23 @@ QUANTISING_PRECISIONS = ("int8", "fp8")
 """They permit quantising the array that meets a quantised operand."""
 _GRAINS = (256, 16, 1)
 """Halves meet on the largest of these that fits, which keeps tiles whole and vectors aligned."""
+_GROUP_SPREAD, _LARGE_GROUP = 0.25, 16
+"""Routing is skewed beyond chance: groups differ by this share of their mean, and however few rows there are, some
+group may have this many."""
 
 
 def accumulator_type(acc: DType) -> DType:
     """What accumulators usually are. Asking for f16 only permits it, and few kernels gain by it."""
     return F32 if acc is F16 else acc
+
+
+class Groups(NamedTuple):
+    """The one batch axis counts groups. Each has its own range of the caller's M, or of K, which a kernel looks up."""
+
+    cut_k: bool
+    total: int
+    first: int = 0
+    """A piece of the problem has as many of them as its batch, from this one on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +82,15 @@ class _Product(Generic[_Array]):
     def supplied(self) -> list[_Array]:
         """The arrays whose addresses a call gives, in order."""
         return [each for each in self.arrays if each.role.is_supplied]
+
+    @property
+    def offsets(self) -> _Array:
+        (only,) = self._with_role(Role.OFFSETS)
+        return only
+
+    @property
+    def row_ids(self) -> _Array | None:
+        return next(iter(self._with_role(Role.ROW_IDS)), None)
 
     @cached_property
     def named(self) -> dict[str, _Array]:
@@ -120,6 +141,7 @@ class Signature(_Product[OperandType]):
 
     batch_rank: int
     triangular: bool = False
+    grouped_axis: Literal["m", "n", "k"] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +157,7 @@ class Problem(_Product[Operand]):
     """Whether the results above the diagonal may be left out."""
     batch_invariant: bool = False
     """Whether a row's bits must not depend on M, on its place or on the number of threads."""
+    groups: Groups | None = None
 
     @cached_property
     def m(self) -> int:
@@ -153,6 +176,42 @@ class Problem(_Product[Operand]):
         return prod(self.batch)
 
     @property
+    def grouped_axis(self) -> Literal["m", "n", "k"] | None:
+        return self.groups and ("k" if self.groups.cut_k else "n" if self.swapped else "m")
+
+    @property
+    def multiply_adds(self) -> int:
+        return (1 if self.groups else self.batches) * self.products * self.m * self.n * self.k
+
+    @property
+    def typical(self) -> tuple[Problem, ...]:
+        """What a grouped product is priced as, since only its kernels see the offsets: plain batches of groups that
+        are all small, all middling or all large. Any other product is its own."""
+        return self._typical_batches if self.groups else (self,)
+
+    @cached_property
+    def _typical_batches(self) -> tuple[Problem, ...]:
+        axis = self.grouped_axis
+        assert self.groups and axis
+        share = self.extent(axis) / self.groups.total
+        # If rows fall at random, some groups get none. Those cost nothing, unless they have a matrix of results.
+        busy_share = 1 if axis == "k" else 1 - exp(-share)
+        batch, mean = (max(1, round(self.batches * busy_share)),), share / busy_share
+        spread = sqrt(mean) + _GROUP_SPREAD * mean
+        lengths = mean - spread, mean, max(mean + spread, _LARGE_GROUP)
+        return tuple(self._as_batch(axis, batch, max(1, min(round(x), self.extent(axis)))) for x in lengths)
+
+    def _as_batch(self, axis: Axis, batch: tuple[int], length: int) -> Problem:
+        def stacked(operand: Operand) -> Operand:
+            if operand.ragged_axis is None:
+                return operand._replace(gather=None)
+            batch_stride = operand.batch_strides[0] or length * operand.strides[operand.ragged_axis]
+            return operand._replace(gather=None, batch_strides=(batch_stride,)).part(axis, 0, length)
+
+        arrays = (stacked(each) for each in self.arrays if each.role not in (Role.OFFSETS, Role.ROW_IDS))
+        return replace(self, arrays=tuple(arrays), batch=batch, groups=None)
+
+    @property
     def slots(self) -> tuple[str, ...]:
         """The names of the addresses and scalars that each call supplies, in order."""
         return (*(each.name for each in self.supplied), *(f"scalar{number}" for number in self.epilogue.scalars))
@@ -169,12 +228,14 @@ class Problem(_Product[Operand]):
     def may_overlap(self, *axes: Axis) -> bool:
         """Whether tiles may overlap along these axes, so that some results are computed twice."""
         is_counted = any(each.reduced and each.reduced.covers(axis) for each in self.reduced for axis in axes)
-        return not (is_counted or self.may_be_in_place)
+        return not (is_counted or self.may_be_in_place or self.grouped_axis in axes)
 
     @property
     def may_be_symmetric(self) -> bool:
         """Whether the results are symmetric in a call that gives A and B one address, as `x.T @ x` does."""
         if self.products > 1 or self.is_quantised or self.has_panels or self.reduced or self.supplied != [*self.arrays]:
+            return False
+        if self.groups:
             return False
         a, b = self.a[0].transposed, self.b[0]
         is_uniform = not any(any(each.strides) for each in self.epilogue_operands)
@@ -187,7 +248,7 @@ class Problem(_Product[Operand]):
     @cached_property
     def signature(self) -> Signature:
         types = tuple(each.type for each in self.arrays if each.role is not Role.RUNNING)
-        return Signature(types, self.acc, self.epilogue, len(self.batch), self.triangular)
+        return Signature(types, self.acc, self.epilogue, len(self.batch), self.triangular, self.grouped_axis)
 
     @property
     def unaligned_signature(self) -> Signature:
@@ -217,7 +278,8 @@ class Problem(_Product[Operand]):
         ends_early = bool(self.reduced) and axis != "k" and start + length < self.extent(axis)
         arrays = tuple(each.part(axis, start, length, ends_early) for each in self.arrays)
         triangular = self.triangular and not (axis in ("m", "n") and start)
-        return replace(self, arrays=arrays, batch=batch, triangular=triangular)
+        groups = self.groups._replace(first=self.groups.first + start) if self.groups and axis == 0 else self.groups
+        return replace(self, arrays=arrays, batch=batch, triangular=triangular, groups=groups)
 
     def halves(self, axis: Axis) -> tuple[Problem, Problem]:
         if not isinstance(extent := self.extent(axis), int):
@@ -241,6 +303,11 @@ class Problem(_Product[Operand]):
             return self
         return self.map(Operand.largest)
 
+    @property
+    def sample(self) -> Problem:
+        """What a CPU's tasks are sized for: the largest M of its range, or large groups."""
+        return self.typical[-1].largest
+
     @cached_property
     def transposed(self) -> Problem:
         """The same work, seen as (b.T @ a.T).T."""
@@ -249,7 +316,7 @@ class Problem(_Product[Operand]):
     @property
     def oriented(self) -> Problem:
         """Swapped, if that makes B the packed one; or else the result row-major, which every family stores best."""
-        if self.batch_invariant:  # The result's layout must not decide which schedules there are.
+        if self.batch_invariant or self.groups:  # The result's layout must not decide which schedules there are.
             return self
         if self.is_quantised:
             swaps = not any(each.quantisation for each in self.b)
@@ -264,7 +331,7 @@ class Problem(_Product[Operand]):
     @property
     def widened(self) -> Problem:
         """Swapped, if that leaves one A, so that M is the shorter side."""
-        return self.transposed if most(self.n) < most(self.m) and self.products == 1 else self
+        return self.transposed if most(self.n) < most(self.m) and self.products == 1 and not self.groups else self
 
     def arguments(self) -> dict[str, LaunchArgument]:
         """The values of the parameters that every schedule's kernels share."""

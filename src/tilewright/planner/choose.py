@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, product
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -94,13 +94,13 @@ def choose(
         if schedule in skipped:
             continue
         if (reason := why_refused(schedule, problem, target)) is None:
-            costs[schedule] = schedule.cost(problem, target)
+            costs[schedule] = schedule.expected_cost(problem, target)
         else:
             refusals.setdefault(schedule.family, reason)
     if not costs:
         reasons = "; ".join(f"{family}: {reason}" for family, reason in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
-    if not (order or isinstance(wanted, Schedule) or wanted in _presets(target)):
+    if not (order or problem.groups or isinstance(wanted, Schedule) or wanted in _presets(target)):
         costs |= _with_split_k(costs, problem, target, tuning)
     for schedule in costs:
         refusals.pop(schedule.family, None)
@@ -162,7 +162,8 @@ def _configs(
         names += f"; and, if B is a tw.Packed, {', '.join(map(repr, _quantised_only(target)))}"
         raise ValueError(f"schedule: {wanted!r} is not one for {target.name}, which has {names}")
     if problem.k == 0 and wanted in (None, "hopper", "wgmma", "mma"):  # There is nothing to multiply.
-        chosen = [Map if Map().why_invalid(problem, target) is None else present[-1]]
+        general = Packed if isinstance(target, CpuTarget) and problem.groups else present[-1]
+        chosen = [general if why_unfit(Map(), problem, target) else Map]
         chosen += [Tiny] if Tiny in present else []  # It stores short rows without masks.
     return _members([family for family in chosen if family not in skipped], problem, target, tuning)
 
@@ -180,7 +181,7 @@ def _quantised_configs(
     members = _members([family for family in chosen if family not in skipped], problem, target, tuning)
     if wanted is not None and chosen:
         is_dense_too = any(family.family == chosen[0].family for family in families(target))
-        if not is_dense_too or any(each.why_invalid(problem, target) is None for each in members):
+        if not is_dense_too or any(why_unfit(each, problem, target) is None for each in members):
             return members
     elif wanted != Unpack.family and wanted in _quantised_only(target):
         raise ValueError(f"schedule: {wanted!r} needs weights of one format, multiplied as x @ w.T")
@@ -195,6 +196,9 @@ def _quantised_configs(
 
 
 def _members(chosen: list[type[Schedule[Any]]], problem: Problem, target: Target, tuning: bool) -> list[Schedule[Any]]:
-    usual = [schedule for family in chosen for schedule in family.configs(problem, target)]
-    rare = [schedule for family in chosen if tuning for schedule in family.tuning_configs(problem, target)]
-    return list(dict.fromkeys(usual + rare))
+    pairs = list(product(chosen, problem.typical))
+    members = [schedule for family, each in pairs for schedule in family.configs(each, target)]
+    members += [schedule for family, each in pairs if tuning for schedule in family.tuning_configs(each, target)]
+    if problem.groups:  # One that cannot run them stays, to say so.
+        members = [each.for_groups(problem) or each for each in members]
+    return list(dict.fromkeys(members))

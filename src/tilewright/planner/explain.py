@@ -27,8 +27,7 @@ def roofline(problem: Problem, target: Target) -> tuple[float, float]:
     else:
         dense = next(iter(dense_slabs(problem, target))) if problem.is_quantised and problem.k else problem
         rate, bandwidth = gpu.peaks(dense, target)
-    multiply_adds = problem.batches * problem.products * problem.m * problem.n * problem.k
-    multiply_adds //= 2 if problem.triangular else 1
+    multiply_adds = problem.multiply_adds // (2 if problem.triangular else 1)
     return multiply_adds / rate, problem.distinct_bytes / bandwidth
 
 
@@ -45,7 +44,7 @@ def explain(choice: Choice, program: Program, m: int, target: Target) -> list[st
     problem = after_prologue(choice.problem.with_rows(m), target)
     lines = [f"Chosen: {choice.schedule}, because {choice.reason}."]
     arithmetic, memory = floors = roofline(problem, target)
-    estimate, bound = choice.schedule.cost(problem, target), "arithmetic" if arithmetic > memory else "memory"
+    estimate, bound = choice.schedule.expected_cost(problem, target), "arithmetic" if arithmetic > memory else "memory"
     lines += [
         f"Roofline: at the device's nominal rates, the multiply-adds take {arithmetic * 1e6:,.2f} µs, and moving each "
         f"array once ({problem.distinct_bytes:,} bytes) takes {memory * 1e6:,.2f} µs, so {bound} is the limit.",

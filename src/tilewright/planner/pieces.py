@@ -116,13 +116,22 @@ class _Cutter:
                 return
             if problem.largest is not problem:
                 raise UndecidedError
+            if axis == "k" and problem.groups:
+                raise self._too_large(problem)
             if axis == "k" and self._build_in_slabs(problem):
                 return
         if axis in (None, "k"):
             batch_axes = [axis for axis, extent in enumerate(problem.batch) if extent > 1]
             axis = batch_axes[0] if batch_axes else "m" if problem.m > problem.n else "n"
+        if axis == problem.grouped_axis:
+            raise self._too_large(problem)
         for half in problem.halves(axis):
             self.build(half)
+
+    def _too_large(self, problem: Problem) -> ValueError:
+        shape, reach = f"{problem.m}×{problem.n}×{problem.k}", self.target.reach_bytes
+        limits = f"one launch on {self.target.name} reaches {reach:,} bytes of an array, and {self.target.max_k:,} of K"
+        return ValueError(f"shape: a grouped product cannot be cut across its groups, but it is {shape}, and {limits}")
 
     def _fits_grid(self, launch: Launch) -> bool:
         return launch.blocks <= self.target.max_blocks and launch.layers <= self.target.max_layers
@@ -136,7 +145,7 @@ class _Cutter:
 
     def _axis_to_cut(self, problem: Problem) -> Axis | None:
         """The longest way through a matrix that is out of reach. K comes last, as it needs a workspace."""
-        too_deep = problem.k > self.max_k
+        too_deep = problem.k > (self.target.max_k if problem.groups else self.max_k)
         for reaches in self._reaches(problem):
             if sum(reaches.values()) > self.reach:
                 if reaches.pop("k", 0) <= _DEEPEST_SHARE * self.reach:

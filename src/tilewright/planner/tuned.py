@@ -41,6 +41,7 @@ def key_of(problem: Problem, device: Device, family: object) -> dict[str, Any]:
     """Stored entries are found by this, so it must not change."""
     target = device.target
     runtime, units = ("cpu", target.threads) if isinstance(target, CpuTarget) else (target.api, target.num_sms)
+    grouping = f" grouped along {problem.grouped_axis}" if problem.groups else ""
     return {
         "runtime": runtime,
         "device": device.model,
@@ -48,7 +49,7 @@ def key_of(problem: Problem, device: Device, family: object) -> dict[str, Any]:
         "bucket": {name: size and 1 << (size - 1).bit_length() for name, size in shape_of(problem).items()},
         "arrays": {each.name: _describe(each, not device.is_host) for each in problem.supplied},
         "sums": problem.acc.name,
-        "precision": problem.precision + " batch-invariant" * problem.batch_invariant,
+        "precision": problem.precision + " batch-invariant" * problem.batch_invariant + grouping,
         "epilogue": _spelt(problem.epilogue.formula),
         "schedule": family,
     }

@@ -64,6 +64,10 @@ class Schedule(ABC, Generic[_Target]):
         """For a valid problem, and the same at any M. One that states none is never used under `batch_invariant`."""
         return None
 
+    def for_groups(self, problem: Problem) -> Self | None:
+        """The nearest config that can run this grouped product, if its family has any."""
+        return None
+
     @property
     def innermost(self) -> Schedule[Any]:
         """The one that multiplies."""
@@ -77,6 +81,10 @@ class Schedule(ABC, Generic[_Target]):
     def cost(self, problem: Problem, target: _Target) -> float:
         """The time that it is expected to take, in seconds."""
 
+    def expected_cost(self, problem: Problem, target: _Target) -> float:
+        """The `cost` of any product, grouped ones too."""
+        return sum(self.cost(each, target) for each in problem.typical) / len(problem.typical)
+
     @abstractmethod
     def build(self, builder: ProgramBuilder, problem: Problem, target: _Target) -> None:
         """Adds its launches. Only here may the problem stand for a range of M."""
@@ -89,6 +97,8 @@ class Schedule(ABC, Generic[_Target]):
 def why_unfit(schedule: Schedule[Any], problem: Problem, target: Target) -> str | None:
     if problem.in_panels and not schedule.innermost.reads_panels:
         return "it does not read the panels of tw.pack"
+    if problem.groups and schedule.for_groups(problem) != schedule:
+        return "it does not run grouped products"
     return schedule.why_invalid(problem, target)
 
 

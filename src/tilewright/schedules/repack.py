@@ -20,8 +20,7 @@ from tilewright.compiler.writer.values import Value, join, maximum, minimum, sel
 from tilewright.gemm.operand import VECTOR_BYTES, Operand, OperandType, Role, stack_strides
 from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.schedules.base import KERNELS_KEPT
-from tilewright.schedules.gemm import begin_with_pdl, operand_view
-from tilewright.schedules.input import Input
+from tilewright.schedules.gemm import begin_with_pdl, open_input, operand_view
 from tilewright.schedules.portable.costs import streaming_seconds
 from tilewright.schedules.tile_scheduler import batch_indices
 
@@ -62,6 +61,7 @@ class Repacking:
         """With no builder, it is only for estimates."""
         self._builder = builder or ProgramBuilder(())
         self._copies: list[_Copy] = []
+        self._row_ids = problem.row_ids
         copies = {
             each.name: self._copy(each, packings[each.name], problem.batch)
             for each in problem.a + problem.b
@@ -102,7 +102,10 @@ class Repacking:
             (rows, columns), (height, width) = source.shape, _layout(source.type, copy.dtype).shape
             arguments = {"rows": rows, "columns": columns, **batch_arguments(batch)}
             arguments |= source.arguments(batch) | copy.arguments(batch)
-            kernel = _kernel(source.type._replace(role=Role.A), copy.dtype, parts, len(batch), target)
+            row_ids = self._row_ids if source.gather else None
+            arguments |= row_ids.arguments(batch) if row_ids else {}
+            types = source.type._replace(role=Role.A), row_ids and row_ids.type
+            kernel = _kernel(*types, copy.dtype, parts, len(batch), target)
             blocks = prod(batch) * ceil_div(columns, width) * ceil_div(rows, height)
             self._builder.launch(kernel, blocks, arguments, assists=True)
 
@@ -121,7 +124,9 @@ def _layout(source: OperandType, dtype: DType) -> Layout:
 
 
 @lru_cache(KERNELS_KEPT)
-def _kernel(operand: OperandType, dtype: DType, parts: int, batch_rank: int, target: GpuTarget) -> Kernel:
+def _kernel(
+    operand: OperandType, row_ids: OperandType | None, dtype: DType, parts: int, batch_rank: int, target: GpuTarget
+) -> Kernel:
     w, layout = KernelWriter(target, _THREADS), _layout(operand, dtype)
     uses_pdl = begin_with_pdl(w)
     height, width = layout.shape
@@ -131,7 +136,8 @@ def _kernel(operand: OperandType, dtype: DType, parts: int, batch_rank: int, tar
     own_row, own_column = layout.origin(w.thread_id)
     row = w.let("row", (w.block_id // across % down).cast(I64) * height + own_row)
     column = w.let("column", (w.block_id % across).cast(I64) * width + own_column)
-    source = Input.of(operand_view(w, operand, batch, (rows, columns)), operand, dtype if parts == 1 else F32)
+    view, lines = operand_view(w, operand, batch, (rows, columns)), columns if operand.gathered_axis else rows
+    source = open_input(view, operand, dtype if parts == 1 else F32, row_ids, lines)
     tile = _load(source.at(row, column), layout).map(source.decode)
 
     w.comment("Each line is stored to the end of its padding, where the loads gave zeros.")

@@ -13,9 +13,13 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.gemm import Gemm, Group
 
 MAX_INDEX = 2**30
+GROUP_TILES = "group_tiles"
+"""The table that `schedules/groups.py` writes. Its first entry counts the others, which are each a `Group`."""
+ENTRY_WORDS = 4
+"""One is spare, so that an entry is one load."""
 
 
 class WorkTile(NamedTuple):
@@ -31,7 +35,19 @@ class WorkTile(NamedTuple):
 
 
 def num_tiles(problem: Problem, tile_m: int, tile_n: int) -> int:
-    return problem.batches * ceil_div(problem.n, tile_n) * ceil_div(problem.m, tile_m)
+    """For a grouped product, the most that any offsets can give."""
+    tiles_m, tiles_n = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+    if problem.grouped_axis == "m":
+        return max_entries(problem, tile_m) * tiles_n
+    if problem.grouped_axis == "n":
+        return max_entries(problem, tile_n) * tiles_m
+    return problem.batches * tiles_n * tiles_m
+
+
+def max_entries(problem: Problem, tile: int) -> int:
+    """Of `GROUP_TILES`. At worst, each group's last tile has one row."""
+    rows = problem.n if problem.swapped else problem.m
+    return problem.batches if problem.grouped_axis == "k" else min(rows, (rows + problem.batches * (tile - 1)) // tile)
 
 
 def batch_indices(w: KernelWriter, flat: Value, rank: int) -> list[Value]:
@@ -54,6 +70,23 @@ class TileScheduler:
     def __init__(self, gemm: Gemm, tile_m: Index, tile_n: Index, raster_group: Index = 1) -> None:
         self.gemm, self.w = gemm, gemm.w
         self.tile_m, self.tile_n, self.raster_group = tile_m, tile_n, raster_group
+
+    @staticmethod
+    def of(gemm: Gemm, tile_m: Index, tile_n: Index, raster_group: Index = 1) -> TileScheduler:
+        """The variant that the product needs."""
+        signature = gemm.signature
+        variant = (
+            GroupScheduler if signature.grouped_axis else TriangleScheduler if signature.triangular else TileScheduler
+        )
+        return variant(gemm, tile_m, tile_n, raster_group)
+
+    def count(self, launched: Value) -> Value:
+        """How many tiles there are, of those that the launch has allowed for."""
+        return launched
+
+    def own_tile(self, matrix: Value | None = None) -> WorkTile:
+        """On a plain grid."""
+        return self.tile(self.w.block_id, matrix)
 
     def tile(self, number: Value, matrix: Value | None = None) -> WorkTile:
         """The numbers run on through the batch, unless `matrix` says which of it is meant."""
@@ -92,20 +125,68 @@ class TriangleScheduler(TileScheduler):
         return whole._replace(row=row, rows=bottom - row, columns=columns)
 
 
+class GroupScheduler(TileScheduler):
+    """Looks each tile's group up in `GROUP_TILES`, which an earlier launch has made from the offsets.
+
+    Where groups cut the result, an entry is a row of tiles. Where they cut K, it is a whole matrix.
+    """
+
+    def count(self, launched: Value) -> Value:
+        axis = self.gemm.signature.grouped_axis
+        return launched if axis == "k" else self.w.let("listed_tiles", self._entries() * self._tiles_in_entry())
+
+    def own_tile(self, matrix: Value | None = None) -> WorkTile:
+        if self.gemm.signature.grouped_axis != "k":
+            self.w.comment("The grid is large enough for any offsets. Blocks that these leave no tile end here.")
+            self.w.return_unless(self.w.block_id < self.count(self.w.block_count))
+        return self.tile(self.w.block_id, matrix)
+
+    def tile(self, number: Value, matrix: Value | None = None) -> WorkTile:
+        w, gemm, axis = self.w, self.gemm, self.gemm.signature.grouped_axis
+        if axis == "k":
+            whole = super().tile(number, matrix)
+            group = self._entry(whole.batch[0])
+            return whole._replace(batch=group, k_length=gemm.extent("k", group))
+        entry, across = self._rasterise(number.cast(gemm.m.dtype), self._entries(), self._tiles_in_entry())
+        group = self._entry(w.let("entry", entry))
+        row = group.start if axis == "m" else w.let("row", across * self.tile_m)
+        column = group.start if axis == "n" else w.let("column", across * self.tile_n)
+        rows = minimum(self.tile_m, gemm.extent("m", group) - row)
+        columns = minimum(self.tile_n, gemm.extent("n", group) - column)
+        return WorkTile(group, row, column, rows, columns, constant(0, gemm.k.dtype), gemm.k)
+
+    def _tiles_in_entry(self) -> Value:
+        if self.gemm.signature.grouped_axis == "m":
+            return self.w.let("tiles_n", ceil_div(self.gemm.n, self.tile_n))
+        return self.w.let("tiles_m", ceil_div(self.gemm.m, self.tile_m))
+
+    def _entries(self) -> Value:
+        return self.w.let("entries", self._read(0)[0])
+
+    def _entry(self, number: Value) -> Group:
+        words = self._read(number + 1)
+        return Group(*(self.w.let(name, words[at]) for at, name in enumerate(("group", "group_start", "group_end"))))
+
+    def _read(self, entry: Index) -> Value:
+        return self.w.load(self.w.buffer(GROUP_TILES, I32), entry * ENTRY_WORDS, ENTRY_WORDS).cast(self.gemm.m.dtype)
+
+
 class ClusterScheduler:
     """A persistent grid, whose clusters stride through the tiles.
 
     A cluster's blocks lie side by side, `cluster_m` by `cluster_n`. `cluster_k` such layers split K.
     """
 
-    def __init__(self, gemm: Gemm, tile: tuple[int, int], cluster: tuple[int, int, int]) -> None:
+    def __init__(self, gemm: Gemm, tile: tuple[int, int, int], cluster: tuple[int, int, int]) -> None:
         self.gemm, self.w = gemm, gemm.w
-        (self.tile_m, self.tile_n), (self.cluster_m, self.cluster_n, splits) = tile, cluster
+        (self.tile_m, self.tile_n, self.tile_k), (self.cluster_m, self.cluster_n, splits) = tile, cluster
         w, blocks = gemm.w, self.cluster_m * self.cluster_n * splits
         self.rank_m = w.let("rank_m", w.block_id % self.cluster_m)
         self.rank_n = w.let("rank_n", w.block_id // self.cluster_m % self.cluster_n)
         self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % splits)
         self.num_tiles = w.scalar("num_tiles", I32)
+        whole = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        self._clusters = TileScheduler.of(gemm, *whole, w.scalar("raster_group", I32))
         self.first = w.let("first_tile", w.block_id // blocks)
         self.stride = w.let("num_clusters", w.block_count // blocks)
         total_steps = w.scalar("total_steps", I32)
@@ -124,6 +205,10 @@ class ClusterScheduler:
         walk = {"num_tiles": tiles, "total_steps": steps, "raster_group": raster_group}
         return {**walk, "last_row": last_row, "last_column": last_column}
 
+    def start(self) -> None:
+        """Once the previous kernel's writes can be read, and before any tile is asked for."""
+        self.num_tiles = self._clusters.count(self.num_tiles)
+
     @contextmanager
     def tiles(self, turn: Index = 0, takers: int = 1) -> Iterator[Value]:
         """A loop over the numbers of this cluster's tiles. If several warpgroups take turns, over one's share."""
@@ -133,9 +218,18 @@ class ClusterScheduler:
     def tile(self, number: Value) -> WorkTile:
         """This block's part of a cluster's tile. It may lie wholly past the edge."""
         w, gemm, tile_m, tile_n = self.w, self.gemm, self.tile_m, self.tile_n
-        clusters = TileScheduler(gemm, tile_m * self.cluster_m, tile_n * self.cluster_n, w.scalar("raster_group", I32))
-        whole = clusters.tile(number)
+        whole = self._clusters.tile(number)
         row = w.let("block_row", minimum(whole.row + self.rank_m * tile_m, w.scalar("last_row", I32)))
         column = w.let("block_column", minimum(whole.column + self.rank_n * tile_n, w.scalar("last_column", I32)))
-        rows, columns = minimum(gemm.m - row, tile_m), minimum(gemm.n - column, tile_n)
-        return WorkTile(whole.batch, row, column, rows, columns, self.first_step, self.num_steps)
+        rows = minimum(gemm.extent("m", whole.batch) - row, tile_m)
+        columns = minimum(gemm.extent("n", whole.batch) - column, tile_n)
+        steps = self.num_steps
+        if gemm.signature.grouped_axis == "k":  # An empty group takes one step of zeros.
+            steps = w.let("group_steps", maximum(ceil_div(whole.k_length, self.tile_k), 1))
+        return WorkTile(whole.batch, row, column, rows, columns, self.first_step, steps)
+
+    def steps(self, number: Value) -> Value:
+        """Those of a tile, which may lie past the last."""
+        if self.gemm.signature.grouped_axis != "k":
+            return self.num_steps
+        return self.tile(self.w.let("later_tile", minimum(number, self.num_tiles - 1))).k_length

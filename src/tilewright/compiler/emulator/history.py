@@ -161,6 +161,10 @@ class History:
         self._unfenced[cells], self._is_recent[cells] = False, True
         self.epoch[cells] = np.maximum(self.epoch[cells], clocks.now(self.writer[cells]))
 
+    def hand_over(self, cells: Array, agent: int, epoch: int) -> None:
+        """Their last writes, which are still in flight, become an asynchronous agent's."""
+        self.writer[cells], self.epoch[cells], self._unfenced[cells] = agent, epoch, False
+
     def settle(self, threads: int) -> None:
         """Forgets what threads have finished doing, once all who can reach this memory have synchronised."""
         self._is_recent = (self.writer >= threads) | (self.epoch == NEVER)

@@ -78,6 +78,11 @@ MBARRIER_EXPECT = ptx(
 MBARRIER_ARRIVE = ptx(
     "mbarrier_arrive(shared mbarrier)", "Counts one arrival.", "mbarrier.arrive.shared::cta.b64 _, [$mbarrier];"
 )
+MBARRIER_ARRIVE_AFTER_COPIES = ptx(
+    "mbarrier_arrive_after_copies(shared mbarrier)",
+    "Counts one arrival, once all the cp.async copies that this thread has started are complete.",
+    "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$mbarrier];",
+)
 MBARRIER_ARRIVE_REMOTE = ptx(
     "mbarrier_arrive_remote(shared mbarrier, i32 rank)",
     "Counts one arrival at the same mbarrier in block `rank` of the cluster.",

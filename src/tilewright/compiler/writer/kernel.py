@@ -93,10 +93,12 @@ class KernelWriter:
         self._indices: list[dict[ir.Expr, Value]] = [{}]
         """For each open block, the integers that it has named."""
         self._uses: dict[str, int] = {}
+        self._guards = contextlib.ExitStack()
         self._maker = _calling_frame(self.plumbing).f_code
 
     def finish(self, name: str, summary: str, uses_pdl: bool = False) -> ir.Kernel:
         """Drops the parameters, allocations and constants that nothing uses, so values may be named freely."""
+        self._guards.close()
         order = (ir.TensorMap, ir.Buffer, ir.Var)
         parameters = tuple(sorted(self._parameters.values(), key=lambda each: order.index(type(each))))
         shared, arrays, body = tuple(self._shared), tuple(self._register_arrays), tuple(self._blocks[0])
@@ -263,6 +265,10 @@ class KernelWriter:
         with self._nested() as body:
             yield
         self._blocks[-1].append(ir.If(condition.expr, tuple(body), line=line))
+
+    def return_unless(self, condition: Value) -> None:
+        """The rest of the kernel runs only if it holds. This is for the top level."""
+        self._guards.enter_context(self.when(condition))
 
     @contextlib.contextmanager
     def otherwise(self) -> Iterator[None]:

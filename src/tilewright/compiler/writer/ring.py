@@ -34,29 +34,32 @@ class Ring:
     """Each stage has a `full` mbarrier, which its TMA loads complete, and an `empty` one, which its consumers do.
 
     If several `blocks` write into each other's stages, a consumer arrives at the `empty` of each. They are
-    neighbours in a `cluster` that may have more.
+    neighbours in a `cluster` that may have more. A stage is not full until any `copying_threads` have arrived too.
     """
 
-    def __init__(self, w: KernelWriter, stages: int, reading_warps: int, blocks: int, cluster: int) -> None:
+    def __init__(
+        self, w: KernelWriter, stages: int, reading_warps: int, blocks: int, cluster: int, copying_threads: int = 0
+    ) -> None:
         self.w, self.stages, self.blocks, self.cluster = w, stages, blocks, cluster
-        self.arrivals = reading_warps * blocks
+        self.arrivals, self.copying_threads = reading_warps * blocks, copying_threads
         self.full = w.shared("full", U64, stages, alignment=8)
         self.empty = w.shared("empty", U64, stages, alignment=8)
 
     def initialise(self) -> None:
         """For one thread. The whole cluster must synchronise before anyone uses the ring."""
         for stage in range(self.stages):
-            self.w.call(isa.MBARRIER_INIT, element(self.full, stage), 1)
+            self.w.call(isa.MBARRIER_INIT, element(self.full, stage), 1 + self.copying_threads)
             self.w.call(isa.MBARRIER_INIT, element(self.empty, stage), self.arrivals)
         self.w.call(isa.FENCE_MBARRIER_INIT)
 
     def start(self) -> Cursor:
         return Cursor(self.w, self.stages)
 
-    def acquire(self, cursor: Cursor, expected_bytes: int) -> tuple[Value, ir.Element]:
-        """Producer: waits for a free stage. Gives its number, and the mbarrier for its TMA loads."""
-        stage = self._take_empty(cursor)
-        self.w.call(isa.MBARRIER_EXPECT, element(self.full, stage), expected_bytes)
+    def acquire(self, cursor: Cursor) -> tuple[Value, ir.Element]:
+        """Producer: waits for a free stage. Gives its number, and the mbarrier for its loads."""
+        # On the first pass this waits for phase -1, which counts as complete.
+        self.w.call(isa.MBARRIER_WAIT, element(self.empty, cursor.stage), cursor.phase ^ 1)
+        stage = cursor.take()
         return stage, element(self.full, stage)
 
     def drain(self, cursor: Cursor) -> None:
@@ -64,7 +67,7 @@ class Ring:
         if self.blocks > 1:
             self.w.comment("Stay until the other blocks have sent their last arrivals here.")
             with self.w.loop("unreleased", 0, self.stages):
-                self._take_empty(cursor)
+                self.acquire(cursor)
 
     def wait(self, cursor: Cursor) -> None:
         """Consumer: waits for the data of the stage that it will take next."""
@@ -78,8 +81,3 @@ class Ring:
                 self.w.call(isa.MBARRIER_ARRIVE_REMOTE, element(self.empty, stage), first + lane)
             else:
                 self.w.call(isa.MBARRIER_ARRIVE, element(self.empty, stage))
-
-    def _take_empty(self, cursor: Cursor) -> Value:
-        # On the first pass this waits for phase -1, which counts as complete.
-        self.w.call(isa.MBARRIER_WAIT, element(self.empty, cursor.stage), cursor.phase ^ 1)
-        return cursor.take()

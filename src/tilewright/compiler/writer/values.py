@@ -186,3 +186,8 @@ def minimum(x: Number, y: Number) -> Value:
 
 def maximum(x: Number, y: Number) -> Value:
     return apply("max", x, y)
+
+
+def clamp(x: Index, last: Index) -> Value:
+    """Into the range from 0 to `last`."""
+    return maximum(minimum(as_value(x), last), 0)

@@ -68,6 +68,11 @@ class Amx(Schedule[CpuTarget]):
         is_small = max(problem.m, problem.n) < 4 * target.threads * SIDE
         return costs.split_counts(problem, target) if is_small and self in self.configs(problem, target) else ()
 
+    def for_groups(self, problem: Problem) -> Self:
+        """Packing B for all threads would take in every group's, and a group's K need not be whole tiles."""
+        must_copy = problem.grouped_axis == "k" or (self._is_on_panels and not problem.in_panels)
+        return replace(self, copies_b=self.copies_b or must_copy)
+
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         if reason := why_not_sizes(self, "block_k"):
             return reason
@@ -116,11 +121,11 @@ class Amx(Schedule[CpuTarget]):
             launch(problem)
 
     def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
-        tasks = _tasks(self, problem.largest, target)
+        tasks = _tasks(self, problem.sample, target)
         rows = costs.evenly(problem.m, tasks.rows, SIDE)
         variant = self.swapped, self.copies_b, self.prefetches_tiles
         written = kernel.amx_kernel(*variant, problem.unaligned_signature, target)
-        depth = self.depth(problem, target)
+        depth = self.depth(problem.sample, target)
         launch_tasks(builder, written, problem, target, (rows, tasks.columns), tasks.threads, block_depth=depth)
 
     def depth(self, problem: Problem, target: CpuTarget) -> int:

@@ -95,8 +95,8 @@ class _AmxWriter:
         """Microtiles, one below another. The first takes finished ones, and so stays in L1."""
         self.packed_a = w.shared("packed_a", I32, PACKED_A_BYTES // I32.size)
         self.packed_b = w.shared("packed_b", I32, SIDE * DEEPEST_BLOCK)
-        scheduler = TileScheduler(gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64), _RASTER_GROUP)
-        self.work = scheduler.tile(w.block_id)
+        scheduler = TileScheduler.of(gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64), _RASTER_GROUP)
+        self.work = scheduler.own_tile()
         self.rows, self.columns = w.let("rows", self.work.rows), w.let("columns", self.work.columns)
         self.block_k = w.let("block_k", w.scalar("block_depth", I64) * self.group)
         self.output = Output.open(gemm, self.work.batch).at(self.work.row, self.work.column)
@@ -104,7 +104,7 @@ class _AmxWriter:
     def kernel(self) -> Kernel:
         w, gemm = self.w, self.gemm
         # An empty K still makes one pass, which stores the epilogue of zero.
-        with w.loop("block", 0, maximum(gemm.k, 1), self.block_k) as k:
+        with w.loop("block", 0, maximum(self.work.k_length, 1), self.block_k) as k:
             with w.when(k > 0):
                 w.call(RETURN_IF_INTERRUPTED)
             self._block(k)
@@ -115,8 +115,8 @@ class _AmxWriter:
 
     def _block(self, k: Value) -> None:
         w, gemm, work, rows, columns = self.w, self.gemm, self.work, self.rows, self.columns
-        steps = w.let("steps", ceil_div(minimum(gemm.k - k, self.block_k), self.step_k))
-        last, microtiles = w.let("last", k + self.block_k >= gemm.k), w.let("microtiles", ceil_div(rows, SIDE))
+        steps = w.let("steps", ceil_div(minimum(work.k_length - k, self.block_k), self.step_k))
+        last, microtiles = w.let("last", k + self.block_k >= work.k_length), w.let("microtiles", ceil_div(rows, SIDE))
         a_run, zero = partial(Run.in_scratch, w, self.packed_a, steps=steps), constant(0, I64)
 
         w.comment("Copy this block of A into tiles, and ask for the first strip of B.")

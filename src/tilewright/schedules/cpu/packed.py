@@ -1,7 +1,7 @@
 """The CPU's general schedule: the sizes of its microkernel, blocks and tasks, and what they cost."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from math import lcm
 from typing import ClassVar, Self
@@ -117,6 +117,10 @@ class Packed(Schedule[CpuTarget]):
             yield cls(*usual, 2 * _USUAL_BLOCK_K)
         yield from (cls(*other, _USUAL_BLOCK_K) for other in others)
 
+    def for_groups(self, problem: Problem) -> Self:
+        """Packing B for all threads would take in every group's, and groups do not start where panels do."""
+        return replace(self, b_in_place=self.b_in_place and problem.in_panels)
+
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         if reason := why_not_sizes(self, "rows", "vectors", "block_k", "streams"):
             return reason
@@ -173,11 +177,11 @@ class Packed(Schedule[CpuTarget]):
         return problem.transposed if self.swapped else problem
 
     def _launch(self, builder: ProgramBuilder, target: CpuTarget, problem: Problem) -> None:
-        tasks = _tasks(self, problem.largest, target)
+        tasks = _tasks(self, problem.sample, target)
         rows = costs.evenly(problem.m, tasks.rows, self.grains(problem, target)[ROWS])
         variant = kernel.Variant(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
         written = kernel.packed_kernel(variant, problem.unaligned_signature, target)
-        shape, depth = (rows, tasks.columns), self.depth(problem, target)
+        shape, depth = (rows, tasks.columns), self.depth(problem.sample, target)
         launch_tasks(builder, written, problem, target, shape, tasks.threads, tasks.run, block_depth=depth)
 
     def depth(self, problem: Problem, target: CpuTarget) -> int:

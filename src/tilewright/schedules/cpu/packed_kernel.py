@@ -5,7 +5,7 @@ task, a block of B stays in L2 while strips of A pass through L1. Either may be 
 microkernel asks for the next strip and the next block as it goes, so it seldom waits for memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import lcm
@@ -19,7 +19,7 @@ from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View, transpose
-from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
+from tilewright.compiler.writer.values import Index, Value, as_value, constant, maximum, minimum, select
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.arithmetic import Accumulators, Arithmetic
@@ -28,9 +28,9 @@ from tilewright.schedules.cpu.microkernel import Legs, Microkernel
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.packed_b import InPlaceB, StagedB
 from tilewright.schedules.cpu.sweep import Block, Sweep
-from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.gemm import Gemm, Group
 from tilewright.schedules.output import Output
-from tilewright.schedules.tile_scheduler import TileScheduler, TriangleScheduler, WorkTile
+from tilewright.schedules.tile_scheduler import TileScheduler, WorkTile
 
 ACCUMULATOR_BYTES = 2 << 20
 """Each thread's budget for accumulators between blocks of K, which bounds a task's area."""
@@ -83,8 +83,14 @@ def _unroll(arithmetic: Arithmetic, target: CpuTarget) -> int:
 
 
 def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
-    batch = [select(condition, x, y) for x, y in zip(then.batch, otherwise.batch, strict=True)]
-    return WorkTile(batch, *(select(condition, x, y) for x, y in zip(then[1:], otherwise[1:], strict=True)))
+    def each(xs: Iterable[Value], ys: Iterable[Value]) -> list[Value]:
+        return [select(condition, x, y) for x, y in zip(xs, ys, strict=True)]
+
+    first, second = then.batch, otherwise.batch
+    batch = each(first, second)
+    if isinstance(first, Group) and isinstance(second, Group):
+        batch = Group(*batch, *each((first.start, first.end), (second.start, second.end)))
+    return WorkTile(batch, *each(then[1:], otherwise[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +103,10 @@ class _StripInPlace(View):
     def of(a: View, rows: int) -> View:
         w, edge = a.w, a.extents[ROWS]
         assert edge is not None
-        starts = (w.let("a_row", minimum(edge - 1, row) * a.strides[ROWS]) if row else 0 for row in range(rows))
-        return _StripInPlace(w, a.buffer, a.strides, a.offset, row_starts=tuple(starts))
+        lines = replace(a, offset=0)
+        first = w.let("first_row", as_value(lines.index(0, 0)))  # It is zero, unless A is gathered.
+        starts = (w.let("a_row", lines.index(minimum(edge - 1, row), 0) - first) if row else 0 for row in range(rows))
+        return _StripInPlace(w, a.buffer, a.strides, a.offset + first, row_starts=tuple(starts))
 
     def index(self, row: Index, column: Index) -> Index:
         assert isinstance(row, int)
@@ -135,10 +143,10 @@ class _PackedWriter:
 
     def kernel(self) -> Kernel:
         w, gemm = self.w, self.gemm
-        tasks, tasks_each = w.scalar("tasks", I64), w.scalar("tasks_each", I64)
+        by_rows = self.is_transposed or gemm.signature.grouped_axis in ("m", "n")
+        scheduler = TileScheduler.of(gemm, self.task_rows, self.task_columns, 1 if by_rows else _RASTER_GROUP)
+        tasks, tasks_each = scheduler.count(w.scalar("tasks", I64)), w.scalar("tasks_each", I64)
         end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
-        tiling = TriangleScheduler if gemm.signature.triangular else TileScheduler
-        scheduler = tiling(gemm, self.task_rows, self.task_columns, 1 if self.is_transposed else _RASTER_GROUP)
         with w.loop("task", w.block_id * tasks_each, end) as task:
             work, next_task = scheduler.tile(task), scheduler.tile(minimum(task + 1, end - 1))
             next_task = next_task._replace(k_start=select(task + 1 < end, next_task.k_start, gemm.k))
@@ -146,7 +154,7 @@ class _PackedWriter:
             with w.loop("block", work.k_start, maximum(work.k_length, 1), self.block_k) as k:
                 with w.when(k > 0):
                     w.call(RETURN_IF_INTERRUPTED)
-                last = w.let("last", k + self.block_k >= gemm.k)
+                last = w.let("last", k + self.block_k >= work.k_length)
                 after = _either(last, next_task, work._replace(k_start=k + self.block_k))
                 self._block(work._replace(k_start=k), after, last)
         method = (
@@ -162,7 +170,7 @@ class _PackedWriter:
         w, gemm, arithmetic = self.w, self.gemm, self.arithmetic
         rows, columns = w.let("rows", here.rows), w.let("columns", here.columns)
         slivers = w.let("slivers", ceil_div(columns, self.width))
-        words = ceil_div(minimum(gemm.k - here.k_start, self.block_k), arithmetic.group)
+        words = ceil_div(minimum(here.k_length - here.k_start, self.block_k), arithmetic.group)
         depth = w.let("depth", round_up(words, self.b.line_words * arithmetic.side))
         output = Output.open(gemm, here.batch).at(here.row, here.column)
         self.b.prepare(here, depth, slivers)

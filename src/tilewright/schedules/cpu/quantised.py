@@ -46,6 +46,9 @@ class _OnRecords(Schedule[CpuTarget]):
     @abstractmethod
     def _tasks(self, problem: Problem, target: CpuTarget) -> Tasks: ...
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         if reason := why_not_sizes(self, *vars(self)):
             return reason
@@ -60,7 +63,7 @@ class _OnRecords(Schedule[CpuTarget]):
         return cycles / costs.CYCLES_PER_SECOND
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
-        tasks, kernel = self._tasks(problem.largest, target), self._kernel(problem, target)
+        tasks, kernel = self._tasks(problem.sample, target), self._kernel(problem, target)
         shape = costs.evenly(problem.m, tasks.rows, self.rows), tasks.columns
         for piece in within_budget(problem, target, Cell(*shape)):  # Each has its own records.
             with builder.scope():

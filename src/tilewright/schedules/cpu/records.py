@@ -16,15 +16,15 @@ from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Value, constant
+from tilewright.compiler.writer.values import Index, Value, constant
 from tilewright.gemm.operand import OperandType, stack_strides
 from tilewright.gemm.problem import Problem, batch_arguments
 from tilewright.gemm.quantised.format import CHUNK, HALF, QUAD_KS, QUADS
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu import costs
-from tilewright.schedules.gemm import operand_view
+from tilewright.schedules.gemm import Gemm, open_input, operand_view
 from tilewright.schedules.input import Input
-from tilewright.schedules.tile_scheduler import batch_indices
+from tilewright.schedules.tile_scheduler import WorkTile, batch_indices
 
 STORED_ORDER = [half * HALF + 2 * quad + k for quad in QUADS for half in range(2) for k in QUAD_KS]
 """That in which a chunk's codes come out of their words."""
@@ -71,8 +71,10 @@ class Records:
         batch, matrix_words = a.distinct_batch(problem.batch), rows * self.row_words(problem.k) * strips
         records, blocks = builder.temporary(prod(batch) * I32.size * matrix_words), prod(batch) * strips
         arguments = {"m": problem.m, "k": problem.k, "records": records, **batch_arguments(batch), **a.arguments(batch)}
+        row_ids = problem.row_ids
+        arguments |= row_ids.arguments(batch) if row_ids else {}
         workers = derive(min, costs.useful_threads(_work_cycles(problem.largest, rows), self.target), blocks)
-        kernel = _kernel(rows, self, a.type._replace(vector=1), len(batch))
+        kernel = _kernel(rows, self, a.type._replace(vector=1), row_ids and row_ids.type, len(batch))
         builder.launch(kernel, blocks, arguments, workers=workers, assists=True)
         strides = stack_strides(batch, matrix_words)
         return {"records": records, **{f"records_batch{axis}_stride": each for axis, each in enumerate(strides)}}
@@ -82,18 +84,24 @@ class Records:
         return costs.launch_cycles(threads) / 2 + work / threads
 
 
+def rows_before(gemm: Gemm, work: WorkTile, rows: int) -> Index:
+    """Those of a task's first strip that belong to an earlier group. They are multiplied too, but not stored."""
+    return gemm.w.let("rows_before", work.row % rows) if gemm.signature.grouped_axis else 0
+
+
 def _work_cycles(problem: Problem, rows: int) -> float:
     matrices = prod(problem.a[0].distinct_batch(problem.batch))
     return matrices * round_up(problem.m, rows) * problem.k / CHUNK * _CHUNK_CYCLES
 
 
 @lru_cache(KERNELS_KEPT)
-def _kernel(rows: int, kind: Records, operand: OperandType, batch_rank: int) -> Kernel:
+def _kernel(rows: int, kind: Records, operand: OperandType, row_ids: OperandType | None, batch_rank: int) -> Kernel:
     w = KernelWriter(kind.target)
     m, k = w.scalar("m", I64), w.scalar("k", I64)
     strips, groups = w.let("strips", ceil_div(m, rows)), w.let("groups", ceil_div(k, kind.depth))
     strip = w.block_id.cast(I64)
-    a = Input.of(operand_view(w, operand, batch_indices(w, strip // strips, batch_rank), (m, k)), operand, F32)
+    view = operand_view(w, operand, batch_indices(w, strip // strips, batch_rank), (m, k))
+    a = open_input(view, operand, F32, row_ids, m)
     records = View(w, w.buffer("records", I32, writable=True), (kind.record_words, 1)).at(strip * groups * rows, 0)
     with w.loop("row", 0, rows) as row, w.loop("group", 0, groups) as group:
         own_row = w.let("own_row", strip % strips * rows + row)

@@ -45,6 +45,9 @@ class Skinny(Schedule[CpuTarget]):
             return usual
         return sorted({count for each in usual for count in (each // 2, each, each * 2)} - {1})
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: CpuTarget) -> str | None:
         return costs.why_too_many(self.tasks(problem, target)) if self.rows in _ROWS else f"rows must be one of {_ROWS}"
 
@@ -52,7 +55,7 @@ class Skinny(Schedule[CpuTarget]):
         return self.tasks(problem, target).cycles / costs.CYCLES_PER_SECOND
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: CpuTarget) -> None:
-        tasks, problem = self.tasks(problem.largest, target), problem.widened
+        tasks, problem = self.tasks(problem.sample, target), problem.widened
         columns = costs.evenly(problem.n, tasks.columns, self._column_grain(problem, target))
         kernel = skinny_kernel(self.rows, problem.unaligned_signature, target)
         launch_tasks(builder, kernel, problem, target, (self.rows, columns), tasks.threads)

@@ -62,7 +62,7 @@ class _SkinnyWriter:
         self.target, self.max_rows, self.lanes = target, max_rows, self.arithmetic.lanes
         self.strip = min(max_rows, DOT_ROWS)
         task_columns, acc = w.scalar("task_columns", I64), self.gemm.acc
-        self.work = TileScheduler(self.gemm, max_rows, task_columns).tile(w.block_id)
+        self.work = TileScheduler.of(self.gemm, max_rows, task_columns).own_tile()
         self.rows, self.columns = w.let("rows", self.work.rows), w.let("columns", self.work.columns)
         self.padded_rows = w.let("padded_rows", ceil_div(self.rows, self.strip) * self.strip)
         self.block_depth = block_depth(max_rows, self.arithmetic)
@@ -80,15 +80,15 @@ class _SkinnyWriter:
             for _ in gemm.signature.b
         ]
         block_k, chunk_k = self.block_depth * self.arithmetic.group, _CHUNK_DEPTH * self.arithmetic.group
-        end = maximum(gemm.k, 1)  # An empty K needs its zeros too.
+        end = maximum(work.k_length, 1)  # An empty K needs its zeros too.
         with (
             w.loop("chunk", 0, end, chunk_k) as first,
             self._summed_apart(totals, first > 0) as accumulators,
-            w.loop("block", first, minimum(first + chunk_k, gemm.k), block_k) as k,
+            w.loop("block", first, minimum(first + chunk_k, work.k_length), block_k) as k,
         ):
             with w.when(k > 0):
                 w.call(RETURN_IF_INTERRUPTED)
-            self._multiply_block(accumulators, k, minimum(gemm.k - k, block_k))
+            self._multiply_block(accumulators, k, minimum(work.k_length - k, block_k))
 
         w.comment("Apply the epilogue, and store.")
         output = Output.open(gemm, work.batch).at(work.row, work.column)

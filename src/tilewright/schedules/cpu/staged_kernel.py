@@ -21,7 +21,7 @@ from tilewright.gemm.quantised.format import CHUNK, HALF, PANEL_ROWS, QUAD_KS, Q
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.costs import LINE_BYTES
 from tilewright.schedules.cpu.levels import decoder
-from tilewright.schedules.cpu.records import Records
+from tilewright.schedules.cpu.records import Records, rows_before
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.output import Output
 from tilewright.schedules.quantised.input import QuantisedInput
@@ -47,14 +47,15 @@ class _StagedWriter:
         self.columns = range(0, self.width, self.lanes)
         """Where each vector of the microkernel starts."""
         self.stage = View(w, w.shared("stage", F32, block_k * self.width), (self.width, 1))
-        scheduler = TileScheduler(self.gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64))
-        self.work = scheduler.tile(w.block_id)
+        scheduler = TileScheduler.of(self.gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64))
+        self.work = scheduler.own_tile()
 
     def kernel(self) -> Kernel:
         w, gemm, work, rows, width = self.w, self.gemm, self.work, self.rows, self.width
         records, chunks = self.records.view(w, work.batch), w.let("chunks", ceil_div(gemm.k, CHUNK))
         bs = [QuantisedInput.open(w, each, work.batch, self.lanes).at(work.column) for each in gemm.signature.b]
-        length, height = round_up(TALLEST_TASK, rows) * WIDEST_TASK, w.let("height", round_up(work.rows, rows))
+        skipped, length = rows_before(gemm, work, rows), (round_up(TALLEST_TASK, rows) + rows) * WIDEST_TASK
+        height = w.let("height", round_up(skipped + work.rows, rows))
         totals = [View(w, w.shared("totals", F32, length), (width, 1)) for _ in bs]
         output = Output.open(gemm, work.batch).at(work.row, work.column)
 
@@ -68,13 +69,14 @@ class _StagedWriter:
                 own_totals = [each.at(column // width * height, 0) for each in totals]
                 for b, own_ahead, own in zip(bs, ahead, own_totals, strict=True):
                     self._decode(b.at(column), k, depth)
-                    with w.loop("strip", 0, work.rows, rows) as top:
-                        strip = records.at((work.row + top) * chunks + k // CHUNK * rows, 0)
+                    with w.loop("strip", 0, height, rows) as top:
+                        strip = records.at((work.row - skipped + top) * chunks + k // CHUNK * rows, 0)
                         self._multiply(strip, depth, own_ahead, own.at(top, 0), k > 0)
                 with w.when(k + self.block_k >= gemm.k):
                     w.comment("Apply the epilogue, and store.")
                     columns = minimum(work.columns - column, width)
-                    output.at(0, column).finish_rows(own_totals, work.rows, columns, self.lanes, len(self.columns))
+                    own_rows = [each.at(skipped, 0) for each in own_totals]
+                    output.at(0, column).finish_rows(own_rows, work.rows, columns, self.lanes, len(self.columns))
         method = (
             f"Each block makes task_rows by task_columns results. It decodes {self.block_k} by {width} weights at a "
             f"time, and multiplies them by strips of {rows} rows of records."

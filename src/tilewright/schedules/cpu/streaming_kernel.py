@@ -9,12 +9,13 @@ from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import View
-from tilewright.compiler.writer.values import Value, constant, minimum
+from tilewright.compiler.writer.values import Value, constant, maximum, minimum
 from tilewright.gemm.problem import Signature
 from tilewright.gemm.quantised.format import CHUNK, HALF, PANEL_ROWS
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.cpu.costs import LINE_BYTES
 from tilewright.schedules.cpu.dots import Chunk, Dots, Patch
+from tilewright.schedules.cpu.records import rows_before
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.output import Output
 from tilewright.schedules.quantised.input import QuantisedInput
@@ -37,7 +38,7 @@ class _StreamingWriter:
         self.columns = range(0, vectors * dots.lanes, dots.lanes)
         """Where each vector of a patch starts."""
         self.width = vectors * dots.lanes
-        self.work = TileScheduler(self.gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64)).tile(w.block_id)
+        self.work = TileScheduler.of(self.gemm, w.scalar("task_rows", I64), w.scalar("task_columns", I64)).own_tile()
 
     def kernel(self) -> Kernel:
         w, gemm, dots, work, rows = self.w, self.gemm, self.dots, self.work, self.rows
@@ -45,20 +46,23 @@ class _StreamingWriter:
         bs = [QuantisedInput.open(w, each, work.batch, dots.lanes) for each in gemm.signature.b]
         totals = [View(w, w.shared("totals", F32, rows * PANEL_ROWS), (PANEL_ROWS, 1)) for _ in bs]
         output = Output.open(gemm, work.batch)
-        self.passes = w.let("passes", ceil_div(work.rows, rows) * (PANEL_ROWS // self.width))
+        first, end = work.row - rows_before(gemm, work, rows), w.let("end_row", work.row + work.rows)
+        self.passes = w.let("passes", ceil_div(end - first, rows) * (PANEL_ROWS // self.width))
 
         with w.loop("panel", work.column, work.column + work.columns, PANEL_ROWS) as left:
             w.call(RETURN_IF_INTERRUPTED)
             panels = [b.at(left) for b in bs]
             ahead = [w.variable("ahead", self._first_ahead(panel)) for panel in panels]
-            with w.loop("strip", work.row, work.row + work.rows, rows) as top:
+            with w.loop("strip", first, end, rows) as top:
                 strip = records.at(top * groups, 0)
                 with w.loop("column", 0, PANEL_ROWS, self.width) as column:
                     for panel, own_ahead, own in zip(panels, ahead, totals, strict=True):
                         self._multiply(strip, panel, column, own_ahead, own.at(0, column))
                 w.comment("Apply the epilogue, and store.")
-                extents = minimum(gemm.m - top, rows), minimum(gemm.n - left, PANEL_ROWS)
-                output.at(top, left).finish_rows(totals, *extents, dots.lanes, 1)
+                skipped = w.let("skipped", maximum(work.row - top, 0))
+                extents = minimum(end - top, rows) - skipped, minimum(gemm.n - left, PANEL_ROWS)
+                own_rows = [each.at(skipped, 0) for each in totals]
+                output.at(top + skipped, left).finish_rows(own_rows, *extents, dots.lanes, 1)
         method = (
             f"Each block makes task_rows by task_columns results, {PANEL_ROWS} columns at a time. It decodes "
             f"the weights in registers, and multiplies them in {dots.compute} by strips of {rows} rows of records."

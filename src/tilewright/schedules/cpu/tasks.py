@@ -5,6 +5,7 @@ from tilewright.compiler.program import LaunchArgument, ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, derive
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.problem import Problem
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.reduction.launches import launches
 from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import num_tiles
@@ -25,5 +26,6 @@ def launch_tasks(
     for piece, arguments in launches(builder, problem, target, Cell(*shape)):
         tasks = num_tiles(piece, *shape)
         arguments |= more | {"task_rows": shape[0], "task_columns": shape[1], "tasks": tasks, "tasks_each": run}
+        arguments |= list_group_tiles(builder, piece, target, shape)
         blocks = ceil_div(tasks, run)
         builder.launch(kernel, blocks, arguments, workers=derive(min, threads, blocks))

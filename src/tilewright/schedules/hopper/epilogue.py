@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,15 +12,17 @@ from tilewright.compiler.ir.types import BF16, F16, F32, I32, U32, Type
 from tilewright.compiler.isa import hopper as isa
 from tilewright.compiler.isa.hopper import WARP_LANES, WARP_ROWS, WARPGROUP_WARPS, WGMMA_M
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
+from tilewright.compiler.program import TensorShape
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Value, constant
+from tilewright.compiler.writer.values import Value, clamp, constant
 from tilewright.gemm.operand import OperandType
-from tilewright.gemm.problem import Signature
-from tilewright.schedules.gemm import Gemm
+from tilewright.gemm.problem import Problem, Signature
+from tilewright.schedules.gemm import Gemm, Group
 from tilewright.schedules.hopper.cluster_reduction import piece_columns
+from tilewright.schedules.hopper.tma import dense_maps, ragged_map
 from tilewright.schedules.output import Operands, Output
 from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import WorkTile
@@ -48,10 +51,25 @@ def staged_outputs(signature: Signature, tiling: Tiling) -> dict[int, OperandTyp
     if signature.epilogue.real is not F32 or width < CHUNK or width % _STMATRIX_COLUMNS or tiling.cluster_k > 1:
         return {}
     narrow = {number: each for number, each in enumerate(signature.outputs) if each.dtype in (F16, BF16)}
+    if _clips_at_groups(signature):  # Only TMA knows how.
+        narrow = {number: each for number, each in narrow.items() if each.vector > 1}
     by_rows = {number: each for number, each in narrow.items() if each.contiguous_axis == COLUMNS}
     if by_rows or not (signature.a[0].quantisation or tiling.stages_columns):
         return by_rows
     return {number: each for number, each in narrow.items() if each.contiguous_axis == ROWS and each.vector > 1}
+
+
+def _clips_at_groups(signature: Signature) -> bool:
+    return signature.grouped_axis in ("m", "n")
+
+
+def output_shapes(problem: Problem, tiling: Tiling) -> dict[str, TensorShape]:
+    """The arguments for `output_maps`."""
+    shapes: dict[str, TensorShape] = {}
+    for output in (problem.outputs[number] for number in staged_outputs(problem.signature, tiling)):
+        is_ragged = _clips_at_groups(problem.signature)
+        shapes |= ragged_map(output, WARP_ROWS, is_stored=True) if is_ragged else dense_maps(output, problem.batch)
+    return shapes
 
 
 def stores_by_tma(staged: dict[int, OperandType]) -> bool:
@@ -79,7 +97,7 @@ class WarpTile(NamedTuple):
     """A warp's part of a work tile."""
 
     corner: tuple[Value, ...]
-    """Its first column, its first row and its batch index, in TMA's order."""
+    """Its first column, its first row and its batch index, in TMA's order. A group's end stands for its index."""
     output: Output
     fetched: tuple[Operands, ...] = ()
     """The epilogue's operands for the first chunks."""
@@ -111,6 +129,8 @@ class Epilogue:
                 for down in self.tiling.strips:
                     for across in range(0, self.width, line * WARP_LANES // WARP_ROWS):
                         lines.prefetch(down, across)
+        if isinstance(work.batch, Group) and _clips_at_groups(self.gemm.signature):
+            return WarpTile((column, row, work.batch.end), output)
         return WarpTile((column, row, *work.batch), output)
 
     def fetch_ahead(self, tile: WarpTile) -> WarpTile:
@@ -229,8 +249,10 @@ class StagedStores:
 
     def flush(self) -> None:
         """After the last tile."""
-        for chunk in self.deferred:
-            self._send(chunk, self.held, self.held_corner)
+        may_have_none = self.deferred and self.gemm.signature.grouped_axis
+        with self.w.when(self.held_corner[1] >= 0) if may_have_none else nullcontext():
+            for chunk in self.deferred:
+                self._send(chunk, self.held, self.held_corner)
         if self.maps:
             self.w.comment("Shared memory must outlive the copies that read it.")
             self.w.call(isa.tma_store_wait(0))
@@ -261,6 +283,10 @@ class StagedStores:
         if self.by_columns:
             own = self.warp % WARPGROUP_WARPS * WARP_ROWS
             start = start[1] - own, start[0] + own
+        if _clips_at_groups(self.gemm.signature):  # See `ragged_map`.
+            (end,), (along, line) = batch, start
+            inside = w.let("lines_inside", clamp(end - line, WARP_ROWS))
+            start, batch = (along, WARP_ROWS - inside), [line + inside]
         with w.when(w.result("elected", isa.ELECT).differs(0)):
             source, tensor_map = element(self.staging, slot), self.maps[chunk.output]
             w.call(isa.tma_store(len(corner)), source, tensor_map, *start, *batch)

@@ -68,6 +68,9 @@ class Prepared:
             axis = operands[0].nearest_axis if may_be_mn_major else operands[0].role.k_axis
             unfit = (each for each in operands if each.dtype is not dtype or not suits_tma(each, axis))
             packings |= {each.name: Packing(axis, dtype, arithmetic.parts) for each in unfit}
+            # cp.async copies whole vectors along K, and does not round to tf32.
+            if (only := operands[0]).gather and (only.type.vector == 1 or not only.is_k_major or dtype is F32):
+                packings[only.name] = Packing(axis, dtype, arithmetic.parts)
         return packings
 
     @cached_property

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import chain
 
 from tilewright.compiler.ir.nodes import WARPGROUP_THREADS, Kernel
 from tilewright.compiler.ir.types import F32, I32, Type
 from tilewright.compiler.isa import hopper as isa
+from tilewright.compiler.isa.ampere import cp_async_wait
 from tilewright.compiler.isa.hopper import WARP_LANES, WARP_ROWS, WARPGROUP_WARPS
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
@@ -18,8 +20,9 @@ from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.hopper.epilogue import Epilogue, output_maps
+from tilewright.schedules.hopper.gather import Gatherer
 from tilewright.schedules.hopper.panels import PanelLoader, ScaleLoader, StagedRow, WeightFragments, code_fragment
-from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, num_stages
+from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, gathered_role, num_stages
 from tilewright.schedules.hopper.tma import Loader, TmaLoader
 from tilewright.schedules.output import Output
 from tilewright.schedules.quantised.input import store_levels
@@ -35,10 +38,11 @@ def hopper_kernel(tiling: Tiling, arithmetic: Arithmetic, signature: Signature, 
     w, (producer_registers, consumer_registers) = block.w, tiling.registers
     _set_up(block)
     warpgroup = w.let("warpgroup", block.warp // WARPGROUP_WARPS)
-    with w.role("Producer: one thread keeps the ring full.", warpgroup, 1, producer_registers):
-        elected = w.result("elected", isa.ELECT).differs(0)
-        with w.when(block.warp.equals(0) & elected):
-            _produce(block)
+    who = "all threads gather, and one starts TMA" if block.gathered else "one thread keeps the ring full"
+    with w.role(f"Producer: {who}.", warpgroup, 1, producer_registers):
+        leads = block.warp.equals(0) & w.result("elected", isa.ELECT).differs(0)
+        with nullcontext() if block.gathered else w.when(leads):
+            _produce(block, leads)
         block.meet_late()
     with w.role("Consumers: multiply, then finish.", warpgroup, tiling.consumers, consumer_registers):
         _Consumer(block, w.let("consumer", warpgroup - 1)).run()
@@ -55,7 +59,7 @@ class _Block:
         self.warp = w.result("warp", isa.SHUFFLE_FROM_LANE_0, w.thread_id // WARP_LANES)
         self.lane = w.let("lane", w.thread_id & WARP_LANES - 1)
         tile, cluster = (tiling.tile_m, tiling.tile_n // signature.products), (tiling.cluster_m, tiling.cluster_n)
-        self.scheduler = scheduler = ClusterScheduler(gemm, tile, (*cluster, tiling.cluster_k))
+        self.scheduler = scheduler = ClusterScheduler(gemm, (*tile, depth), (*cluster, tiling.cluster_k))
         stages = num_stages(tiling, arithmetic, signature, target)
         self.shared = shared = SharedStorage(w, tiling, arithmetic, signature, stages)
         self.output_maps = output_maps(w, signature, tiling)
@@ -66,7 +70,9 @@ class _Block:
         else:
             self.a = TmaLoader(gemm, signature.a, shared.a, (rows, depth), tiling.cluster_n, scheduler.rank_n)
         self.b = TmaLoader(gemm, signature.b, shared.b, (columns, depth), tiling.cluster_m, scheduler.rank_m)
-        self.loaders: list[Loader] = [self.a, self.b]
+        role = gathered_role(signature)
+        self.gathered = next((x for x in (self.a, self.b) if x.role is role and isinstance(x, TmaLoader)), None)
+        self.loaders: list[Loader] = [each for each in (self.a, self.b) if each is not self.gathered]
         if arithmetic.is_scaled:
             self.scales = ScaleLoader(gemm, shared.scales, shared.scale_box, depth // shared.scale_box.groups)
             self.loaders.append(self.scales)
@@ -99,12 +105,9 @@ def _set_up(block: _Block) -> None:
     if isinstance(block.a, PanelLoader):
         store_levels(w, block.a.quantisation, shared.levels)
     prefetch_steps = w.scalar("prefetch_steps", I32)
-    with w.when(w.thread_id.equals(WARP_LANES) & (prefetch_steps > 0)):
-        w.comment("Prefetch this block's own rows of A. L2 is coherent, so they may be yet to be written.")
-        work = scheduler.tile(scheduler.first)
-        origins = block.a.origins(work)
-        with w.loop("early_step", 0, minimum(work.k_length, prefetch_steps)) as step:
-            block.a.prefetch(origins, block.k_of_step(work.k_start + step)[Role.A])
+    if not block.gemm.signature.grouped_axis:
+        with w.when(w.thread_id.equals(WARP_LANES) & (prefetch_steps > 0)):
+            _prefetch(block, prefetch_steps)
     if block.tiling.cluster > 1:
         w.call(isa.CLUSTER_ARRIVE)
     if block.tiling.multicast_blocks == 1 or shared.levels:
@@ -115,9 +118,19 @@ def _set_up(block: _Block) -> None:
     w.comment("A next launch that prefetches is let in only with the last load, or it would prefetch too early.")
     with w.when(prefetch_steps.equals(0)):
         w.call(isa.PDL_LAUNCH_DEPENDENTS)
+    scheduler.start()
 
 
-def _produce(block: _Block) -> None:
+def _prefetch(block: _Block, steps: Value) -> None:
+    w, scheduler = block.w, block.scheduler
+    w.comment("Prefetch this block's own rows of A. L2 is coherent, so they may be yet to be written.")
+    work = scheduler.tile(scheduler.first)
+    origins = block.a.origins(work)
+    with w.loop("early_step", 0, minimum(work.k_length, steps)) as step:
+        block.a.prefetch(origins, block.k_of_step(work.k_start + step)[Role.A])
+
+
+def _produce(block: _Block, leads: Value) -> None:
     w, tiling, scheduler, ring = block.w, block.tiling, block.scheduler, block.shared.ring
     same_rows = sum(1 << rank for rank in range(0, tiling.multicast_blocks, tiling.cluster_m)) << scheduler.rank_m
     same_columns = ((1 << tiling.cluster_m) - 1) << scheduler.rank_n * tiling.cluster_m
@@ -126,11 +139,19 @@ def _produce(block: _Block) -> None:
     with scheduler.tiles() as number:
         work = scheduler.tile(number)
         origins = {loader: loader.origins(work) for loader in block.loaders}
+        gatherer = block.gathered and Gatherer(block.gathered, work)
         with w.loop("step", 0, work.k_length) as step:
             ks = block.k_of_step(work.k_start + step)
-            stage, barrier = ring.acquire(cursor, block.shared.stage_bytes)
-            for loader in block.loaders:
-                loader.load(origins[loader], ks[loader.role], stage, barrier, sharers[loader.role])
+            stage, barrier = ring.acquire(cursor)
+            with w.when(leads) if gatherer else nullcontext():
+                w.call(isa.MBARRIER_EXPECT, barrier, block.shared.stage_bytes)
+                for loader in block.loaders:
+                    loader.load(origins[loader], ks[loader.role], stage, barrier, sharers[loader.role])
+            if gatherer:
+                gatherer.copy(ks[gatherer.loader.role], stage)
+                w.call(isa.MBARRIER_ARRIVE_AFTER_COPIES, barrier)
+    if block.gathered:
+        w.call(cp_async_wait(0))
     w.call(isa.PDL_LAUNCH_DEPENDENTS)
     ring.drain(cursor)
 
@@ -139,7 +160,7 @@ class _Consumer:
     def __init__(self, block: _Block, index: Value) -> None:
         self.block, self.w, self.tiling, self.ring, self.index = block, block.w, block.tiling, block.shared.ring, index
         tiling = block.tiling
-        self.steps, self.warp = block.scheduler.num_steps, block.warp - WARPGROUP_WARPS
+        self.warp = block.warp - WARPGROUP_WARPS
         self.first_row = index * (0 if tiling.pingpong else tiling.consumer_rows)
         rows, self.columns = tiling.stage_extents(block.gemm.signature)
         self.strips = [top + row for top in range(0, rows, tiling.tile_m) for row in tiling.strips]
@@ -151,37 +172,55 @@ class _Consumer:
         self.cursor = self.ring.start()
 
     def run(self) -> None:
+        w, tiling, scheduler = self.w, self.tiling, self.block.scheduler
+        if tiling.pingpong:
+            self.cursor.skip(self.index * scheduler.steps(scheduler.first))
+        with scheduler.tiles(self.index, takers=2) if tiling.pingpong else scheduler.tiles() as number:
+            self.steps = scheduler.steps(number)
+            if self.block.gemm.signature.grouped_axis == "m" and tiling.consumers_per_tile > 1:
+                with w.when(scheduler.tile(number).rows > self.first_row):
+                    self._make_tile(number)
+                with w.otherwise():
+                    self._sit_out()
+            else:
+                self._make_tile(number)
+        self.epilogue.stores.flush()
+
+    def _make_tile(self, number: Value) -> None:
         w, block, epilogue, scheduler = self.w, self.block, self.epilogue, self.block.scheduler
         pingpong, reduction = self.tiling.pingpong, block.shared.reduction
         if pingpong:
-            self.cursor.skip(self.index * self.steps)
-        with scheduler.tiles(self.index, takers=2) if pingpong else scheduler.tiles() as number:
-            if pingpong:
-                w.comment("Wait for the other consumer to start its last step.")
-                with w.when(number > scheduler.first):
-                    w.call(isa.NAMED_SYNC, 1 + self.index, 2 * WARPGROUP_THREADS)
-            accumulators, last_stage = self._begin_main_loop()
-            work = scheduler.tile(number)
-            if reduction:
-                output = Output.open(block.gemm, work.batch).at(work.row, work.column)
-            else:
-                tile = epilogue.locate(work, work.row + self.first_row + block.warp % WARPGROUP_WARPS * WARP_ROWS)
-            if last_stage is not None:
-                self._continue_main_loop(accumulators, last_stage, number)
-            if not reduction:
-                tile = epilogue.fetch_ahead(tile)
-            if last_stage is not None:
-                self._await(*accumulators.values())
-                if not reduction or self.tiling.multicast_blocks > 1:  # Otherwise nobody waits for it.
-                    self.ring.release(last_stage, block.lane)
-            if pingpong:
-                self.cursor.skip(self.steps)
-            if reduction:
-                block.meet_late()
-                reduction.finish(output, self._by_strip(accumulators), scheduler.rank_k, self.warp, block.lane)
-            else:
-                epilogue.finish(tile, self._by_strip(accumulators))
-        epilogue.stores.flush()
+            w.comment("Wait for the other consumer to start its last step.")
+            with w.when(number > scheduler.first):
+                w.call(isa.NAMED_SYNC, 1 + self.index, 2 * WARPGROUP_THREADS)
+        accumulators, last_stage = self._begin_main_loop()
+        work = scheduler.tile(number)
+        if reduction:
+            output = Output.open(block.gemm, work.batch).at(work.row, work.column)
+        else:
+            tile = epilogue.locate(work, work.row + self.first_row + block.warp % WARPGROUP_WARPS * WARP_ROWS)
+        if last_stage is not None:
+            self._continue_main_loop(accumulators, last_stage, number)
+        if not reduction:
+            tile = epilogue.fetch_ahead(tile)
+        if last_stage is not None:
+            self._await(*accumulators.values())
+            if not reduction or self.tiling.multicast_blocks > 1:  # Otherwise nobody waits for it.
+                self.ring.release(last_stage, block.lane)
+        if pingpong:
+            self.cursor.skip(scheduler.steps(number + scheduler.stride))
+        if reduction:
+            block.meet_late()
+            reduction.finish(output, self._by_strip(accumulators), scheduler.rank_k, self.warp, block.lane)
+        else:
+            epilogue.finish(tile, self._by_strip(accumulators))
+
+    def _sit_out(self) -> None:
+        self.w.comment("The group ends above this consumer's rows, so it leaves the matrix cores to the others.")
+        with self.w.loop("step", 0, self.steps):
+            self.ring.wait(self.cursor)
+            self.w.call(isa.WARP_SYNC)
+            self.ring.release(self.cursor.take(), self.block.lane)
 
     def _begin_main_loop(self) -> tuple[dict[int, Value], Value | None]:
         """Starts the first step, and gives its stage. The loops that keep no step in flight run to their end."""

@@ -10,19 +10,21 @@ from typing import ClassVar, Self
 from tilewright.compiler.ir.nodes import WARPGROUP_THREADS
 from tilewright.compiler.isa.hopper import WGMMA_M
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive
+from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill, why_not_sizes
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.hopper import heuristics
 from tilewright.schedules.hopper.cluster_reduction import MAX_SPLIT_TILE
-from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, warp_cell
+from tilewright.schedules.hopper.epilogue import CHUNK, defers, output_shapes, warp_cell
+from tilewright.schedules.hopper.gather import ROWS_AT_A_TIME
 from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.panels import panel_maps, scale_map
-from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import dense_maps
+from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, gathered_role, num_stages
+from tilewright.schedules.hopper.tma import dense_maps, ragged_map
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.reduction.launches import Arguments, launches
 from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, num_tiles
@@ -31,6 +33,7 @@ _MAX_BATCH_AXES = 3
 _PREFETCH_STEPS, _LARGEST_PREFETCHING_TILE = 4, 64 * 128
 _REGISTERS_BESIDE_A_WGMMA = 26
 """Those that ptxas wants besides its accumulators."""
+_GATHER_REGISTERS = 40
 _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
 _WITH_KNOWN_ORDER = (
@@ -92,6 +95,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         is_small = {each: each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE for each in tilings}
         return [cls(**vars(each), swapped=swapped, prefetch_steps=steps * small) for each, small in is_small.items()]
 
+    def for_groups(self, problem: Problem) -> Self:
+        """Its tiles are known only once the previous kernel has ended, and then how many there are."""
+        config = replace(self, cluster_k=1, prefetch_steps=0)
+        if problem.row_ids is None:
+            return config
+        width = round_up(self.tile_n, ROWS_AT_A_TIME * problem.products) if self.swapped else self.tile_n
+        return replace(config, tile_n=width, cluster_m=1, cluster_n=1)
+
     def _with_other_prefetch(self) -> Self:
         return replace(self, prefetch_steps=0 if self.prefetch_steps else _PREFETCH_STEPS)
 
@@ -125,6 +136,12 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "one wgmma's accumulators must fit the registers that a thread starts with"
         if (self.pingpong and arithmetic.promotes) or (self.register_a and (self.pingpong or self.deferred)):
             return "a main loop that promotes or decodes needs its consumers to cooperate"
+        if problem.grouped_axis == "k" and (arithmetic.a.size != 2 or arithmetic.parts > 1 or self.register_a):
+            return "groups can cut K only across the lines of 16-bit operands"
+        if problem.groups and arithmetic.is_scaled:
+            return "quantised tokens lie in panels, and groups do not start where those do"
+        if gathered_role(signature) and self.registers[0] < _GATHER_REGISTERS:
+            return "it leaves the producer too few registers to gather"
         if prepared.num_steps < self.cluster_k:
             return "K is too short to give each block of the cluster a step"
         if num_stages(self, arithmetic, signature, target) < 3:
@@ -208,16 +225,23 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
         for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
         raster_group = heuristics.raster_group(*grid, for_each_matrix, tallest, b_tile_bytes)
+        if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
+            side = rows if axis == "m" else columns
+            raster_group = ceil_div(min(problem.sample.extent(axis), self.raster_rows), side)
 
         prepared.repacking.launch(target)
+        arguments |= list_group_tiles(builder, problem, target, (rows, columns))
         tile = self.tile_m, self.tile_n // problem.products
         arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
         arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, raster_group, grains)
-        staged = [problem.outputs[number] for number in staged_outputs(prepared.signature, self)]
-        for each in problem.a + problem.b + staged:
-            arguments |= (panel_maps if each.quantisation else dense_maps)(each, problem.batch)
+        arguments |= output_shapes(problem, self)
+        for each in problem.a + problem.b:
+            if problem.grouped_axis == "k":
+                arguments |= ragged_map(each, prepared.arithmetic.depth, is_stored=False)
+            else:
+                arguments |= (panel_maps if each.quantisation else dense_maps)(each, problem.batch)
         if isinstance(prepared.repacking, Quantising):
             arguments |= scale_map(prepared.repacking.scales, problem.batch)
         tiling = Tiling(**{field.name: getattr(self, field.name) for field in fields(Tiling)})

@@ -13,6 +13,7 @@ from tilewright.compiler.isa.hopper import WARPGROUP_WARPS, WGMMA_M
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.ring import Ring
+from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.hopper.cluster_reduction import ClusterReduction
@@ -114,6 +115,10 @@ class Arithmetic(NamedTuple):
         return 1 + max(map(max, self.pairs))
 
 
+def gathered_role(signature: Signature) -> Role | None:
+    return next((each.role for each in signature.a + signature.b if each.gathered_axis is not None), None)
+
+
 class SharedStorage:
     """All of a block's shared memory."""
 
@@ -132,6 +137,10 @@ class SharedStorage:
             self.stage_bytes = self.a.length * self.a.dtype.size // stages
         self.b = allocate_stages(w, signature.b[0], columns, depth, stages)
         self.stage_bytes += self.b.length * self.b.dtype.size // stages
+        """Those that TMA brings."""
+        if gathered := gathered_role(signature):
+            copied = self.a if gathered is Role.A else self.b
+            self.stage_bytes -= copied.length * copied.dtype.size // stages
         if a.quantisation and arithmetic.is_scaled:
             self.scale_box = ScaleBox.of(a.quantisation, columns, depth)
             self.scales = w.shared("scale_stages", F32, stages * self.scale_box.length, isa.SWIZZLE_ATOM_BYTES)
@@ -139,7 +148,9 @@ class SharedStorage:
         self.levels = allocate_levels(w, a.quantisation) if a.quantisation else None
         self.reduction = ClusterReduction(w, signature, tiling, self.a) if tiling.cluster_k > 1 else None
         readers = tiling.consumers_per_tile * WARPGROUP_WARPS
-        self.ring = Ring(w, stages, readers, tiling.multicast_blocks, tiling.cluster)
+        self.ring = Ring(
+            w, stages, readers, tiling.multicast_blocks, tiling.cluster, WARPGROUP_THREADS if gathered else 0
+        )
 
 
 @lru_cache(4 * KERNELS_KEPT)

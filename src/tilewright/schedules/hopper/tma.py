@@ -15,16 +15,16 @@ from tilewright.compiler.program import TensorShape
 from tilewright.compiler.sizes import round_up
 from tilewright.compiler.writer.convert import pack_words
 from tilewright.compiler.writer.kernel import KernelWriter, element
-from tilewright.compiler.writer.values import Index, Value, join, select
+from tilewright.compiler.writer.values import Index, Value, join, minimum, select
 from tilewright.gemm.operand import VECTOR_BYTES, Operand, OperandType, Role
-from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.gemm import Gemm, Group
 from tilewright.schedules.tile_scheduler import WorkTile
 
 _SLAB = isa.SWIZZLE_BYTES // 2
 """Only 16-bit elements can be MN-major, and this many fill a swizzled row."""
 
 Origins: TypeAlias = list[tuple[Value, ...]]
-"""For each operand of a loader, a tile's first row or column, and then its batch index."""
+"""For each operand of a loader, a tile's first row or column. Then its batch index, or its group's range of K."""
 Box: TypeAlias = tuple[Index, ir.TensorMap, tuple[Index, ...]]
 """Its place in a stage, its map and its corner."""
 
@@ -41,6 +41,22 @@ def dense_maps(operand: Operand, batch: tuple[int, ...]) -> dict[str, TensorShap
     length = lines.strides[ROWS] if operand.is_padded else lines.shape[COLUMNS]
     axes = [(length, lines.strides[COLUMNS]), (lines.shape[ROWS], lines.strides[ROWS])]
     return {f"{operand.name}_map": with_batch_axes(operand, batch, axes)}
+
+
+def ragged_map(operand: Operand, box_lines: int, is_stored: bool) -> dict[str, TensorShape]:
+    """For boxes that must stop at a group's end, which may be anywhere, though TMA clips only at a map's own edges.
+
+    So two axes run across the lines. The outer finds the box. The inner is one box long, and a box slides along it
+    until the lines that are not wanted stick out. Those of a load stick out before its start. A store may not do that,
+    so it sticks out past the end, and its base lies a box early to make up.
+    """
+    lines = operand.transposed if operand.contiguous_axis == ROWS else operand
+    (count, length), (pitch, _), early = lines.shape, lines.strides, box_lines if is_stored else 0
+    early_bytes, (first, end) = early * pitch * operand.dtype.size, operand.reach((1,))
+    base = operand.base._replace(
+        offset=operand.base.offset - early_bytes, reach=(first + early_bytes, end + early_bytes)
+    )
+    return {f"{operand.name}_map": TensorShape(base, (length, box_lines, count + early), (1, pitch, pitch))}
 
 
 def with_batch_axes(operand: Operand, batch: tuple[int, ...], axes: list[tuple[int, int]]) -> TensorShape:
@@ -73,11 +89,12 @@ class Loader(ABC):
 
     def origins(self, work: WorkTile) -> Origins:
         """Along an axis where an operand is broadcast, its batch index is 0."""
-        w, origins = self.w, []
+        w, first, origins = self.w, work.row if self.role is Role.A else work.column, []
+        if isinstance(work.batch, Group) and self.gemm.signature.grouped_axis == "k":
+            return [(first, work.batch.start, work.batch.end)] * len(self.operands)
         for operand in self.operands:
             strides = [w.scalar(f"{operand.name}_batch{axis}_stride", I64) for axis in range(len(work.batch))]
             indices = (select(stride.equals(0), 0, index) for stride, index in zip(strides, work.batch, strict=True))
-            first = work.row if self.role is Role.A else work.column
             origins.append((first, *(w.let(f"{operand.name}_batch", index) for index in indices)))
         return origins
 
@@ -121,13 +138,18 @@ class TmaLoader(Loader):
         box_rows = (self.extent_each if self.is_k_major else self.row_length) // sharers
         self.first_row = rank * box_rows
         box = (self.row_length, box_rows) + (1,) * gemm.signature.batch_rank
-        self.maps = [self.w.tensor_map(f"{each.name}_map", self.dtype, box, self.dtype is F32) for each in operands]
+        mapped = (each for each in operands if each.gathered_axis is None)
+        self.maps = [self.w.tensor_map(f"{each.name}_map", self.dtype, box, self.dtype is F32) for each in mapped]
 
     def _boxes(self, origins: Origins, first_k: Value) -> Iterator[Box]:
         slabs = [0] if self.is_k_major else range(0, self.extent_each, _SLAB)
         for number, (tensor_map, (first, *batch)) in enumerate(zip(self.maps, origins, strict=True)):
+            step_k = first_k
+            if self.gemm.signature.grouped_axis == "k":  # See `ragged_map`. A and B slide alike, so they still meet.
+                start, end = batch
+                step_k, batch = self.w.let("slide", minimum(end - start - first_k - self.depth, 0)), [start + first_k]
             for depth, slab in product(range(0, self.depth, self.row_length), slabs):
-                k, row = first_k + depth, self.first_row + number * self.extent_each + slab
+                k, row = step_k + depth, self.first_row + number * self.extent_each + slab
                 corner = (k, first + self.first_row) if self.is_k_major else (first + slab, k + self.first_row)
                 yield row * self.row_length + depth * self.rows, tensor_map, (*corner, *batch)
 

@@ -80,8 +80,8 @@ class _MmaWriter:
         self.tiling, self.instruction = tiling, instructions(target.matrix_cores)[tiling.instruction]
         self.w = w = KernelWriter(target, tiling.warps * target.warp_lanes)
         self.gemm = gemm = Gemm(w, signature, I32)
-        scheduler = TileScheduler(gemm, tiling.tile_m, tiling.tile_n, _RASTER_GROUP_ROWS // tiling.tile_m)
-        self.work = work = scheduler.tile(w.block_id)
+        scheduler = TileScheduler.of(gemm, tiling.tile_m, tiling.tile_n, _RASTER_GROUP_ROWS // tiling.tile_m)
+        self.work = work = scheduler.own_tile()
         height, width = tiling.warp_shape
         warp = w.let("warp", w.thread_id // target.warp_lanes)
         self.lane = w.let("lane", w.thread_id & target.warp_lanes - 1)
@@ -120,7 +120,7 @@ class _MmaWriter:
         w.barrier()
         first = [[w.variable("fragment", each) for each in group] for group in self._read(0, 0)]
         stage = w.variable("stage", constant(0, I32))
-        with w.loop("step_k", 0, gemm.k // tiling.parts, tiling.tile_k) as k:
+        with w.loop("step_k", 0, self.work.k_length // tiling.parts, tiling.tile_k) as k:
             loader.enter_step(k)
             operands = first
             w.comment("Each depth's fragments are read while the depth before is multiplied.")

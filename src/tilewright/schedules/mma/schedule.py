@@ -13,6 +13,7 @@ from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.mma.arithmetic import FP8, Arithmetic, arithmetic_for, rate
 from tilewright.schedules.mma.epilogue import warp_cell
 from tilewright.schedules.mma.kernel import Tiling, mma_kernel
@@ -85,6 +86,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
                 if tile_m == _LEAN_TILES[-1][0]:  # There is none smaller.
                     yield replace(one_stage, stages=2)
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if not target.matrix_cores:
             return f"{target.name} has no matrix cores that it can use"
@@ -94,6 +98,9 @@ class Mma(Tiling, Schedule[GpuTarget]):
             return f"these operands and this precision need {arithmetic.instruction.name}, and parts={arithmetic.parts}"
         if problem.k == 0 or max(problem.m, problem.n, self.parts * problem.k) > MAX_INDEX:
             return "K must not be empty, and M, N and K (or 3K, if f32 is split) must be at most 2^30"
+        has_bytes = any(each.dtype.size == 1 for each in problem.a + problem.b)
+        if problem.grouped_axis == "k" and (has_bytes or self.parts > 1):
+            return "it reads bytes and split f32 in vectors along K, so groups cannot cut that"
         repacking, reaches = self._repacking(problem), [each.reach(problem.batch) for each in problem.a + problem.b]
         if max(end - first for first, end in reaches) + repacking.copied_bytes > target.reach_bytes // 4:
             return "its operands, or their padded copies, stretch further than one launch can address"
@@ -146,6 +153,7 @@ class Mma(Tiling, Schedule[GpuTarget]):
         kernel = mma_kernel(self, replace(problem.signature, arrays=tuple(arrays)), target)
         cell = warp_cell(instructions(target.matrix_cores)[self.instruction], self.warp_shape)
         for piece, arguments in launches(builder, problem, target, cell):
+            arguments |= list_group_tiles(builder, piece, target, (self.tile_m, self.tile_n))
             builder.launch(kernel, self._blocks(piece), arguments)
 
     def _repacking(self, problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:

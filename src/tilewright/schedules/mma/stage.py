@@ -46,7 +46,7 @@ class Stages:
         self.copy_layout = Layout.spread((self.rows, self.width), (threads // across, across), self.vector)
         row, column = self.copy_layout.origin(thread)
         own = w.let("copy_row", row), w.let("copy_column", column)
-        self._source = (source if self.is_k_major else source.transposed).at(*own)
+        self._source = (source if self.is_k_major else source.transposed).at(*own).looked_up(self.copy_layout.offsets)
         self.copy_cursor = Cursor(self, *own, self.copy_layout.offsets)
 
     def oriented(self, line: _Number, k: _Number) -> tuple[_Number, _Number]:

@@ -15,6 +15,7 @@ from tilewright.compiler.writer.values import Value, minimum
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, why_not_sizes
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.input import Input
 from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import launch_seconds
@@ -53,6 +54,9 @@ class Direct(Schedule[GpuTarget]):
         if target.device_class == "cpu" and min(problem.m, problem.n) >= 128:
             yield cls(m0=8, n0=8, edges="overlap")
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if reason := why_not_sizes(self, "m0", "n0", "k0", "threads_m", "threads_n"):
             return reason
@@ -86,7 +90,9 @@ class Direct(Schedule[GpuTarget]):
         )
         kernel = _kernel(fitted, problem.signature, target)
         for piece, arguments in launches(builder, problem, target, Cell(fitted.m0, fitted.n0)):
-            builder.launch(kernel, num_tiles(piece, *fitted._tile) // piece.batches, arguments, layers=piece.batches)
+            arguments |= list_group_tiles(builder, piece, target, fitted._tile)
+            layers = 1 if piece.grouped_axis == "m" else piece.batches
+            builder.launch(kernel, num_tiles(piece, *fitted._tile) // layers, arguments, layers=layers)
 
 
 @lru_cache(KERNELS_KEPT)
@@ -97,11 +103,11 @@ def _kernel(schedule: Direct, signature: Signature, target: GpuTarget) -> Kernel
     row_run, run = widest_run(m0, gemm.acc), widest_run(n0, gemm.acc)
     layout = Layout.spread((m0, n0), (1, 1), run)
 
-    work = TileScheduler(gemm, *schedule._tile).tile(w.block_id, matrix=w.block_ids[2])
+    work = TileScheduler.of(gemm, *schedule._tile).own_tile(matrix=w.block_ids[2])
     row = w.let("own_row", work.row + w.thread_id // schedule.threads_n * m0)
     column = w.let("own_column", work.column + w.thread_id % schedule.threads_n * n0)
 
-    with w.when((row < gemm.m) & (column < gemm.n)):
+    with w.when((row < gemm.extent("m", work.batch)) & (column < gemm.n)):
         a, bs = gemm.a(work.batch).transposed, gemm.bs(work.batch)
         if overlap:
             w.comment("A tile that an edge cuts moves back inside.")
@@ -125,11 +131,11 @@ def _kernel(schedule: Direct, signature: Signature, target: GpuTarget) -> Kernel
                             left = lefts[i - i % row_run][step][i % row_run]
                             w.assign(total, w.multiply_add(left, rights[j][step], total))
 
-        whole = w.let("whole_k", gemm.k // k0 * k0)
+        whole = w.let("whole_k", work.k_length // k0 * k0)
         add_products(0, whole, k0)
         if k0 > 1:
             w.comment("What the steps leave over of K.")
-            add_products(whole, gemm.k, 1)
+            add_products(whole, work.k_length, 1)
 
         w.comment("Apply the epilogue, and store.")
         output = Output.open(gemm, work.batch)

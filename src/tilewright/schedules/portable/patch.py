@@ -29,7 +29,7 @@ class Patch:
         starts, extent = [first + line for line in range(0, width, self.lanes)], source.extents[COLUMNS]
         if clamped and extent is not None:
             starts, source = [minimum(start, extent - self.lanes) for start in starts], source.inside(COLUMNS)
-        self.lines = [source.at(k, start) for start in starts]
+        self.lines = [source.at(k, start).looked_up([(0, 0)]) for start in starts]
 
     def fetch(self, k: Index, checked: bool) -> list[Value]:
         """The raw elements from `k` on, as one vector of `width` for each step. Unless `checked`, all are inside K."""

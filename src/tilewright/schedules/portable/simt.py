@@ -16,6 +16,7 @@ from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.gemm.quantised.format import CHUNK, HALF
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill, why_not_sizes
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.portable.costs import copies_that_fit, decode_instructions, launch_seconds
 from tilewright.schedules.portable.patch import MAX_LANES, widest_run
 from tilewright.schedules.portable.simt_kernel import SimtWriter, simt_accumulator_type
@@ -102,6 +103,9 @@ class Simt(Schedule[GpuTarget]):
     def halves(self) -> int:
         return 2 if self.buffering == "double" else 1
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if reason := why_not_sizes(self, "tile_m", "tile_n", "tile_k", "thread_m", "thread_n", "unroll", "band"):
             return reason
@@ -165,6 +169,7 @@ class Simt(Schedule[GpuTarget]):
         fitted = self if self.band * ceil_div(problem.n, self.tile_n) <= I32.limits[1] else replace(self, band=1)
         cell = Cell.of(self.layout(simt_accumulator_type(problem.signature, target)))
         for piece, arguments in launches(builder, problem, target, cell):
+            arguments |= list_group_tiles(builder, piece, target, (self.tile_m, self.tile_n))
             builder.launch(_kernel(fitted, problem.signature, target), self._blocks(piece), arguments)
 
     def layout(self, acc: DType) -> Layout:

@@ -59,16 +59,16 @@ class SimtWriter:
     def kernel(self, family: str) -> Kernel:
         w, gemm, schedule = self.w, self.gemm, self.schedule
         tile_m, tile_n, tile_k, masked = schedule.tile_m, schedule.tile_n, schedule.tile_k, schedule.edges == "masked"
-        work = TileScheduler(gemm, tile_m, tile_n, raster_group=schedule.band).tile(w.block_id)
-        batch, row, column = work.batch, work.row, work.column
+        work = TileScheduler.of(gemm, tile_m, tile_n, raster_group=schedule.band).own_tile()
+        batch, row, column, k = work.batch, work.row, work.column, work.k_length
         # The step that K leaves incomplete goes first, so that the loop has only whole ones.
-        ragged_start = (maximum(ceil_div(gemm.k, tile_k), 1) - 1) * tile_k
+        ragged_start = (maximum(ceil_div(k, tile_k), 1) - 1) * tile_k
         first_k: Index
         if gemm.signature.quantisation and not masked:  # Steps must not straddle chunks, so that one is at K's end.
             first_k = stop = w.let("last_k", ragged_start)
             second: Index = 0
         else:
-            first_k, second, stop = 0, tile_k if masked else w.let("second", gemm.k - ragged_start), gemm.k
+            first_k, second, stop = 0, tile_k if masked else w.let("second", k - ragged_start), k
 
         def dense(source: Input, width: int) -> Cut:
             source = source if isinstance(second, int) else replace(source, extents=(second, source.extents[COLUMNS]))
@@ -87,7 +87,7 @@ class SimtWriter:
         self.stages += [stage(cut, shared, tile_n) for cut, shared in zip(cuts, b_shared, strict=True)]
         self.clear_accumulators()
         if masked and schedule.buffering == "single" and self.is_first_draft:
-            self._plain_loop()
+            self._plain_loop(k)
         else:
             self._pipelined_loop(first_k, second, stop)
 
@@ -114,9 +114,9 @@ class SimtWriter:
     def finish(self, output: Output) -> None:
         output.finish_each(self.accumulators)
 
-    def _plain_loop(self) -> None:
+    def _plain_loop(self, k: Value) -> None:
         w = self.w
-        with w.loop("step_k", 0, self.gemm.k, self.schedule.tile_k) as step_k:
+        with w.loop("step_k", 0, k, self.schedule.tile_k) as step_k:
             w.comment("Stage this step in shared memory. Past an edge, it is zeros.")
             self._copy(step_k, checked=True)
             w.barrier()

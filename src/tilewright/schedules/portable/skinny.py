@@ -19,6 +19,7 @@ from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.gemm.quantised.format import CHUNK, HALF, PANEL_ROWS, QUAD_KS, QUADS
 from tilewright.schedules.base import KERNELS_KEPT, Schedule, splits_to_fill
 from tilewright.schedules.gemm import Gemm
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import RESIDENT_THREADS, copies_that_fit, decode_instructions, launch_seconds
 from tilewright.schedules.portable.patch import MAX_LANES, Patch, widest_run
@@ -74,6 +75,9 @@ class Skinny(Schedule[GpuTarget]):
                 if each.rows == 1:
                     yield replace(each, loads=2 * each.loads)
 
+    def for_groups(self, problem: Problem) -> Self:
+        return self
+
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if self.columns % MAX_LANES or self.threads % self.columns or self.threads < self.rows * self.columns:
             return "columns must be a multiple of 4, and threads a multiple of columns with one for each result"
@@ -125,6 +129,7 @@ class Skinny(Schedule[GpuTarget]):
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         problem = _widened(problem)
         for piece, arguments in launches(builder, problem, target, Cell(1, 1)):
+            arguments |= list_group_tiles(builder, piece, target, (self.rows, self.columns))
             builder.launch(
                 _kernel(self, problem.signature, target), num_tiles(piece, self.rows, self.columns), arguments
             )
@@ -170,7 +175,7 @@ class _SkinnyWriter:
         along_k, thread = signature.b[0].is_k_major and not signature.quantisation, w.thread_id
         self.own_split = w.let("own_split", thread % splits if along_k else thread // across)
         self.own_column = w.let("own_column", (thread // splits if along_k else thread % across) * self.width)
-        self.work = TileScheduler(self.gemm, schedule.rows, schedule.columns).tile(w.block_id)
+        self.work = TileScheduler.of(self.gemm, schedule.rows, schedule.columns).own_tile()
 
     def kernel(self) -> Kernel:
         w, gemm, work, thread = self.w, self.gemm, self.work, self.w.thread_id
@@ -231,11 +236,11 @@ class _SkinnyWriter:
                 self._add(accumulators, steps[len(matrices) :], steps[: len(matrices)])
 
         step = self.splits * depth
-        whole = w.let("whole_k", gemm.k // (step * loads) * (step * loads))
+        whole = w.let("whole_k", self.work.k_length // (step * loads) * (step * loads))
         with w.loop("step_k", 0, whole, step * loads) as k:
             add_products([k + load * step for load in range(loads)], checked=False)
         w.comment("What the whole steps leave over of K.")
-        with w.loop("rest_k", whole, gemm.k, step) as k:
+        with w.loop("rest_k", whole, self.work.k_length, step) as k:
             add_products([k], checked=True)
         return accumulators
 

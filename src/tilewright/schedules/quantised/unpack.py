@@ -47,6 +47,10 @@ class Unpack(Schedule[Any]):
     def innermost(self) -> Schedule[Any]:
         return self.inner.innermost
 
+    def for_groups(self, problem: Problem) -> Unpack | None:
+        inner = self.inner.for_groups(problem)
+        return None if inner is None else Unpack(inner)
+
     def why_invalid(self, problem: Problem, target: Target) -> str | None:
         reasons = (self.inner.why_invalid(slab, target) for slab in dense_slabs(problem, target))
         return next(filter(None, reasons), None)
@@ -61,11 +65,15 @@ class Unpack(Schedule[Any]):
         def seconds(slab: Problem) -> float:
             moved_bytes = 1.25 * sum(each.distinct_bytes(slab.batch) for each in slab.arrays if each.name in decoded)
             if isinstance(target, GpuTarget):
-                return streaming_seconds(target, moved_bytes) + self.inner.cost(slab, target)
+                return streaming_seconds(target, moved_bytes) + self.inner.expected_cost(slab, target)
             cycles = cpu.launch_cycles(target.threads) + moved_bytes * cpu.MEMORY_CYCLES_PER_BYTE / target.threads
-            return cycles / cpu.CYCLES_PER_SECOND + self.inner.cost(slab, target)
+            return cycles / cpu.CYCLES_PER_SECOND + self.inner.expected_cost(slab, target)
 
         return sum(count * seconds(slab) for slab, count in dense_slabs(problem, target).items())
+
+    def expected_cost(self, problem: Problem, target: Target) -> float:
+        """It decodes every group's weights, whether that has rows or not."""
+        return self.cost(problem, target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: Target) -> None:
         build_unpacked(builder, problem, target, lambda slab: self.inner.build(builder, slab, target))

@@ -7,6 +7,7 @@ import numpy as np
 from tilewright.compiler.emulator.clocks import NEVER
 from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.memory import Region
+from tilewright.compiler.emulator.rules import mbarriers
 from tilewright.compiler.emulator.team import Place, Team
 from tilewright.compiler.ir.nodes import Element, Expr, Var
 from tilewright.compiler.ir.types import E4M3, DType
@@ -85,6 +86,21 @@ def cp_async_wait(team: Team, pending: int) -> None:
         region.history.epoch[region.cells(indices[done])] = team.clocks.now(threads[done])[:, None]
         if not done.all():
             copies.unfinished.append(_Copy(region, indices[~done], threads[~done], groups[~done]))
+
+
+def mbarrier_arrive_after_copies(team: Team, barrier: Element) -> None:
+    """From here on the copies count as the mbarrier's, like TMA's, and wgmma may read them after its phase."""
+    copies, (name, _) = team.cluster.state(_Copies, team.block.rank), next(mbarriers.name_of(team, barrier))
+    found = mbarriers.find(team, team.block, name, team.acting)
+    waiting, copies.unfinished = copies.unfinished, []
+    for region, indices, threads, groups in waiting:
+        assert region.history
+        own = np.isin(threads, team.acting)
+        region.history.hand_over(region.cells(indices[own]), found.agent, len(found.phases) + 1)
+        if not own.all():
+            copies.unfinished.append(_Copy(region, indices[~own], threads[~own], groups[~own]))
+    mbarriers.must_outlive(team, team.block, team.acting, np.array([found.agent]), np.array([len(found.phases) + 1]))
+    found.count(team, team.acting, arrivals=len(team.acting))
 
 
 def ldmatrix(team: Team, transposed: bool, words: Var, row: Element) -> None:

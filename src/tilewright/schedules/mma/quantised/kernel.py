@@ -117,8 +117,11 @@ class _Writer:
         self.target = target
         self.w = w = KernelWriter(target, tiling.threads)
         self.gemm = gemm = Gemm(w, signature, I32)
-        scheduler = TileScheduler(gemm, tiling.tile_m, tiling.tile_n, _RASTER_GROUP_ROWS // tiling.tile_m)
-        self.work = work = scheduler.tile(w.block_id)
+        if self.uses_pdl and signature.grouped_axis:
+            w.comment("The previous kernel lists the tiles, so not even prefetches can come before the wait.")
+            w.call(hopper.PDL_WAIT)
+        scheduler = TileScheduler.of(gemm, tiling.tile_m, tiling.tile_n, _RASTER_GROUP_ROWS // tiling.tile_m)
+        self.work = work = scheduler.own_tile()
         warp = w.let("warp", w.result("uniform", hopper.SHUFFLE_FROM_LANE_0, w.thread_id // WARP_LANES))
         self.lane = lane = w.let("lane", w.thread_id & WARP_LANES - 1)
         self.slice = w.let("slice", warp // tiling.warps_n)

@@ -13,6 +13,7 @@ from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill
+from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.mma.quantised.costs import H100_COSTS, Costs, seconds
 from tilewright.schedules.mma.quantised.kernel import SM_REGISTERS, Tiling, quantised_kernel
 from tilewright.schedules.mma.quantised.product import RESULTS, TOKENS
@@ -63,6 +64,9 @@ class QuantisedMma(Tiling, Schedule[GpuTarget]):
             variants = (replace(shape, step=step, scales_sums=sums) for step in _STEPS for sums in (True, False))
             if valid := [each for each in variants if not each._why_no_kernel(problem, target)]:
                 yield valid
+
+    def for_groups(self, problem: Problem) -> Self:
+        return self
 
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if reason := self._why_bad_fields() or self._why_no_kernel(problem, target):
@@ -118,6 +122,7 @@ class QuantisedMma(Tiling, Schedule[GpuTarget]):
         kernel = quantised_kernel(self, replace(problem.signature, arrays=tuple(arrays)), target)
         cell = Cell.of(RESULTS) if self.warps_k == 1 else Cell(1, RESULTS.run)
         for piece, arguments in launches(builder, problem, target, cell):
+            arguments |= list_group_tiles(builder, piece, target, (self.tile_m, self.tile_n))
             builder.launch(kernel, self._blocks(piece), arguments)
 
 
