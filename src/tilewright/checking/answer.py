@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.api.arrays.lookup import KINDS, leading
+from tilewright.api.arrays.lookup import KINDS, leading, view_of
+from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
 from tilewright.api.request import make_request
 from tilewright.api.rules import require_scalars_fit
 from tilewright.checking.blocks import Block, Blocks, comparing_threads
 from tilewright.checking.lines import Lines, Summaries, lines_of
-from tilewright.compiler.ir.types import F64
+from tilewright.compiler.ir.types import F64, as_dtype
 from tilewright.gemm.epilogue.bounds import Bounded, Evaluator
 from tilewright.gemm.epilogue.summaries import Ranking
+from tilewright.gemm.operand import Role
 from tilewright.runtimes.machine import require_host_memory
 
 
@@ -29,16 +31,21 @@ def reference(a: Any, b: Any, **same: Any) -> Any:
     """What `tw.matmul(a, b, **same)` should give, in f64, or in int64 where all is integer.
 
     It is not rounded to `out_dtype`. On the host NumPy computes it; on a CUDA GPU the sums come from a
-    deliberately simple kernel. With `up=` and `activation=`, it is the answer for `tw.gated_matmul`.
+    deliberately simple kernel. With `up=` and `activation=`, it is the answer for `tw.gated_matmul`;
+    with `offsets=`, for `tw.grouped_matmul`.
     """
     call = stage(a, b, same)
     resolved, epilogue, blocks = call.resolved, call.resolved.epilogue, Blocks(call, with_slack=False)
     dtypes = [F64 if epilogue.dtypes[each].is_float else epilogue.dtypes[each] for each in epilogue.formula.results]
     arrays = list(zip(resolved.shapes, dtypes, strict=True))
     require_host_memory(sum(prod(shape) * dtype.size for shape, dtype in arrays), "the reference")
-    answers = [np.empty(shape, dtype.numpy) for shape, dtype in arrays]
+    answers = [np.zeros(shape, dtype.numpy) for shape, dtype in arrays]  # Rows that are in no group stay so.
     evaluator = Evaluator(epilogue, call.request.scalars, with_bounds=False)
-    whole = {n: answers[n].reshape(blocks.shape) for n, axes in enumerate(resolved.reduced_axes) if axes is None}
+    whole = {
+        number: blocks.as_stack(Role.OUTPUT, Strided.from_numpy(answers[number], "")).to_host()
+        for number, axes in enumerate(resolved.reduced_axes)
+        if axes is None
+    }
     for block in blocks.walk(tuple(map(range, blocks.shape))) if whole else ():
         results = _evaluated(evaluator, blocks, block)
         for number, answer in whole.items():
@@ -46,14 +53,17 @@ def reference(a: Any, b: Any, **same: Any) -> Any:
     for lines in lines_of(resolved, blocks):
         _reduce(evaluator, blocks, lines, answers)
 
-    like, home, presented = call.request.inputs[lead := leading(call.request.inputs)], call.inputs[lead], []
-    kind, place = KINDS[type(like)], home.place
-    for answer, dtype in zip(answers, dtypes, strict=True):
-        array, address = kind.allocator(answer.shape, dtype, place)()
-        if answer.size:
-            home.device.upload(address, answer, kind.stream_reader(place)())
-        presented.append(kind.present(array, like))
-    return epilogue.formula.returned(tuple(presented))
+    like = call.request.inputs[leading(call.request.inputs)]
+    return epilogue.formula.returned(tuple(beside(like, answer) for answer in answers))
+
+
+def beside(like: Any, values: NDArray[Any]) -> Any:
+    """A copy of a dense array, of the same kind as `like` and on its device."""
+    kind, home = KINDS[type(like)], view_of(like, "like")
+    array, address = kind.allocator(values.shape, as_dtype(values.dtype, "values"), home.place)()
+    if values.size:
+        home.device.upload(address, values, kind.stream_reader(home.place)())
+    return kind.present(array, like)
 
 
 @np.errstate(all="ignore")

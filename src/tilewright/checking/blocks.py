@@ -16,6 +16,7 @@ from tilewright.api.call import Call
 from tilewright.api.lowering import as_operand
 from tilewright.checking.approximations import approximations, offsets
 from tilewright.checking.rounding import Terms
+from tilewright.checking.routing import Routing
 from tilewright.compiler.ir.types import F64, I64, U64
 from tilewright.compiler.program import Slot
 from tilewright.gemm.epilogue.bounds import Bounded
@@ -81,7 +82,7 @@ def _slices(indices: range, length: int) -> list[slice]:
 class Blocks:
     """Walks a product, giving each block's exact sums and its epilogue's operands on the host."""
 
-    def __init__(self, call: Call, with_slack: bool = True) -> None:
+    def __init__(self, call: Call, with_slack: bool = True, max_groups: int | None = None) -> None:
         resolved = self._resolved = call.resolved
         self._device, self._stream = call.device, call.stream
         self.on_gpu = self._device.name.startswith("cuda")
@@ -90,13 +91,14 @@ class Blocks:
         self.shape = (*(resolved.batch or (1,)), resolved.m, resolved.n)
         self.k, rank = resolved.k, len(self.shape)
         sides = [axis for axis, is_vector in zip((rank - 2, rank - 1), resolved.vectors, strict=True) if not is_vector]
-        self.axes = [*range(len(resolved.batch)), *sides]
+        self.axes = [*range(len(resolved.shape) - len(sides)), *sides]
         """Where each axis of the caller's product is in `shape`."""
+        self.routing = Routing(call, max_groups) if resolved.groups else None
         self._counted = set(resolved.epilogue.formula.leaves("index").values())
         variants = approximations(call)[: None if with_slack else 1]
         parts = (offsets(call, variants[0]) if with_slack else None) or []
         roles = {x: role for each in (*variants, parts) for x, role in zip(each, call.request.roles, strict=False)}
-        stacks = {view: self.as_stack(role, self._resident(view)) for view, role in roles.items()}
+        stacks = {view: self.as_stack(role, self._resident(role, view)) for view, role in roles.items()}
         (self._a, *self._bs), *self._approximations = ([stacks[view] for view in each] for each in variants)
         self._offsets = [stacks[view] for view in parts]
         is_flushed = self._device.is_host and len(variants) > 1
@@ -107,7 +109,9 @@ class Blocks:
         self._downloads: list[NDArray[Any]] = []
         self._downloading = threading.Lock()
 
-    def _resident(self, view: Strided) -> Strided:
+    def _resident(self, role: Role, view: Strided) -> Strided:
+        if self.routing and role is Role.A:
+            view = self.routing.gathered(view)
         if view.place is None:
             return view.copy_to(self._device, self._stream) if self.on_gpu else view
         self._device.order(view.stream, self._stream)
@@ -121,11 +125,20 @@ class Blocks:
         strides = (operand.batch_strides or (0,)) + operand.strides
         return replace(view, shape=self.shape[:-2] + operand.shape, strides=strides)
 
+    def depth(self, stack: range) -> range:
+        """The part of K that these matrices of the batch sum over."""
+        return self.routing.ranges[stack.start] if self.routing and self.routing.cuts_k else range(self.k)
+
+    @property
+    def mean_depth(self) -> float:
+        return self.k / max(self.shape[0], 1) if self.routing and self.routing.cuts_k else self.k
+
     def terms(self, block: Block, product: int, at: tuple[NDArray[Any], ...]) -> Terms:
         """Of some elements of a block. A GPU's operands are downloaded whole, when first asked for."""
         with self._downloading:
             self._downloads = self._downloads or [view.to_host() for view in (self._a, *self._bs)]
         a, b = self._downloads[0][block.outer], self._downloads[1 + product][block.outer].mT
+        a, b = (each[..., as_slice(self.depth(block.ranges[0]))] for each in (a, b))
         stack, rows, columns = (each.start + each.step * places for each, places in zip(block.ranges, at, strict=True))
         return lambda ks: (a[stack, rows, ks], b[stack, columns, ks])
 
@@ -160,12 +173,12 @@ class Blocks:
         return [[x[part] for part in _slices(x, length)] for x, length in zip(region, lengths, strict=True)]
 
     def walk(self, region: Region) -> Iterator[Block]:
-        if all(region):
-            for ranges in itertools.product(*self.cuts(region)):
+        for part in filter(all, self.routing.parts(*region[-2:]) if self.routing else [region]):
+            for ranges in itertools.product(*self.cuts(part)):
                 yield self._block(tuple(each.start for each in ranges[:-3]), ranges[-3:])
 
     def _block(self, outer: tuple[int, ...], ranges: tuple[range, ...]) -> Block:
-        stack, rows, columns = map(as_slice, ranges)
+        stack, rows, columns, depth = map(as_slice, (*ranges, self.depth(ranges[0])))
 
         def part(view: Strided, *index: slice) -> Strided:
             place: tuple[Any, ...] = (*outer, stack, *index)
@@ -173,7 +186,7 @@ class Blocks:
 
         def multiply(a: Strided, b: Strided) -> tuple[NDArray[Any], NDArray[Any]]:
             run = self._on_gpu if self.on_gpu else self._on_host
-            return run(part(a, rows, slice(None)), part(b, slice(None), columns))
+            return run(part(a, rows, depth), part(b, depth, columns))
 
         sums, magnitudes = map(list, zip(*(multiply(self._a, b) for b in self._bs), strict=True))
         for own, b in zip(magnitudes, self._offsets[1:], strict=False):

@@ -42,6 +42,8 @@ class Finding(NamedTuple):
     result: int = 0
     at: Sequence[int] = ()
     """The worst element's index."""
+    group: str = ""
+    """In a grouped product, the group that it is in."""
 
 
 class Comparison(NamedTuple):
@@ -90,6 +92,15 @@ def compare(got: NDArray[Any], answer: Bounded, types: Types, max_strays: int | 
         severity[doubtful] = np.where(right, np.where(known <= 1, known, 0), np.maximum(known, 1.001))
         bound[answer.may_be_nan & np.isnan(got) & np.isfinite(value)] = np.inf
     return Comparison(got, answer.value, error, bound, tolerance, severity)
+
+
+def compare_with_zero(got: NDArray[Any]) -> tuple[Finding, tuple[Any, ...]]:
+    """As `Comparison.finding`, for elements that no arithmetic has made, so that even an underflow is wrong."""
+    wrong = got != 0
+    at = np.unravel_index(np.argmax(wrong), got.shape)
+    errors = float(np.square(got[wrong].astype(np.float64)).sum())
+    worst = f"is {got[at].item():.9g} and should be exactly 0"
+    return Finding(math.inf if wrong[at] else 0, worst, (int(np.count_nonzero(wrong)), 0, got.size, errors, 0)), at
 
 
 def _is_rounding(got: NDArray[Any], answer: Bounded, dtype: DType, max_strays: int) -> Any:

@@ -1,6 +1,7 @@
 """tw.check."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -13,7 +14,7 @@ from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
 from tilewright.checking.answer import stage
 from tilewright.checking.blocks import Block, Blocks, Region, comparing_threads
-from tilewright.checking.comparison import Comparison, Finding, Types, compare
+from tilewright.checking.comparison import Comparison, Finding, Types, compare, compare_with_zero
 from tilewright.checking.lines import Lines, lines_of
 from tilewright.checking.reduced import LineJudge
 from tilewright.checking.rounding import SumBounds
@@ -28,6 +29,8 @@ QUICK = 2**-7
 """The share of that for a check that is one of many, as in a benchmark."""
 _LINE_EFFORT = 64
 """A line cannot be sampled, so a quick check may spend this many times its share on one."""
+_QUICK_GROUPS = 16
+"""However small a group is, it is a product of its own, with its own B."""
 NOT_CHECKED = "NOT CHECKED"
 _WORTH_GATHERING = 1 << 23
 _TERMS_FOLLOWED = 1 << 15
@@ -86,25 +89,31 @@ class Judge:
 
     def __init__(self, call: Call, effort: float, keeps_answer: bool = False) -> None:
         """With `keeps_answer`, the sums are computed once for any number of reports."""
-        self._call, self._blocks, self._effort = call, Blocks(call), effort
+        self._call, self._effort = call, effort
+        self._blocks = Blocks(call, max_groups=_QUICK_GROUPS if effort < 1 else None)
         resolved, target = call.resolved, call.device.target
         self._whole = [number for number, axes in enumerate(resolved.reduced_axes) if axes is None]
-        self._samples = _samples(self._blocks, effort) if self._whole else []
+        self._samples = _samples(self._blocks, math.prod(resolved.shape), effort) if self._whole else []
         self._kept = [list(self._blocks.walk(each)) for each in self._samples] if keeps_answer else None
-        operands = [each.dtype for each in call.request.with_role(call.inputs, Role.A, Role.B)]
-        is_exact = resolved.acc.is_integer or not resolved.k
-        self._bounds = None if is_exact else SumBounds(resolved.acc, resolved.k, resolved.precision, operands, target)
         self._evaluator = Evaluator(resolved.epilogue, call.request.scalars, True, target.flushes_subnormals)
         self._line_judges = [
-            LineJudge(lines, self._blocks, self._bounds, self._evaluator, keeps_answer)
+            LineJudge(lines, self._blocks, self._bounds(resolved.k), self._evaluator, keeps_answer)
             for lines in lines_of(resolved, self._blocks)
         ]
+
+    def _bounds(self, k: int) -> SumBounds | None:
+        """For sums of so many terms, unless they are exact."""
+        call, acc = self._call, self._call.resolved.acc
+        operands = [each.dtype for each in call.request.with_role(call.inputs, Role.A, Role.B)]
+        return SumBounds(acc, k, call.resolved.precision, operands, call.device.target) if k and acc.is_float else None
 
     def report(self, results: list[Strided], wanted: tuple[DType, ...] = ()) -> Report:
         """`wanted` has the types that were asked for, if `out` gave them."""
         wanted = wanted or self._call.resolved.dtypes
         types = [Types(*pair) for pair in zip((each.dtype for each in results), wanted, strict=True)]
         sampled = ["sampled rows and columns, every edge included"] if len(self._samples) > 1 else []
+        if (routing := self._blocks.routing) and routing.is_sampled:
+            sampled.append(f"sampled {len(routing.visited)} groups, the shortest and the longest included")
         skipped: list[str] = []
         with comparing_threads() as threads:
             findings = self._whole_findings(results, types, threads)
@@ -131,14 +140,23 @@ class Judge:
                 parts = [self._read(view.like(view.alias()[block.place])) for view in views]
                 pieces = block._replace(arrays=block.arrays + parts).pieces(block.piece_shape())
                 findings += [each for found in threads.map(compare, pieces) for each in found]
-        return findings
+        return findings + list(self._tail_findings(views))
+
+    def _tail_findings(self, views: list[Strided]) -> Iterator[Finding]:
+        """For the rows past a grouped product's last group."""
+        if (routing := self._blocks.routing) and routing.tail and self._call.resolved.n:
+            first = routing.tail.start
+            for number, view in enumerate(views):
+                finding, (row, column) = compare_with_zero(self._read(view.like(view.alias()[0, first:])))
+                yield finding._replace(result=number, at=[first + int(row), int(column)], group="no group")
 
     @np.errstate(all="ignore")
     def _compare_piece(self, types: list[Types], seen: list[range], block: Block) -> list[Finding]:
         """The rows in `seen` were checked whole before, and are not counted again."""
         is_new = np.array([not any(row in rows for rows in seen) for row in block.ranges[1]])[:, None]
         found = zip(self._whole, (each.finding(is_new) for each in self._comparisons(types, block)), strict=True)
-        return [finding._replace(result=number, at=self._index(block, at)) for number, (finding, at) in found]
+        group = f"group {block.ranges[0].start}" if self._blocks.routing else ""
+        return [finding._replace(result=n, at=self._index(block, at), group=group) for n, (finding, at) in found]
 
     def _index(self, block: Block, at: tuple[Any, ...]) -> list[int]:
         """Of a block's element, in the caller's result."""
@@ -147,15 +165,15 @@ class Judge:
 
     def _comparisons(self, types: list[Types], block: Block) -> list[Comparison]:
         """For each whole result. It fails only once an element has missed the bound that its own terms give."""
-        resolved, results = self._call.resolved, block.arrays[-len(self._whole) :]
+        k, results = len(self._blocks.depth(block.ranges[0])), block.arrays[-len(self._whole) :]
 
         def within(products: list[Bounded]) -> list[Comparison]:
             answers = self._evaluator.results(products, block.arrays, self._blocks.indices(block))
             return [compare(got, answers[n], types[n]) for n, got in zip(self._whole, results, strict=True)]
 
-        if self._bounds is None:
+        if (bounds := self._bounds(k)) is None:
             return within(list(map(Bounded.exactly, block.sums)))
-        usual = [self._bounds.usual(*pair) for pair in zip(block.sums, block.magnitudes, strict=True)]
+        usual = [bounds.usual(*pair) for pair in zip(block.sums, block.magnitudes, strict=True)]
         errors, followed = list(usual), np.zeros(results[0].shape, bool)
         while True:
             comparisons = within(self._blocks.products(block, errors))
@@ -163,14 +181,14 @@ class Judge:
             missed = severity > 1
             if not missed.any() or missed[followed].any():
                 return comparisons
-            count = min(int(missed.sum()), math.ceil(_TERMS_FOLLOWED / resolved.k))
+            count = min(int(missed.sum()), math.ceil(_TERMS_FOLLOWED / k))
             worst = np.unravel_index(np.argpartition(-severity.ravel(), count - 1)[:count], severity.shape)
             followed[worst] = True
             for number, bound in enumerate(usual):
                 terms, magnitudes = self._blocks.terms(block, number, worst), block.magnitudes[number]
-                own = np.maximum(bound[worst], self._bounds.from_terms(terms, magnitudes[worst]))
+                own = np.maximum(bound[worst], bounds.from_terms(terms, magnitudes[worst]))
                 # Those that missed by less are taken to be like these, which saves following them all.
-                alike = np.minimum(bound * np.fmax.reduce(own / bound[worst], initial=1), self._bounds.cap(magnitudes))
+                alike = np.minimum(bound * np.fmax.reduce(own / bound[worst], initial=1), bounds.cap(magnitudes))
                 errors[number] = np.where(missed & ~followed, np.maximum(errors[number], alike), errors[number])
                 errors[number][worst] = own
 
@@ -204,12 +222,12 @@ def _mismatch(results: list[Strided], wanted: tuple[DType, ...], call: Call) -> 
 def _cost(blocks: Blocks, elements: int) -> float:
     """Of checking so many elements of the product, as a share of what a full check may cost."""
     on_host = _MAX_IN_INTEGERS if blocks.needs_integer_loops else _MAX_ON_HOST
-    return elements * max(blocks.k / (_MAX_ON_GPU if blocks.on_gpu else on_host), 1 / _MAX_RESULTS)
+    return elements * max(blocks.mean_depth / (_MAX_ON_GPU if blocks.on_gpu else on_host), 1 / _MAX_RESULTS)
 
 
-def _samples(blocks: Blocks, effort: float) -> list[Region]:
+def _samples(blocks: Blocks, elements: int, effort: float) -> list[Region]:
     """Everything; or whole rows and whole columns at an odd spacing, counted from each of the four edges."""
-    (m, n), excess = blocks.shape[-2:], _cost(blocks, math.prod(blocks.shape)) / effort
+    (m, n), excess = blocks.shape[-2:], _cost(blocks, elements) / effort
     if excess <= 1 or min(m, n) <= 4:
         return [blocks.region(range(m), range(n))]
     step = math.ceil(16 * excess) | 1
@@ -249,5 +267,6 @@ def _report(findings: list[Finding], types: list[Types], sampled: str) -> Report
         if each.is_narrower:
             sentences.append(f"The result is {each.actual}, which is narrower than the product's {each.wanted}.")
     name = f"result {worst.result} at " if len(types) > 1 else ""
-    sentences.append(f"The worst element: {name}{list(worst.at)} {worst.worst}. Relative error {relative:.2g}.")
+    place = f"{name}{list(worst.at)}" + (f", in {worst.group}," if worst.group else "")
+    sentences.append(f"The worst element: {place} {worst.worst}. Relative error {relative:.2g}.")
     return Report(not wrong, " ".join(sentences), relative, bool(sampled), bool(loose))
