@@ -28,6 +28,7 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.split_k import SplitK
 from tilewright.tuning import samples
+from tilewright.tuning.measurer import Measurer
 
 GENERATOR = np.random.default_rng(0)
 A, B = (GENERATOR.standard_normal(shape, np.float32) for shape in ((48, 200), (120, 200)))
@@ -121,6 +122,27 @@ def test_the_winner_is_right_and_serves_later_calls(device):
     later = tw.plan(A, B, device=device)
     assert later.name == plan.name and "this shape was tuned" in later.explain()
     assert not [each for each in only_entry()["trials"] if "fault" in each]
+
+
+@pytest.mark.parametrize("cut", "mk")
+def test_a_grouped_product_is_tuned_on_its_own_routing(device, cut, monkeypatch):
+    b = np.stack([B, -B, 2 * B]) if cut == "m" else B
+    same = {"offsets": np.array([5, 0, 5, 0, 41])[::2], "rows": np.arange(47, -1, -1), "device": device}
+    if cut == "k":
+        same |= {name: tw.to_device(same[name].astype(np.int32), device) for name in ("offsets", "rows")}
+    timed, seconds = [], Measurer.seconds
+
+    def spy(self, candidate, calls):
+        timed.extend([each.to_host().tolist() for each in inputs[2:]] for inputs in self._sets)
+        return seconds(self, candidate, calls)
+
+    monkeypatch.setattr(Measurer, "seconds", spy)
+    plan = tw.tune(A, b, budget=0, **same)
+    assert timed and all(each == [[5, 5, 41], [*range(47, -1, -1)]] for each in timed)
+    assert tw.check(plan(A, b, same["offsets"], same["rows"]), A, b, **same)
+    assert not [each for each in only_entry()["trials"] if "fault" in each]
+    later = tw.plan(A, b, **same | {"offsets": [0, 30, 48]})
+    assert later.name == plan.name and "this shape was tuned" in later.explain()
 
 
 def test_a_reductions_winner_serves_the_same_axis_and_k(device):

@@ -125,6 +125,11 @@ class Measurer:
         own, dtype = self._call.inputs[number], layout.dtype
         if isinstance(own, PackedView):  # Random words would make scales of any size.
             return own.copy_to(self.device, DEFAULT_STREAM)
+        if self._call.request.roles[number] in (Role.OFFSETS, Role.ROW_IDS):  # They decide what work there is.
+            if own.place is not self._call.place:
+                return own.copy_to(self.device, DEFAULT_STREAM)
+            self.device.order(own.stream, DEFAULT_STREAM)
+            return own
         if own.place is self._call.place and _bytes_spanned(own) > own.alias().nbytes + _MAX_GAP_BYTES:
             self.device.order(own.stream, DEFAULT_STREAM)
             return own  # A slice of something huge, which is only read.

@@ -18,6 +18,7 @@ def tune(a: Any, b: Any, *, budget: float = 30, out: Any = None, **same: Any) ->
 
     Later calls use the winner, in any process. No array is written to. Ctrl-C keeps what has been measured, and
     tuning again goes on from there. With the name of a family as `schedule`, only that family is searched.
+    A grouped product is timed with the `offsets` and `rows` that are given, so they should be typical.
     """
     search("Tuning", a, b, budget, out, **same)
     return Plan(a, b, out, same)
