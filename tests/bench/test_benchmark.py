@@ -125,7 +125,7 @@ def test_a_hopeless_peer_is_named_and_not_timed(run, monkeypatch):
 def test_a_gram_matrix_has_one_array_on_both_sides():
     options = Options(suites=["tall"], only=["gram"], layouts=["nn"])
     case = replace(options.cases(options.rows(), ["f32"])[0], shape=Shape(4, 4, 9))
-    a, (b,), _ = case.inputs(samples.numpy_random())
+    a, (b,), *_ = case.inputs(samples.numpy_random())
     assert a.base is b and a.shape == (4, 9) and b.flags.c_contiguous and case.input_bytes == b.nbytes
 
 

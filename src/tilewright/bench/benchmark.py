@@ -75,7 +75,7 @@ def checked(case: Case, inputs: Inputs, device: Device, check: Callable[..., Any
     plan = tw.plan(**arguments)
 
     def ours(inputs: Inputs) -> Any:
-        return plan(inputs.a, *inputs.bs, *inputs.operands)
+        return plan(inputs.a, *inputs.bs, *inputs.lookups, *inputs.operands)
 
     return Result(case, plan.name, check(ours(inputs), **arguments)), ours
 
@@ -177,5 +177,7 @@ def _is_hopeless(library: str, case: Case, harness: Harness, time_ours: Callable
 
 
 def _input_sets(case: Case, harness: Harness) -> list[Inputs]:
-    random = harness.random()
-    return [case.inputs(random, harness.device) for _ in range(sets_to_rotate(harness.device, case.input_bytes))]
+    random, (m, n, _) = harness.random(), case.shape
+    # A matrix of results for each group may be a thousand times the inputs, and empties the cache by itself.
+    traffic = case.input_bytes + case.cuts_k * len(case.ends) * m * n * case.dtype.size
+    return [case.inputs(random, harness.device) for _ in range(sets_to_rotate(harness.device, traffic))]

@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.pack import pack
 from tilewright.bench.formats import WeightFormat, copy_of, random_weights
+from tilewright.bench.groups import Groups
+from tilewright.checking.answer import beside
 from tilewright.compiler.ir.types import F32, DType
 from tilewright.gemm.epilogue.expression import Expression
 from tilewright.gemm.problem import QUANTISING_PRECISIONS
@@ -40,6 +44,7 @@ class Row(NamedTuple):
     is_gram: bool = False
     """Whether B is the transpose of A, in the same memory, as in `x.T @ x`."""
     suite: str = ""
+    groups: Groups | None = None
 
 
 class OperandSpec(NamedTuple):
@@ -52,6 +57,8 @@ class Inputs(NamedTuple):
     a: Any
     bs: tuple[Any, ...]
     operands: tuple[Any, ...]
+    lookups: tuple[Any, ...] = ()
+    """A grouped product's offsets."""
 
 
 def _transposed(array: Any) -> Any:
@@ -82,9 +89,11 @@ class Case:
     is_gram: bool = False
     suite: str = ""
     batch_invariant: bool = False
+    groups: Groups | None = None
 
     def __str__(self) -> str:
         sizes = f"{self.batch}*{self.shape}" if self.batch > 1 else str(self.shape)
+        sizes += f" in {self.groups.total} groups" if self.groups else ""
         inputs = f"{self.dtype_name}x{self.format}" if self.format else self.dtype_name
         types = f"{inputs}>{self.out_dtype}" if self.out_dtype else inputs
         precision = "" if self.precision == "full" else self.precision
@@ -123,14 +132,26 @@ class Case:
         return replace(self, batch=sizes[0], shape=Shape(*sizes[1:]), is_gram=False)
 
     @property
+    def cuts_k(self) -> bool:
+        return bool(self.groups and self.groups.cut_k)
+
+    @property
+    def ends(self) -> list[int]:
+        """Of its groups."""
+        return self.groups.ends(self.shape.k if self.cuts_k else self.shape.m) if self.groups else []
+
+    @property
     def stored_b_shape(self) -> tuple[int, ...]:
         _, n, k = self.shape
-        return (self.batch,) * (self.batch > 1) + ((k, n) if self.layout[1] == "n" else (n, k))
+        batch = (self.groups.total,) if self.groups and not self.cuts_k else (self.batch,) * (self.batch > 1)
+        return batch + ((k, n) if self.layout[1] == "n" else (n, k))
 
     @property
     def weight_bytes(self) -> int:
-        """Of every B, with its scales."""
+        """Of every B, with its scales. That of a group with no rows is not read, and does not count."""
         shape, dtype = self.stored_b_shape, self.dtypes[-1]
+        if self.groups and not self.cuts_k:
+            shape = (len(set(self.ends) - {0}), *shape[1:])
         return self.products * (self.format.nbytes(shape, dtype) if self.format else prod(shape) * dtype.size)
 
     @property
@@ -145,10 +166,9 @@ class Case:
         m, n, k = self.shape
         batch = (self.batch,) if self.batch > 1 else ()
 
-        def matrix(shape: tuple[int, int], dtype: DType, layout: str, deviation: float) -> Any:
-            if layout == "n":
-                return random(batch + shape, dtype, deviation)
-            return _transposed(random(batch + shape[::-1], dtype, deviation))
+        def matrix(stored_shape: tuple[int, ...], dtype: DType, layout: str, deviation: float) -> Any:
+            stored = random(stored_shape, dtype, deviation)
+            return stored if layout == "n" else _transposed(stored)
 
         def quantised(format: WeightFormat, deviation: float, seed: int) -> Packed:
             stored = random_weights(format, self.stored_b_shape, self.dtype, deviation, seed)
@@ -166,24 +186,28 @@ class Case:
         if self.format:
             bs = tuple(quantised(self.format, deviation, seed) for seed in range(1, 1 + self.products))
         else:
-            bs = tuple(matrix((k, n), self.dtypes[-1], self.layout[1], deviation) for _ in range(self.products))
-        a = _transposed(bs[0]) if self.is_gram else matrix((m, k), self.dtypes[0], self.layout[0], 1.0)
+            b_shape = self.stored_b_shape
+            bs = tuple(matrix(b_shape, self.dtypes[-1], self.layout[1], deviation) for _ in range(self.products))
+        a_shape = batch + ((m, k) if self.layout[0] == "n" else (k, m))
+        a = _transposed(bs[0]) if self.is_gram else matrix(a_shape, self.dtypes[0], self.layout[0], 1.0)
         if self.is_packed:
             bs = tuple(pack(_transposed(b), device).T for b in bs)
-        return Inputs(a, bs, tuple(map(operand, self.operands)))
+        lookups = (beside(a, np.array(self.ends, np.int32)),) if self.groups else ()
+        return Inputs(a, bs, tuple(map(operand, self.operands)), lookups)
 
     def arguments(self, inputs: Inputs) -> dict[str, Any]:
         """For `tw.plan` and `tw.check`."""
         arrays = {"a": inputs.a, "b": inputs.bs[0], "operands": inputs.operands}
+        arrays |= {"offsets": inputs.lookups[0]} if self.groups else {}
         gating = {"up": inputs.bs[1], "activation": self.gate} if self.gate else {}
         options = ("epilogue", "schedule", "precision", "out_dtype", "batch_invariant")
         return arrays | gating | {name: getattr(self, name) for name in options}
 
-    def evaluate(self, multiply: Callable[[Any, Any], Any], functions: Mapping[str, Any], inputs: Inputs) -> Any:
+    def evaluate(self, multiply: Callable[..., Any], functions: Mapping[str, Any], inputs: Inputs) -> Any:
         """The same computation, step by step, with another library's functions."""
-        value = multiply(inputs.a, inputs.bs[0])
+        value = multiply(inputs.a, inputs.bs[0], *inputs.lookups)
         if self.gate:
-            value = self.gate.apply(functions, value) * multiply(inputs.a, inputs.bs[1])
+            value = self.gate.apply(functions, value) * multiply(inputs.a, inputs.bs[1], *inputs.lookups)
         if self.epilogue:
             value = self.epilogue.apply(functions, value, *inputs.operands)
         return functions["cast"](value, self.out_dtype) if self.out_dtype and not isinstance(value, tuple) else value

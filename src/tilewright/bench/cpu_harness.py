@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from tilewright.bench.cases import Case, Inputs
 from tilewright.bench.harness import Harness, Implementation, import_peer, peer_functions
-from tilewright.compiler.ir.types import DType
+from tilewright.compiler.ir.types import F32, DType
 from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.epilogue.expression import TILEWRIGHT, Term
@@ -72,6 +72,21 @@ _NOT_IN_NUMPY: dict[str, Any] = {
     "topk": _topk,
     **{name: TILEWRIGHT[name] for name in ("argmax", "argmin", "row_index", "column_index")},  # Plain NumPy inside.
 }
+
+
+def _in_groups(dtype: np.dtype[Any], a: NDArray[Any], b: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
+    """A loop over the groups, which converts only what it multiplies, and stores straight into the result."""
+    cuts_k = b.ndim == 2
+    result = np.empty((len(ends),) * cuts_k + (len(a), b.shape[-1]), dtype)
+    for group, own in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))):
+        x, y, out = (a[:, own], b[own], result[group]) if cuts_k else (a[own], b[group], result[own])
+        if out.size:
+            np.matmul(x.astype(dtype, copy=False), y.astype(dtype, copy=False), out=out)
+    return result
+
+
+def _in_f32(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    return a.astype(np.float32) @ b.astype(np.float32)
 
 
 class _Stock:
@@ -145,10 +160,11 @@ class NumpyHarness(CpuHarness):
             return {}
         dtype, functions = case.dtype, peer_functions("NumPy", np, **_NOT_IN_NUMPY)
         if dtype.size >= 4 or (dtype.is_integer and dtype.size > 1):
-            return {"NumPy": partial(case.evaluate, np.matmul, functions)}
+            multiply = partial(_in_groups, dtype.numpy) if case.groups else np.matmul
+            return {"NumPy": partial(case.evaluate, multiply, functions)}
 
         def through_f32(inputs: Inputs) -> Any:
-            result = case.evaluate(lambda a, b: a.astype(np.float32) @ b.astype(np.float32), functions, inputs)
+            result = case.evaluate(partial(_in_groups, F32.numpy) if case.groups else _in_f32, functions, inputs)
             is_narrowed = dtype.size == 2 and not case.out_dtype and not isinstance(result, tuple)
             return result.astype(dtype.numpy) if is_narrowed and result.dtype.kind == "f" else result
 

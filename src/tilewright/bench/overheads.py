@@ -69,7 +69,7 @@ def _host_costs(device: Device, dtype: DType) -> list[Overhead]:
         return timeit.timeit(call, "gc.enable()", number=_CALLS) / _CALLS * 1e6
 
     side = 8 if device.is_host else 64
-    a, (b,), _ = Case(Shape(side, side, side), (dtype,)).inputs(harnesses_for(device, ["numpy"])[0].random())
+    a, (b,), *_ = Case(Shape(side, side, side), (dtype,)).inputs(harnesses_for(device, ["numpy"])[0].random())
     out = tw.matmul(a, b)
     plan = tw.plan(a, b, out=out)
     ours = {"Plan with out=": lambda: plan(a, b, out=out), "tw.matmul": lambda: tw.matmul(a, b)}

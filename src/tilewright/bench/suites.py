@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilewright.bench.cases import Row, Shape
+from tilewright.bench.groups import Groups
 
 _MODEL_WEIGHTS = {
     "llama3_qkv": (6144, 4096),
@@ -41,6 +42,9 @@ _MODEL_WIDTHS = (
 _MAX_TOKENS = 16384
 _GPU_DRAWS = (("forward", "nt", 44, 1), ("input_gradient", "nn", 16, 256), ("weight_gradient", "tn", 16, 256))
 """A name, a layout, how many shapes, and the fewest tokens."""
+_EXPERTS = ((128, 128, 1536, 2048), (128, 32768, 1536, 2048), (8, 8192, 14336, 4096))
+_SMALL_EXPERTS = ((32, 32, 384, 512), (32, 2048, 384, 512), (8, 1024, 1792, 512))
+"""How many groups, how many rows in all, and each weight's N and K."""
 
 
 def _layers(weights: dict[str, tuple[int, int]], tokens: tuple[int, ...]) -> list[Row]:
@@ -71,12 +75,25 @@ _LISTED = {
         Row("gram", Shape(128, 128, 100_000), layouts=("tn",), layout_is_fixed=True, is_gram=True),
     ],
 }
-SUITES = (*_LISTED, "drawn")
+SUITES = (*_LISTED, "drawn", "grouped")
 
 
-def suite(name: str, seed: int, for_gpu: bool = False) -> list[Row]:
-    draw = _drawn_for_gpu if for_gpu else _drawn_for_cpu
-    return [row._replace(suite=name) for row in (draw(seed) if name == "drawn" else _LISTED[name])]
+def suite(name: str, seed: int, for_gpu: bool = False, for_cuda: bool = False) -> list[Row]:
+    if name == "grouped":
+        rows = _grouped(_EXPERTS if for_cuda else _SMALL_EXPERTS, seed)
+    elif name == "drawn":
+        rows = _drawn_for_gpu(seed) if for_gpu else _drawn_for_cpu(seed)
+    else:
+        rows = _LISTED[name]
+    return [row._replace(suite=name) for row in rows]
+
+
+def _grouped(layers: Iterable[tuple[int, int, int, int]], seed: int) -> Iterable[Row]:
+    """An expert layer's `x @ w.mT` and `dy.T @ x`. In other layouts, PyTorch asserts that groups are aligned."""
+    for cut_k, (total, rows, n, k), is_skewed in itertools.product((False, True), layers, (False, True)):
+        name = f"{'weight_gradient' if cut_k else 'forward'}_{'skewed' if is_skewed else 'even'}"
+        shape, layout = (Shape(n, k, rows), "tn") if cut_k else (Shape(rows, n, k), "nt")
+        yield Row(name, shape, layouts=(layout,), layout_is_fixed=True, groups=Groups(total, cut_k, is_skewed, seed))
 
 
 def _drawn_for_gpu(seed: int) -> Iterable[Row]:

@@ -60,7 +60,7 @@ _FUNCTIONS = peer_functions(
 
 def _with_bias_folded(case: Case) -> tuple[Case, int] | None:
     """If the product is only used as `acc + row`: the case with `acc` for that sum, and the row's number."""
-    if case.epilogue is None or case.gate or case.out_dtype or case.batch > 1:
+    if case.epilogue is None or case.gate or case.out_dtype or case.batch > 1 or case.groups:
         return None
     if not case.dtype.is_float or case.dtype.size == 1:
         return None
@@ -100,6 +100,9 @@ class TorchCpuHarness(CpuHarness):
     def peers(self, case: Case, compiled: bool) -> dict[str, Implementation]:
         """Only where it gives the same type: other products of narrow types would overflow or round."""
         dtype = case.dtype
+        if case.groups:  # On a CPU this is a loop of `torch.mm`.
+            has_it = dtype in (F32, F16, BF16) and case.out_dtype in (None, dtype)
+            return {"PyTorch": _eager(case, torch._grouped_mm)} if has_it else {}
         if dtype.size >= 4 or (dtype in (F16, BF16) and case.out_dtype in (None, dtype)):
             return {"PyTorch": _eager(case, torch.matmul)} if dtype.is_float else {}
         return {"PyTorch": _eager(case, torch._int_mm)} if dtype is I8 and case.batch == 1 else {}
@@ -129,7 +132,8 @@ class TorchHarness(Harness):
         if multiply is None:
             return {}
         eager = _eager(case, multiply)
-        peers: dict[str, Implementation] = {"eager PyTorch" if case.epilogue or case.gate else "cuBLAS": eager}
+        bare_name = "torch._grouped_mm" if case.groups else "cuBLAS"
+        peers: dict[str, Implementation] = {"eager PyTorch" if case.epilogue or case.gate else bare_name: eager}
         if folded and folded[0].epilogue and folded[0].epilogue.root in _USES_GELU:
             fused = partial(torch._addmm_activation, use_gelu=_USES_GELU[folded[0].epilogue.root])
             peers["cuBLASLt fused"] = lambda inputs: fused(inputs.operands[0], inputs.a, inputs.bs[0])
@@ -140,6 +144,9 @@ class TorchHarness(Harness):
     def _product(self, case: Case) -> Callable[[Any, Any], Any] | None:
         """PyTorch's way into cuBLAS for this case, if it has one."""
         (m, n, k), dtype = case.shape, case.dtype
+        if case.groups:  # Without a kernel for it, PyTorch reads the offsets on the host, which no graph can capture.
+            has_kernel = dtype is BF16 and torch.cuda.get_device_capability()[0] in (9, 10)
+            return torch._grouped_mm if has_kernel and case.out_dtype in (None, dtype) else None
         if dtype.is_float and dtype.size > 1:
             multiply = torch.bmm if case.batch > 1 else torch.mm
             widens = dtype in (F16, BF16) and case.out_dtype is F32

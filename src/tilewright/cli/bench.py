@@ -34,7 +34,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="How many turns each side gets.")] = 6,
     turn: Annotated[float, Option(min=0, max=60, help="The seconds in each turn.")] = 0.04,
     peers: Annotated[Texts, Option("--peer", metavar="|".join(CPU_PEERS), help="On the CPU: only this peer.")] = None,
-    seed: Annotated[int, Option(min=0, help="Of the suite of drawn shapes.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Of drawn shapes, and of groups' sizes.")] = 0,
     back_to_back: Annotated[bool, Option("--back-to-back", help="On a GPU: no other kernel between products.")] = False,
     packed: Annotated[bool, Option("--pack", help="Give Tilewright B as tw.pack lays it out.")] = False,
     compiled: Annotated[bool, Option("--compile", help="Also time torch.compile's max-autotune.")] = False,
@@ -53,6 +53,8 @@ def bench(
     cases = [replace(case, is_packed=packed) for case in options.cases(rows, options.usual_dtypes(device))]
     if packed and (overheads or options.formats):
         raise ValueError("--pack times dense weights, and goes with neither --format nor --overheads")
+    if packed and (gradients := [case.name for case in cases if case.cuts_k]):
+        raise ValueError(f"--pack: {gradients[0]} has no weights to pack; add --only forward")
     if overheads and len({dtype for case in cases for dtype in case.dtypes}) > 1:
         raise ValueError("--overheads measures one --dtype at a time")
     if options.precision.lower() in QUANTISING_PRECISIONS and not options.formats:

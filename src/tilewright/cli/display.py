@@ -70,7 +70,12 @@ def describe_case(case: Case) -> dict[str, Any]:
     fusion = {"epilogue": case.epilogue and case.epilogue.text, "gated": case.gate and case.gate.text}
     types = {"dtype": case.dtype_name, "out_dtype": case.out_dtype and case.out_dtype.name, "precision": case.precision}
     weights = {"format": case.format and case.format.name, "group": case.format and case.format.group}
-    sizes = {"name": case.name, "batch": case.batch, **case.shape._asdict()}
+    sizes = {
+        "name": case.name,
+        "batch": case.batch,
+        **case.shape._asdict(),
+        "groups": case.groups and case.groups.total,
+    }
     return {**sizes, **types, **weights, "layout": case.layout, **fusion, "batch_invariant": case.batch_invariant}
 
 

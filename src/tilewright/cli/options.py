@@ -67,12 +67,13 @@ class Options:
 
     def rows(self, usual_shapes: Sequence[str] = (), seed: int = 0, device: Device | None = None) -> list[Row]:
         for_gpu = bool(device and not device.is_host and not is_software(device))
+        for_cuda = bool(device and device.name.startswith("cuda"))
         shapes = self.shapes or (() if self.suites or self.shape_files else usual_shapes)
         rows = [Row("", _parse_shape(shape), layouts=("nn", "nt")) for shape in shapes]
         for name in self.suites or ():
             if name.lower() not in SUITES:
                 raise ValueError(f"--suite: expected one of {', '.join(SUITES)}, but got {name!r}")
-            rows += suite(name.lower(), seed, for_gpu)
+            rows += suite(name.lower(), seed, for_gpu, for_cuda)
         rows += [row for path in self.shape_files or () for row in read_shapes(path)]
         for text in self.only or ():
             if not any(text.casefold() in row.name.casefold() for row in rows):
@@ -81,8 +82,8 @@ class Options:
 
     def usual_dtypes(self, device: Device) -> list[str]:
         is_for_f32 = self.precision.lower() not in ("full", *QUANTISING_PRECISIONS)
-        draws_for_cuda = device.name.startswith("cuda") and "drawn" in map(str.lower, self.suites or ())
-        return ["bf16" if (device.target.name == "sm_90a" or draws_for_cuda) and not is_for_f32 else "f32"]
+        is_model = device.name.startswith("cuda") and {"drawn", "grouped"} & set(map(str.lower, self.suites or ()))
+        return ["bf16" if (device.target.name == "sm_90a" or is_model) and not is_for_f32 else "f32"]
 
     def cases(self, rows: Sequence[Row], usual_dtypes: Sequence[str]) -> list[Case]:
         if unknown := [layout for layout in self.layouts or () if layout.lower() not in LAYOUTS]:
@@ -153,7 +154,9 @@ def with_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
 def _case(row: Row, dtypes: tuple[DType, ...], layout: str, format: WeightFormat | None, same: dict[str, Any]) -> Case:
     if row.is_gram and (format or len(dtypes) > 1):
         raise ValueError(f"--suite: {row.name} multiplies an array by itself, so it takes one type and no --format")
-    of_row: dict[str, Any] = {name: getattr(row, name) for name in ("name", "batch", "is_gram", "suite")}
+    if row.groups and row.groups.cut_k and format:
+        raise ValueError(f"--format: {row.name} has no weights to quantise; add --only forward")
+    of_row: dict[str, Any] = {name: getattr(row, name) for name in ("name", "batch", "is_gram", "suite", "groups")}
     return Case(row.shape, dtypes, layout, format=format, **of_row, **same)
 
 
