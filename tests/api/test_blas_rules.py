@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import F16, F32, F64, I8, I32, Guarded, assert_equal, integers, ones, operand_pair, product, put, require
 
 import tilewright as tw
+from tilewright.api.call import Call
 from tilewright.checking.guards import Mirror
 
 
@@ -196,3 +197,14 @@ def test_views_may_overlap_anywhere_in_one_buffer(device):
         assert_equal(mirror.numpy(), expected)
 
     check()
+
+
+def test_results_may_be_columns_of_one_matrix_and_are_stored_in_place(monkeypatch):
+    (a, b), whole = operand_pair(), np.zeros((13, 2 * 37 + 1), F32)
+    for _ in range(2):
+        tw.matmul(a, b, epilogue=lambda x: (x, -x), out=(whole[:, 38:], whole[:, :37]))
+        assert_equal(whole, np.hstack([-product(a, b), np.zeros((13, 1)), product(a, b)]))
+        monkeypatch.setattr(Call, "run", None)  # Results that overlap would go that way, through temporaries.
+    monkeypatch.undo()
+    with pytest.raises(ValueError, match="two of its arrays share memory"):
+        tw.matmul(a, b, epilogue=lambda x: (x, -x), out=(whole[:, 36:73], whole[:, :37]))

@@ -18,7 +18,7 @@ from tilewright.compiler.ir.types import F32, F64, DType
 from tilewright.compiler.sizes import any_size, evaluate
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem
 from tilewright.planner.planner import Planned, Planner
 from tilewright.runtimes.base import BoundedDict, Launcher
@@ -119,9 +119,9 @@ class LaunchPlan:
 
     def _require_fit(self, addresses: tuple[int, ...], stream: int) -> None:
         template, m = self.template, self.m
-        for out, source, low, high, same_layout in template.hazards:
+        for out, source, low, high, same_layout, beside in template.hazards:
             gap = addresses[out] - addresses[source]
-            if evaluate(low, m) < gap < evaluate(high, m) and (gap or not same_layout):
+            if evaluate(low, m) < gap < evaluate(high, m) and (gap or not same_layout) and abs(gap) not in beside:
                 raise OverlapError
         if template.place:
             is_less_aligned = alignments_of(addresses) and not template.alignments
@@ -138,9 +138,9 @@ def _threads_that_matter(planner: Planner, planned: Planned | None) -> int:
     return 0 if is_serial and planner.target.threads > 1 else planner.target.threads
 
 
-def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int, int, bool]]:
-    """For each result and each other array in use: the range of address differences at which they meet, and whether
-    zero is harmless, because each element is read by the thread that then writes it."""
+def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int, int, bool, range]]:
+    """For each result and each other array in use: the range of address differences at which they meet; whether zero
+    is harmless, because each element is read by the thread that then writes it; and the distances that are too."""
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
     read += [each for each in problem.arrays if each.role in (Role.OFFSETS, Role.ROW_IDS)]
     in_use, hazards = (problem.a + problem.b if problem.k else []) + read, []
@@ -148,12 +148,19 @@ def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int
         for other in in_use:
             (first, end), (other_first, other_end) = out.reach(problem.batch), other.reach(problem.batch)
             may_be_in_place = (other.role, out.role) == (Role.EPILOGUE, Role.OUTPUT) and other.layout == out.layout
-            meeting = other_first - end, other_end - first, may_be_in_place
+            meeting = other_first - end, other_end - first, may_be_in_place, _side_by_side(out, other)
             if not shares_buffers:
-                meeting = -SAME_BUFFER, SAME_BUFFER, False
+                meeting = -SAME_BUFFER, SAME_BUFFER, False, range(0)
             hazards.append((problem.slots.index(out.name), problem.slots.index(other.name), *meeting))
         in_use.append(out)
     return hazards
+
+
+def _side_by_side(out: Operand, other: Operand) -> range:
+    """The distances in bytes at which two results are different columns of one wider matrix."""
+    (pitch, step), width, size = out.strides, out.shape[1], out.dtype.size
+    are_alike = out.role is other.role is Role.OUTPUT and out.layout == other.layout and not any(out.batch_strides)
+    return range(width * size, (pitch - width) * size + 1) if are_alike and step == 1 else range(0)
 
 
 def _bits(value: Scalar, dtype: DType) -> int:
