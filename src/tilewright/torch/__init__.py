@@ -8,5 +8,6 @@ with importing("torch", "torch"):
 from tilewright.torch import autograd  # noqa: F401, as importing it registers the gradients.
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.layers import Linear, accelerate, prepare
+from tilewright.torch.moe.function import experts
 
-__all__ = ["Linear", "accelerate", "linear", "matmul", "prepare"]
+__all__ = ["Linear", "accelerate", "experts", "linear", "matmul", "prepare"]

@@ -1,7 +1,8 @@
-"""The activations that `linear` can fuse. An operator takes no functions, so each goes by a name."""
+"""The activations that `linear` and `experts` can fuse. An operator takes no functions, so each goes by a name."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from math import pi, sqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,35 @@ ACTIVATIONS = {
     "sigmoid": Activation(tw.sigmoid, torch.sigmoid, lambda gradient, x: _aten.sigmoid_backward(gradient, x.sigmoid())),
     "tanh": Activation(tw.tanh, torch.tanh, lambda gradient, x: _aten.tanh_backward(gradient, x.tanh())),
 }
+
+
+def _gelu_slope(x: Any) -> Any:
+    return 0.5 + 0.5 * tw.erf(x * sqrt(0.5)) + x * tw.exp(-0.5 * x * x) * sqrt(0.5 / pi)
+
+
+def _gelu_tanh_slope(x: Any) -> Any:
+    """That GELU is x * sigmoid(x * (linear + cubic * x²))."""
+    linear = sqrt(8 / pi)
+    cubic, square = 0.044715 * linear, x * x
+    gate = tw.sigmoid(x * (linear + cubic * square))
+    return gate + gate * (1 - gate) * x * (linear + 3 * cubic * square)
+
+
+def _silu_slope(x: Any) -> Any:
+    gate = tw.sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+SLOPES: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda x: tw.where(x > 0, 1.0, 0.0),
+    "leaky_relu": lambda x: tw.where(x > 0, 1.0, _LEAK),
+    "gelu": _gelu_slope,
+    "gelu_tanh": _gelu_tanh_slope,
+    "silu": _silu_slope,
+    "sigmoid": lambda x: tw.sigmoid(x) * tw.sigmoid(-x),
+    "tanh": lambda x: 1 - tw.tanh(x) ** 2,
+}
+"""Each one's derivative, for an epilogue."""
 
 _KEYS = [name for name in ACTIVATIONS if name]
 _NAMES: dict[Any, str] = {

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 from tilewright.torch.activations import known_name
 
 _CALLS_ALONE = re.compile(r"RESUME|NOP|PUSH_NULL|(PRE)?CALL|(LOAD|STORE)_FAST.*|LOAD_(ATTR|METHOD)|RETURN_VALUE")
-_HUGGING_FACE_NAMES = {"NewGELUActivation": "gelu_tanh", "SiLUActivation": "silu"}
+HUGGING_FACE_NAMES = {"NewGELUActivation": "gelu_tanh", "SiLUActivation": "silu"}
 
 
 def steps_of(module: nn.Module, forward: Any) -> list[Any] | None:
@@ -65,8 +65,8 @@ def activation_of(step: Any) -> str | None:
     if not is_unwatched(step):
         return None
     kind = type(step)
-    if kind.__module__ == "transformers.activations" and kind.__name__ in _HUGGING_FACE_NAMES:
-        return _HUGGING_FACE_NAMES[kind.__name__]
+    if kind.__module__ == "transformers.activations" and kind.__name__ in HUGGING_FACE_NAMES:
+        return HUGGING_FACE_NAMES[kind.__name__]
     if name := known_name(step):
         return name
     inner = steps_of(step, kind.forward)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _functorch,
     _has_storage,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
@@ -85,6 +86,16 @@ def require_plain(*tensors: Any) -> None:
 def is_transforming() -> bool:
     """Whether this is inside a function of `torch.func`, or forward-mode differentiation."""
     return bool(_are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def needs_pytorchs_operators() -> bool:
+    """ONNX's exporters know no others, and `torch.func.functionalize` takes no autograd Function."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if (_is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export():
+        return True
+    transforms = _functorch.get_interpreter_stack() if _are_functorch_transforms_active() else None
+    return transforms is not None and _functorch.TransformType.Functionalize in [each.key() for each in transforms]
 
 
 def is_unobserved(*tensors: Any) -> bool:

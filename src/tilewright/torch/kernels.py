@@ -17,7 +17,7 @@ from tilewright.torch.activations import ACTIVATIONS, unknown
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    precision = _precision(a)
+    precision = precision_for(a)
     key = ("torch.matmul", precision)
     if (result := PLANS.run(key, (a, b), (), None)) is not None:
         return result
@@ -36,7 +36,14 @@ def linear(
     only_cached: bool = False,
 ) -> Any:
     """With `only_cached`, it gives None for layouts that it has not run before."""
-    variant = (bias is not None, activation, residual is not None, with_preactivation, _precision(x), batch_invariant)
+    variant = (
+        bias is not None,
+        activation,
+        residual is not None,
+        with_preactivation,
+        precision_for(x),
+        batch_invariant,
+    )
     inputs = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
@@ -59,7 +66,7 @@ def linear_call(
 ) -> Call:
     rules.linear_shape(x, weight, bias, activation, residual)
     has_bias, has_residual, dtype = bias is not None, residual is not None, rules.linear_dtype(x, weight, residual)
-    request = trace_linear(has_bias, activation, has_residual, with_preactivation, _precision(x), batch_invariant)
+    request = trace_linear(has_bias, activation, has_residual, with_preactivation, precision_for(x), batch_invariant)
     request = request.with_options(out_dtype=(dtype, x.dtype) if with_preactivation else dtype)
     return Call(
         request._replace(inputs=(x, weight.t(), *(each for each in (bias, residual) if each is not None))), None
@@ -89,7 +96,7 @@ def trace_linear(
     return request._replace(names=("x", "weight", *addends)).with_options(batch_invariant=invariant)
 
 
-def _precision(x: Tensor) -> str:
+def precision_for(x: Tensor) -> str:
     """tf32 where the user has told PyTorch that it may use it."""
     permitted = x.dtype is torch.float32 and x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if permitted else "full"

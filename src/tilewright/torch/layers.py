@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
@@ -24,7 +23,8 @@ from tilewright.api.prepare import checked_range, prepare_calls
 from tilewright.gemm.quantised.named import named_format
 from tilewright.torch import kernels
 from tilewright.torch.chains import activation_of, is_unwatched, steps_of
-from tilewright.torch.functions import is_transforming, is_unobserved, linear, require_plain
+from tilewright.torch.functions import is_transforming, is_unobserved, linear, needs_pytorchs_operators, require_plain
+from tilewright.torch.moe import hugging_face
 from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.quantised.layer import Quantised, convert
 from tilewright.torch.quantised.operators import quantised_call
@@ -34,24 +34,14 @@ from tilewright.torch.rules import is_plain
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _needs_pytorchs_operators() -> bool:
-    """ONNX's exporters know no others, and `torch.func.functionalize` takes no autograd Function."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if (torch._C._is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export():
-        return True
-    transforms = _functorch.get_interpreter_stack() if torch._C._are_functorch_transforms_active() else None
-    return transforms is not None and _functorch.TransformType.Functionalize in [each.key() for each in transforms]
-
-
 def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The one place that hands PyTorch a product: a model that worked must go on working."""
+    """It hands PyTorch what we do not support: a model that worked must go on working."""
     if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
         if is_unobserved(x, weight, bias) and not is_transforming():
             result = kernels.linear(x, weight, bias, only_cached=True)  # Layouts that ran before are of plain tensors.
             if result is not None:
                 return result
-        if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)) and not _needs_pytorchs_operators():
+        if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)) and not needs_pytorchs_operators():
             return linear(x, weight, bias)
     return functional.linear(x, weight, bias)
 
@@ -61,7 +51,7 @@ torch.fx.wrap(layer_forward)  # A symbolic trace then holds the choice, which it
 
 @torch.fx.wrap  # type: ignore[untyped-decorator]
 def invariant_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _needs_pytorchs_operators():
+    if needs_pytorchs_operators():
         raise ValueError("batch_invariant: ONNX and torch.func.functionalize would leave the product to other kernels")
     require_plain(x, weight, bias)
     return linear(x, weight, bias, batch_invariant=True)
@@ -143,7 +133,7 @@ def accelerate(
     Each layer's class changes, to a subclass. Without `weights` that is all, so parameters, ties, hooks and the state
     dict stay as they are. A layer with a `forward` of its own, or whose weights are not plain floats, is left alone.
     A module that only calls a layer and then an activation, as in an `nn.Sequential`, gets a subclass too, which fuses
-    the two for inference on the CPU.
+    the two for inference on the CPU. Hugging Face's experts get `experts_implementation="tilewright"`.
 
     Args:
         weights: A format of `tw.quantize`, such as "int4". Each layer's weight is quantised, and the dense one freed.
@@ -164,6 +154,7 @@ def accelerate(
         raise ValueError("group is for quantised weights; pass their format too, such as weights='int4'")
     layers = {name: each for name, each in model.named_modules() if _is_layer(each)}
     layers = {name: each for name, each in layers.items() if filter is None or filter(name, each)}
+    experts = hugging_face.chosen_experts(model, filter, batch_invariant)
     if weights is not None:
         _quantise(model, layers, weights, group)
     for layer in layers.values():
@@ -174,6 +165,7 @@ def accelerate(
             layer.__class__ = accelerated
         if batch_invariant:
             layer.batch_invariant = True
+    hugging_face.select_for(model, experts)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and any(map(_must_be_called, module.children())):
             module.activation_relu_or_gelu = 0  # Or its fused path would bypass the layers.

@@ -34,9 +34,14 @@ def define(name: str, schema: str, kernel: Any, fake: Any) -> Any:
 def define_product(name: str, schema: str, kernel: Any, fake: Any) -> Any:
     operator = define(name, schema, kernel, fake)
     register_flop_formula(operator.overloadpacket, get_raw=True)(_flops)
-    for device_type in ("cpu", "cuda"):
-        LIBRARY.impl(name, partial(_autocast, operator, device_type), f"Autocast{device_type.upper()}")
+    register_autocast(operator)
     return operator
+
+
+def register_autocast(operator: Any) -> None:
+    """For its first three arguments."""
+    for device_type in ("cpu", "cuda"):
+        LIBRARY.impl(operator, partial(_autocast, operator, device_type), f"Autocast{device_type.upper()}")
 
 
 def _flops(a: Tensor, *_: Any, out_val: Any) -> Any:

@@ -29,7 +29,7 @@ def is_plain(tensor: Any) -> bool:
 
 def matmul_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     """Checks the arguments too."""
-    _check_tensors(a=a, b=b)
+    check_tensors(a=a, b=b)
     if not (a.ndim and b.ndim):
         raise ValueError(f"{_shapes(a=a, b=b)}: each needs at least one axis")
     k, *columns = b.shape[-2:]
@@ -47,7 +47,7 @@ def linear_shape(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> tuple[int, ...]:
     """Checks the arguments too."""
-    _check_tensors(x=x, weight=weight, bias=bias, residual=residual)
+    check_tensors(x=x, weight=weight, bias=bias, residual=residual)
     if activation not in ACTIVATIONS:
         raise unknown(activation)
     return _linear_shape(x, tuple(weight.shape), bias=bias, residual=residual)
@@ -55,7 +55,7 @@ def linear_shape(
 
 def quantised_linear_shape(x: Tensor, words: Tensor, weight: tuple[int, ...], bias: Tensor | None) -> tuple[int, ...]:
     """Checks the arguments too."""
-    _check_tensors(x=x, bias=bias)
+    check_tensors(x=x, bias=bias)
     if x.dtype is torch.float64:
         raise TypeError(f"x is {x.dtype}, but a quantised layer takes f32, f16 or bf16")
     if words.device != x.device:
@@ -80,7 +80,7 @@ def linear_dtype(x: Tensor, weight: Tensor, residual: Tensor | None) -> Any:
     return torch.promote_types(x.dtype, residual.dtype)
 
 
-def _check_tensors(**tensors: Tensor | None) -> None:
+def check_tensors(**tensors: Tensor | None) -> None:
     given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     first_name, first = given[0]
     for name, tensor in given:

@@ -24,10 +24,10 @@ _VERSION = 1
 
 
 class Description(NamedTuple):
-    """Of an [N, K] weight. As text it is an operator's argument, and a constant to `torch.compile`."""
+    """Of a [..., N, K] weight. As text it is an operator's argument, and a constant to `torch.compile`."""
 
     format: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     quantisation: Quantisation
 
     @property
@@ -41,8 +41,8 @@ class Description(NamedTuple):
         try:
             record = json.loads(text)
             if (version := record["version"]) <= _VERSION:
-                n, k = map(int, record["shape"])
-                return Description(record["format"], (n, k), Quantisation.from_record(record["quantisation"]))
+                *batch, n, k = map(int, record["shape"])
+                return Description(record["format"], (*batch, n, k), Quantisation.from_record(record["quantisation"]))
         except (ValueError, TypeError, LookupError):
             raise ValueError("the description of a quantised weight is damaged") from None
         raise ValueError(f"this weight was saved in format {version}, by a later release; upgrade Tilewright")
@@ -76,8 +76,14 @@ def quantised_words(weight: Tensor, format: str, group: Any) -> tuple[Tensor, De
         _, description = quantised_words(torch.zeros_like(weight[:1], device="cpu"), format, group)
         description = description._replace(shape=tuple(weight.shape))
         return weight.new_empty(description.words_shape, dtype=torch.int32), description
-    memory = quantize(weight, format, group)._memory
+    words, description = words_of(quantize(weight, format, group))
+    return words.clone(), description
+
+
+def words_of(weight: Packed) -> tuple[Tensor, Description]:
+    """For one that is quantised and not transposed. They share its memory."""
+    memory = weight._memory
     assert isinstance(memory, QuantisedView)
-    description = Description(format, tuple(weight.shape), memory.quantisation)
+    description = Description(weight.format, weight.shape, memory.quantisation)
     words = torch.from_dlpack(Array(replace(memory.words, dtype=I32, writable=True)))
-    return words.view(description.words_shape).clone(), description
+    return words.view(description.words_shape), description

@@ -1,0 +1,124 @@
+"""experts_implementation="tilewright". The oracle is each model's own loop over its experts."""
+
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+from support import output_of, start_python
+from tensors import BF16, F64, Operators, tensors
+from torch.testing import assert_close
+
+from tilewright.torch import accelerate
+
+TINY = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 16}
+TINY |= {"num_key_value_heads": 2, "intermediate_size": 24, "num_experts_per_tok": 2, "initializer_range": 0.2}
+SIZES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 24},
+    "gpt_oss": {"num_local_experts": 4, "swiglu_limit": 1.0},
+}
+TOKENS = torch.randint(50, (2, 9), generator=torch.Generator().manual_seed(0))
+STAGES = [f"tilewright::experts_{stage}" for stage in ("route", "expand", "contract")]
+
+
+@pytest.fixture(autouse=True)
+def hide_the_kernels_helper(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # transformers would take it for the package of that name.
+
+
+def tiny(name, implementation="eager", place="cpu"):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, **TINY, **SIZES[name])
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    for own, parameter in model.named_parameters():
+        if own.endswith("proj_bias"):
+            parameter.data.normal_()
+    return model.to(place).eval()
+
+
+def with_gradients(model, *inputs):
+    result = model(*inputs)
+    result = getattr(result, "logits", result)
+    return result, torch.autograd.grad(result.square().mean(), list(model.parameters()))
+
+
+def stages_run(model):
+    with Operators() as seen, torch.no_grad():
+        model(TOKENS)
+    return [name for name in seen.products if "tilewright::experts" in name]
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_logits_and_gradients(name, place):
+    ours, theirs = (with_gradients(tiny(name, each, place), TOKENS.to(place)) for each in ("tilewright", "eager"))
+    assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
+    assert stages_run(tiny(name, "tilewright")) == 2 * STAGES
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_a_compiled_block_under_autocast(name):
+    ours, theirs = (tiny(name, each).model.layers[0].mlp.experts for each in ("tilewright", "eager"))
+    x, weights = tensors((18, 32), (18, 2), dtype=torch.float32, grad=False)
+    inputs = x, torch.stack([TOKENS.flatten() % 2, TOKENS.flatten() % 2 + 2], 1), weights
+    with torch.autocast("cpu", BF16):
+        results = with_gradients(torch.compile(ours, fullgraph=True, backend="aot_eager"), *inputs)
+        assert_close(results, with_gradients(ours, *inputs), rtol=0, atol=0)
+    assert_close(results[0], theirs(*inputs), rtol=0.03, atol=0.15)
+
+
+def test_experts_with_no_gate():
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHConfig, NemotronHExperts
+
+    config = NemotronHConfig(hidden_size=32, moe_intermediate_size=24, n_routed_experts=4)
+    config._experts_implementation = "eager"
+    theirs = NemotronHExperts(config).to(F64)
+    theirs.up_proj.data, theirs.down_proj.data, x, weights = tensors((4, 24, 32), (4, 32, 24), (9, 32), (9, 2))
+    ours, inputs = accelerate(copy.deepcopy(theirs)), (x, TOKENS.T % 5, weights)
+    with Operators() as seen:
+        results = with_gradients(ours, *inputs)
+    assert seen.products[:3] == STAGES
+    assert_close(results, with_gradients(theirs, *inputs))
+
+
+def test_accelerate_selects_it_and_a_pickle_keeps_it():
+    model = accelerate(tiny("mixtral", None))
+    assert stages_run(pickle.loads(pickle.dumps(model))) == 2 * STAGES
+    model.set_experts_implementation("eager")
+    assert not stages_run(model)
+
+
+def test_a_filter_chooses_among_experts_too():
+    assert stages_run(accelerate(tiny("mixtral"), filter=lambda name, _: ".1." in name)) == STAGES
+    assert not stages_run(accelerate(tiny("mixtral"), filter=lambda _, layer: layer.out_features > 10**6))
+    assert not stages_run(accelerate(tiny("mixtral"), filter=lambda _, layer: layer.weight.numel() > 10**6))
+
+
+def test_what_is_left_to_pytorch_is_reported():
+    model = tiny("mixtral")
+    with pytest.warns(match=r"layers\.0\.mlp\.experts \(MixtralExperts\) and 1 more are left .* not batch-invariant"):
+        assert not stages_run(accelerate(copy.deepcopy(model), batch_invariant=True))
+
+    expected = model(TOKENS).logits
+    experts = model.model.layers[1].mlp.experts
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda rows, ids: rows
+    with pytest.warns(match=r"layers\.1\.mlp\.experts \(MixtralExperts\) is left to PyTorch: it normalises"):
+        assert stages_run(accelerate(model)) == STAGES
+    model.set_experts_implementation("tilewright")
+    with pytest.warns(match="MixtralExperts is left to PyTorch: it normalises"):
+        assert_close(model(TOKENS).logits, expected)
+
+
+@pytest.mark.slow
+def test_it_is_registered_when_transformers_is_imported_later():
+    script = """
+import sys, tilewright.torch
+assert "transformers" not in sys.modules
+sys.modules["kernels"] = None
+from transformers.integrations import moe
+print("tilewright" in moe.ALL_EXPERTS_FUNCTIONS, type(moe.__loader__).__name__)
+"""
+    assert output_of(start_python(script)).split() == ["True", "SourceFileLoader"]
