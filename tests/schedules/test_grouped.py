@@ -15,6 +15,7 @@ from tilewright.export.processors import BASELINES
 from tilewright.runtimes.cpu.device import CpuDevice
 from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.portable.skinny import Skinny
 
 CUTS = [("m", False), ("m", True), ("k", False)]
 ENDS = np.array([0, 1, 71, 71, 204, 221, 221], I32)
@@ -47,6 +48,12 @@ def test_amx(cut, gathers):
 @pytest.mark.parametrize("family", ["simt", "direct", "skinny"])
 def test_portable_families(gpu, family, cut, gathers):
     check_groups(gpu, F32, cut, gathers=gathers, sides=(20, 36), schedule=family)
+
+
+def test_each_result_is_stored_once_behind_the_guard_for_idle_blocks(gpu):
+    a, b, c = integers((230, 57)), integers((7, 17, 57)).mT, tw.to_device(np.ones((230, 17), F32), gpu)
+    tw.grouped_matmul(a, b, ENDS, c=c, out=c, schedule=Skinny(1, 8, 32, 2))
+    assert_equal(c, grouped_product(a, b, ENDS, lambda x, _: x + 1))
 
 
 @pytest.mark.parametrize(("cut", "gathers"), CUTS)

@@ -3,6 +3,7 @@
 Only matrix-core kernels go beyond the standard: they have inline PTX, or AMD's builtins.
 """
 
+from dataclasses import replace
 from math import gcd
 
 from tilewright.compiler.ir import nodes as ir
@@ -21,6 +22,14 @@ _FLOAT_TO_HALF = "ushort f32_to_f16(float x) { ushort bits; vstore_half_rte(x, 0
 
 def print_opencl(kernel: ir.Kernel) -> str:
     return _OpenclPrinter(kernel, _NO_CONTRACTION).translate()
+
+
+def _closed(branch: ir.Block) -> ir.Block:
+    """A branch with a barrier gets one at its end too. Without it, PoCL sends every thread the way that thread 0
+    goes at a last inner `if`, so that all of them store."""
+    if not any(isinstance(each, ir.Barrier) for each in ir.walk(branch)) or isinstance(branch[-1], ir.Barrier):
+        return branch
+    return (*branch, ir.Barrier())
 
 
 class _OpenclPrinter(CPrinter):
@@ -94,6 +103,11 @@ class _OpenclPrinter(CPrinter):
         if moved.lanes == 1:
             return self.place(element)
         return f"*({_SPACES[element.buffer.space]} {qualifier}{self.type_name(moved)}*)&{self.place(element)}"
+
+    def statement(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.If):
+            statement = replace(statement, then=_closed(statement.then), otherwise=_closed(statement.otherwise))
+        super().statement(statement)
 
     def load(self, load: ir.Load) -> None:
         text = self._lvalue(load.source, load.var.type, "const ")
