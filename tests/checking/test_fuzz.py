@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import pytest
 
-from tilewright.checking.fuzz.case import Arithmetic, Case, Placed, Quantised, Sizes
+from tilewright.checking.fuzz.case import Arithmetic, Case, Grouping, Placed, Quantised, Sizes
 from tilewright.checking.fuzz.draw import draw_case
 from tilewright.checking.fuzz.rng import Rng
 from tilewright.checking.fuzz.run import run_case
 from tilewright.checking.fuzz.weights import KINDS, make_weights
 from tilewright.cli import main
 from tilewright.compiler.ir import types
+from tilewright.compiler.layout import dense_strides
 from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS
 from tilewright.runtimes import registry
 from tilewright.runtimes.cpu.device import CpuDevice
@@ -161,6 +162,41 @@ def test_a_reduction_that_drops_columns_fails(broken, text, whole):
     assert "elements are wrong" in run_case(case, broken(changing(n=lambda old: 16))).failure
 
 
+def test_grouped_cases_are_right(device, check):
+    status, output = check(f"--random 5 --seed {SEEDS[device]} --only grouped --device {device} --json")
+    run = json.loads(output)
+    assert status == 0 and run["cases"] == run["counts"]["feature"]["grouped"]["cases"] == 5, output
+
+
+def test_grouped_cases_reach_every_corner():
+    drawn = (draw_case(0, index, registry.get_device("emulator:sm_90")) for index in range(0, 4000, 5))
+    cases = [case for case in drawn if case.groups]
+    assert len({(case.groups.cut_k, bool(case.groups.rows), case.groups.has_strays) for case in cases}) >= 7
+    for feature in ("packed", "activation", "in_place"):
+        assert any(getattr(case.arithmetic, feature) for case in cases)
+    assert any(getattr(case.multiplied[1], "packed_as", None) for case in cases)
+    assert any(len(each.shape) == 3 for case in cases for each in case.operands if not case.groups.cut_k)
+    routed = [(case.sizes.m, np.diff([0, *case.groups.ends])) for case in cases if not case.groups.has_strays]
+    assert {0, 1, 64, 128} < {size for _, sizes in routed for size in sizes} and max(len(x) for _, x in routed) > 128
+    assert any(sizes.max() == m > 1 < len(sizes) for m, sizes in routed) and any(x.sum() < m for m, x in routed)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["small integers", "real data"])
+@pytest.mark.parametrize("cut_k", [False, True])
+def test_a_kernel_that_skips_the_first_offset_fails(broken, cut_k, whole):
+    def placed(name, *shape):
+        return Placed(name, types.F32, shape, dense_strides(shape), 0)
+
+    a, flat, stacked = placed("a", 20, 20), (20, 20), (3, 20, 20)
+    b, out = placed("b", *(flat if cut_k else stacked)), placed("out0", *(stacked if cut_k else flat))
+    groups = Grouping(cut_k, (4, 9, 17), Placed("offsets", types.I32, (3,), (1,), 0))
+    arithmetic = Arithmetic((types.F32,) * 2, types.F32, "full", 1, None, None, None, (), (types.F32,), False, whole)
+    case = Case(0, 0, Sizes((3,), 20, 20, 20), arithmetic, (a, b), (), (out,), None, 1, groups=groups)
+    assert run_case(case, broken(lambda launch: launch)).failure is None
+    skipping = changing(offsets=lambda old: old["offsets"]._replace(offset=4))
+    assert "elements are wrong" in run_case(case, broken(skipping)).failure
+
+
 def changing(**changes):
     """A change to each launch: these arguments become functions of the old ones."""
     return lambda launch: launch._replace(
@@ -230,7 +266,9 @@ def test_ctrl_c_prints_the_counts_so_far(broken, check):
     assert status == 130 and "1 of 1 cases are right" in output and f"--start {first.index + 1}." in output
 
 
-@pytest.mark.parametrize("options", ["--random 0", "--random 5 --dtype f32", "--random 5 a.npy", "--seed 1"])
+@pytest.mark.parametrize(
+    "options", ["--random 0", "--random 5 --dtype f32", "--random 5 a.npy", "--seed 1", "--random 5 --only odd"]
+)
 def test_bad_usage_is_refused(check, options):
     status, output = check(options)
     assert status == 2 and "--random" in output

@@ -1,7 +1,9 @@
 """tilewright check."""
 
 import contextlib
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,7 @@ import tilewright as tw
 from tilewright.bench.benchmark import checked
 from tilewright.bench.harness import Harness
 from tilewright.checking.answer import stage
-from tilewright.checking.fuzz.case import Quantised
+from tilewright.checking.fuzz.case import Case, Quantised
 from tilewright.checking.fuzz.draw import draw_case
 from tilewright.checking.fuzz.run import Outcome, run_case, still_works
 from tilewright.cli.display import (
@@ -30,6 +32,17 @@ from tilewright.runtimes.base import Device
 _SHAPES = ("1x515x300", "67x131x301", "520x392x264")
 _WHOLE_BLOCK_SHAPES = ("1x515x768", "67x131x512", "520x392x256")
 _FLOATS = ("f32", "f16", "bf16")
+_FEATURES: dict[str, Callable[[Case], object]] = {
+    "act-order": lambda case: any(isinstance(each, Quantised) and each.act_order for each in case.multiplied),
+    "batch": lambda case: case.sizes.batch and not case.groups,
+    "epilogue": lambda case: case.arithmetic.epilogue,
+    "gated": lambda case: case.arithmetic.activation,
+    "gathered": lambda case: case.groups and case.groups.rows,
+    "grouped": lambda case: case.groups,
+    "in place": lambda case: case.arithmetic.in_place,
+    "real data": lambda case: not case.arithmetic.whole,
+    "reduction": lambda case: case.arithmetic.reduces,
+}
 
 
 @with_options()
@@ -46,10 +59,15 @@ def check(
 ) -> None:
     """Check a device's kernels on random data; or, given files, that D is the product of A and B."""
     if count is not None:
-        if files or options != Options(options.device):
-            raise ValueError("--random draws its own cases, and takes only --seed, --start, --device and --json")
-        indices = range(start or 0, (start or 0) + count)
-        raise Exit(_check_random(best_device(options.device), seed or 0, indices, as_json))
+        if files or options != Options(options.device, only=options.only):
+            raise ValueError(
+                "--random draws its own cases, and takes only --seed, --start, --only, --device and --json"
+            )
+        if unknown := [name for name in options.only or () if name not in _FEATURES]:
+            raise ValueError(f"--only: with --random, expected one of {', '.join(_FEATURES)}, but got {unknown[0]!r}")
+        raise Exit(
+            _check_random(best_device(options.device), seed or 0, start or 0, count, options.only or [], as_json)
+        )
     if seed is not None or start is not None:
         raise ValueError("--seed and --start need --random")
     is_right = _check_files(files, options, as_json) if files else _check_kernels(options, as_json)
@@ -92,16 +110,22 @@ def _check_kernels(options: Options, as_json: bool) -> bool:
     return not failures
 
 
-def _check_random(device: Device, seed: int, indices: range, as_json: bool) -> int:
+def _check_random(device: Device, seed: int, start: int, count: int, only: list[str], as_json: bool) -> int:
     """Gives the exit status. Only failures are kept whole, so that a run may be of any length."""
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     failures: list[dict[str, Any]] = []
-    cases, stopped = 0, None
+    cases, next_index, stopped = 0, start, None
+    drawn = (draw_case(seed, index, device) for index in itertools.count(start))
+    wanted = (case for case in drawn if not only or any(_FEATURES[name](case) for name in only))
+
+    def label(_: int) -> str:
+        return f"case {next_index}, {len(failures)} failed"
+
     try:
-        with contextlib.closing(with_progress(indices, lambda at: f"case {at}, {len(failures)} failed")) as bar:
-            for index in bar:
-                outcome = run_case(draw_case(seed, index, device), device)
-                cases += 1
+        with contextlib.closing(with_progress(range(count), label)) as bar:
+            for _ in bar:
+                outcome = run_case(next(wanted), device)
+                cases, next_index = cases + 1, outcome.case.index + 1
                 for group, name in _categories(outcome):
                     counts[group][name].update(cases=1, failed=1 if outcome.failure else 0)
                 if outcome.failure:
@@ -113,18 +137,18 @@ def _check_random(device: Device, seed: int, indices: range, as_json: bool) -> i
         stopped = "it was interrupted"
 
     if as_json:
-        run = {"device": device.name, "seed": seed, "start": indices.start, "cases": cases, "stopped": stopped}
+        run = {"device": device.name, "seed": seed, "start": start, "cases": cases, "stopped": stopped}
         print_json(run | {"ok": not failures, "counts": counts, "failures": failures})
     else:
         print(title(device))
         groups = [(group, *row) for group, rows in counts.items() for row in sorted(rows.items())]
-        rows = ((group, name, f"{count['cases']:,}", f"{count['failed']:,}") for group, name, count in groups)
+        rows = ((group, name, f"{tally['cases']:,}", f"{tally['failed']:,}") for group, name, tally in groups)
         print_table(("by", "which", "cases", "failed"), rows, numeric=("cases", "failed"))
         for failure in failures:
             print("\nCase {index} FAILED: {fault}\n  {case}\n  schedule: {schedule}\n  {command}".format_map(failure))
         print(f"\n{cases - len(failures):,} of {cases:,} cases are right.")
         if stopped:
-            print(f"The run stopped because {stopped}. To go on, use --start {indices.start + cases}.")
+            print(f"The run stopped because {stopped}. To go on, use --start {next_index}.")
     if failures:
         return 1
     return INTERRUPTED if stopped else 0
@@ -133,16 +157,7 @@ def _check_random(device: Device, seed: int, indices: range, as_json: bool) -> i
 def _categories(outcome: Outcome) -> list[tuple[str, str]]:
     arithmetic = outcome.case.arithmetic
     quantised = [each for each in outcome.case.multiplied if isinstance(each, Quantised)]
-    features = {
-        "act-order": any(each.act_order for each in quantised),
-        "batch": outcome.case.sizes.batch,
-        "epilogue": arithmetic.epilogue,
-        "gated": arithmetic.activation,
-        "in place": arithmetic.in_place,
-        "real data": not arithmetic.whole,
-        "reduction": arithmetic.reduces,
-        "split K": outcome.splits_k,
-    }
+    features = {name: has(outcome.case) for name, has in _FEATURES.items()} | {"split K": outcome.splits_k}
     dtype, *others = set(arithmetic.inputs)
     present = [("feature", name) for name, is_present in features.items() if is_present]
     formats = [("format", kind) for kind in {each.kind for each in quantised}]

@@ -1,9 +1,21 @@
 """One random product, described without its data."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from tilewright.compiler.ir.types import DType
+
+_ENDS_SHOWN = 20
+
+
+class Budget(NamedTuple):
+    """How large a case may be on a device."""
+
+    array_bytes: int
+    multiply_adds: int
+    min_side: int
+    """Any shorter side costs as much as this."""
 
 
 class Sizes(NamedTuple):
@@ -27,6 +39,12 @@ class Placed(NamedTuple):
     offset: int
     packed_as: Literal["w", "w.T", None] = None
     """How it is multiplied, if it first goes through `tw.pack`."""
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether its elements may share places."""
+        axes = sorted(zip(map(abs, self.strides), self.shape, strict=True))
+        return any(outer < stride * extent for (stride, extent), (outer, _) in pairwise([(1, 1), *axes]))
 
     def __str__(self) -> str:
         shape, strides = (",".join(map(str, each)) for each in (self.shape, self.strides))
@@ -94,6 +112,25 @@ class Arithmetic(NamedTuple):
         return " ".join([*words, "on small integers" if self.whole else "on real data"])
 
 
+class Grouping(NamedTuple):
+    """What makes a case a grouped product. Its one batch axis then counts the groups."""
+
+    cut_k: bool
+    ends: tuple[int, ...]
+    offsets: Placed
+    rows: Placed | None = None
+    has_strays: bool = False
+    """Whether some offsets and rows are out of range or order, for the device to clamp."""
+
+    @property
+    def lookups(self) -> tuple[Placed, ...]:
+        return (self.offsets, self.rows) if self.rows else (self.offsets,)
+
+    def __str__(self) -> str:
+        ends = ",".join(map(str, self.ends[:_ENDS_SHOWN])) + ",..." * (len(self.ends) > _ENDS_SHOWN)
+        return "; ".join([f"groups of {'K' if self.cut_k else 'M'} end at {ends}", *map(str, self.lookups)])
+
+
 @dataclass(frozen=True)
 class Case:
     seed: int
@@ -110,7 +147,9 @@ class Case:
     """How many splits of K that schedule is to run on, if it can."""
     is_gram: bool = False
     """Whether B is A's own memory, transposed."""
+    groups: Grouping | None = None
 
     def __str__(self) -> str:
         multiplied = (self.multiplied[0], "b is a.mT") if self.is_gram else self.multiplied
-        return "; ".join(map(str, (self.sizes, *multiplied, *self.operands, *self.outs, self.arithmetic)))
+        parts = (self.sizes, self.groups, *multiplied, *self.operands, *self.outs, self.arithmetic)
+        return "; ".join(map(str, filter(None, parts)))

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.checking.answer import stage
-from tilewright.checking.fuzz.case import Arithmetic, Case, Placed, Quantised, Sizes
+from tilewright.checking.fuzz.case import Arithmetic, Budget, Case, Placed, Quantised, Sizes
+from tilewright.checking.fuzz.groups import draw_grouping, in_groups
 from tilewright.checking.fuzz.reductions import with_reductions
 from tilewright.checking.fuzz.rng import Rng
 from tilewright.checking.fuzz.weights import draw_quantised
-from tilewright.compiler.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, F16, F32, I8, I32, U8, U32, U64, DType
+from tilewright.compiler.ir.types import BF16, BOOL, DTYPES, E4M3, E5M2, F16, F32, I8, I32, I64, U8, U32, U64, DType
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.epilogue.expression import PRODUCT, parse
 from tilewright.gemm.epilogue.operations import OPERATIONS
@@ -24,6 +25,8 @@ from tilewright.gemm.operand import VECTOR_BYTES
 from tilewright.runtimes.base import Device
 
 _CASES_ALIKE = 5
+_CUTS = {"": 16, "m": 3, "k": 1}
+"""The side that groups cut, if there are any."""
 _VARIES_ALONG = {"row": "n", "column": "m", "single": "", "matrix": "mn", "mask": "mn"}
 
 
@@ -31,7 +34,13 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
     shared, own = Rng(seed, "run", index // _CASES_ALIKE), Rng(seed, "case", index)
     arithmetic = _draw_arithmetic(shared.fork("arithmetic"), own, device)
     sizes = _draw_sizes(shared.fork("sizes"), own, arithmetic, device)
-    is_gram = device.is_host and _may_be_gram(arithmetic) and shared.fork("gram").chance(0.3)
+    grouping, budget = shared.fork("groups"), _budget(device)
+    cut = grouping.weighted(_CUTS) if arithmetic.packed in ("", "b") else ""
+    cut = "m" if cut and arithmetic.packed else cut  # Groups cannot cut a `tw.Packed`.
+    gathers = bool(cut) and grouping.chance(0.4 if cut == "m" else 0.15)
+    if cut:
+        sizes = in_groups(own.fork("groups"), sizes, cut == "k", budget)
+    is_gram = device.is_host and not cut and _may_be_gram(arithmetic) and shared.fork("gram").chance(0.3)
     if is_gram:
         sizes = sizes._replace(m=(side := min(sizes.m, sizes.n)), n=side)
     tidy, extents = shared.chance(0.45), {"m": sizes.m, "n": sizes.n, "k": sizes.k}
@@ -44,6 +53,8 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
     owners = [{"m": "b", "n": "a"}.get(missing, owner) for owner in owners]
     if is_gram:
         missing, owners = "", ["ab"] * len(owners)
+    if cut:
+        missing, owners = "", ["b" * (cut == "m")]
 
     def array(name: str, dtype: DType, sides: str, along: list[bool], varies: str = "mnk") -> Placed:
         """`along` says which batch axes it has, and `varies` which of its `sides`. It is broadcast over the rest."""
@@ -61,9 +72,11 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
     def multiplicand(name: str, dtype: DType) -> Placed | Quantised:
         side = "a" if name == "a" else "b"
         dense = array(name, dtype, "mk" if side == "a" else "kn", [side in owner for owner in owners])
+        if gathers and side == "a":
+            dense = placed(name, dtype, (own.between(1, sizes.m + sizes.m // 2 + 1), sizes.k))
         if side not in arithmetic.packed:
             rng = shared.fork(f"packing of {side}")
-            if is_gram or len(dense.shape) < 2 or not rng.chance(0.12 if side == "b" else 0.03):
+            if is_gram or len(dense.shape) < (3 if cut else 2) or not rng.chance(0.12 if side == "b" else 0.03):
                 return dense
             return dense._replace(packed_as="w.T" if rng.fork(name).chance(0.9) == (side == "b") else "w")
         # Usually a gate and an up have one format, and groups run along K.
@@ -76,23 +89,31 @@ def draw_case(seed: int, index: int, device: Device) -> Case:
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (a.shape, a.strides))
         multiplied[1] = a._replace(name="b", shape=shape, strides=strides)
 
-    everywhere, operands = [True] * len(owners), []
+    everywhere, operands = [cut != "m"] * len(owners), []
     for name, dtype in arithmetic.operands:
         if name == "c" and arithmetic.in_place:
             operands.append(array(name, dtype, "mn", everywhere))
         else:
             varies = _VARIES_ALONG[shared.weighted({"matrix": 4, "row": 1, "column": 1}) if name == "c" else name]
-            operands.append(array(name, dtype, "mn", [shared.chance(0.5) for _ in owners], varies))
-    shape = (*sizes.batch, *(extents[side] for side in "mn" if side not in missing))
-    arithmetic, shapes = with_reductions(shared.fork("reductions"), arithmetic, shape, len(owners), device.target)
+            is_huge = cut == "m" and varies == "mn" and prod(sizes.batch) * sizes.m * sizes.n > budget.array_bytes
+            operands.append(array(name, dtype, "mn", [shared.chance(0.5) and not is_huge for _ in owners], varies))
+    shape = (*sizes.batch * (cut != "m"), *(extents[side] for side in "mn" if side not in missing))
+    rng = shared.fork("reductions")
+    arithmetic, shapes = with_reductions(rng, arithmetic, shape, len(owners), device.target, may_reduce=not cut)
     outs = [placed(f"out{i}", dtype, shapes[i]) for i, dtype in enumerate(arithmetic.results)]
     if arithmetic.in_place:
         del outs[0]
 
+    groups = None
+    if cut:
+        integer = I64 if device.target.has_i64 and grouping.chance(0.3) else I32
+        lookups = placed("offsets", integer, sizes.batch), placed("rows", integer, (sizes.m,)) if gathers else None
+        groups = draw_grouping(own.fork("ends"), sizes, cut == "k", *lookups, may_stray=not device.is_host)
+
     schedule_seed = shared.between(0, 2**32) if shared.chance(0.7) else None
     splits = own.between(2, 9) if shared.chance(0.15) else 1
     arrays = tuple(multiplied), tuple(operands), tuple(outs)
-    return Case(seed, index, sizes, arithmetic, *arrays, schedule_seed, splits, is_gram)
+    return Case(seed, index, sizes, arithmetic, *arrays, schedule_seed, splits, is_gram, groups)
 
 
 def _may_be_gram(arithmetic: Arithmetic) -> bool:
@@ -229,15 +250,14 @@ _EDGES = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _FORMS = {"ordinary": 12, "thin": 3, "deep": 3, "large": 3, "many": 1}
 
 
-def _budget(device: Device) -> tuple[int, int, int]:
-    """The bytes of an array, the multiply-adds of a case, and the side that any shorter one costs as much as."""
+def _budget(device: Device) -> Budget:
     if device.max_multiply_adds:
-        return 1 << 18, device.max_multiply_adds >> 5, 64
+        return Budget(1 << 18, device.max_multiply_adds >> 5, 64)
     if device.is_host:
-        return 1 << 22, 1 << 29, 1
+        return Budget(1 << 22, 1 << 29, 1)
     if isinstance(device.target, GpuTarget) and device.target.device_class == "cpu":
-        return 1 << 20, 1 << 26, 16
-    return 1 << 25, 1 << 32, 16  # Three waves of the largest tiles on the largest cards.
+        return Budget(1 << 20, 1 << 26, 16)
+    return Budget(1 << 25, 1 << 32, 16)  # Three waves of the largest tiles on the largest cards.
 
 
 def _draw_sizes(shared: Rng, own: Rng, arithmetic: Arithmetic, device: Device) -> Sizes:

@@ -4,6 +4,7 @@ On small integers NumPy gives the exact answer from the arrays as the caller see
 not even its tracing or its reading of strides, has a part in that.
 """
 
+from collections.abc import Callable
 from math import isqrt, sqrt
 from typing import Any
 
@@ -11,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.checking.fuzz.case import Arithmetic, Case, Placed
+from tilewright.checking.fuzz.groups import GroupedOracle, lookup_values
 from tilewright.checking.fuzz.rng import Rng
 from tilewright.checking.guards import poison
 from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, as_dtype
 from tilewright.gemm.epilogue import host
 from tilewright.gemm.epilogue.expression import PRODUCT, TILEWRIGHT, parse
 from tilewright.gemm.epilogue.formula import flattened
+
+_Multiply = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 
 _SMALL = 3
 _EXACT_IN_F16, _EXACT_IN_EPILOGUES, _SAFE_IN_I32 = 1 << 11, 1 << 18, 1 << 26
@@ -28,6 +32,16 @@ _INT8_LIMIT = 127
 
 
 def make_values(case: Case, array: Placed) -> NDArray[Any]:
+    if case.groups and array in case.groups.lookups:
+        return lookup_values(case, array)
+    values, is_a = _drawn_values(case, array), array is case.multiplied[0]
+    if not case.groups or array not in case.multiplied or array.may_overlap:
+        return values
+    is_shuffled = is_a and case.groups.rows and not case.groups.cut_k
+    return values if is_shuffled else GroupedOracle(case).with_poison(values, is_a)
+
+
+def _drawn_values(case: Case, array: Placed) -> NDArray[Any]:
     arithmetic, dtype, is_multiplied = case.arithmetic, array.dtype, array in case.multiplied
     unread = arithmetic.alpha == 0 if is_multiplied else array.name == "c" and arithmetic.beta == 0
     if unread or array in case.outs:
@@ -62,11 +76,16 @@ def exact_answers(case: Case, inputs: dict[str, Any]) -> list[NDArray[Any]] | No
         return None
     wide = {each.name: inputs[each.name].astype(np.float64) for each in (*case.multiplied, *case.operands)}
     a, *bs = (wide[each.name] if arithmetic.alpha else np.zeros(each.shape) for each in case.multiplied)
-    if arithmetic.packed and not _stay_exact(arithmetic, a, bs):
+    grouped = GroupedOracle(case) if case.groups else None
+    if grouped:
+        a = a[inputs["rows"].clip(0, len(a) - 1)] if "rows" in inputs else a
+        wide |= {each.name: grouped.operand(wide[each.name]) for each in case.operands}
+    multiply: _Multiply = grouped.multiply if grouped else np.matmul
+    if arithmetic.packed and not _stay_exact(arithmetic, a, bs, multiply):
         return None
-    value = np.matmul(a, bs[0])
+    value = multiply(a, bs[0])
     if arithmetic.activation:
-        value = parse(arithmetic.activation)(value) * np.matmul(a, bs[1])
+        value = parse(arithmetic.activation)(value) * multiply(a, bs[1])
     if np.abs(value).max(initial=0) > _EXACT_IN_EPILOGUES:
         return None
     value = arithmetic.alpha * value
@@ -74,7 +93,7 @@ def exact_answers(case: Case, inputs: dict[str, Any]) -> list[NDArray[Any]] | No
         value = value + arithmetic.beta * wide["c"]
     epilogue = parse(arithmetic.epilogue or PRODUCT)
     answers = epilogue.apply(_EXACTLY, value, *(wide[name] for name in epilogue.operands))
-    return [np.asarray(each) for each in flattened(answers)]
+    return [grouped.result(each) if grouped else np.asarray(each) for each in flattened(answers)]
 
 
 def _exact_sum(x: Any, **settings: Any) -> Any:
@@ -89,14 +108,14 @@ _EXACTLY = {
 }
 
 
-def _stay_exact(arithmetic: Arithmetic, a: NDArray[Any], bs: list[NDArray[Any]]) -> bool:
+def _stay_exact(arithmetic: Arithmetic, a: NDArray[Any], bs: list[NDArray[Any]], multiply: _Multiply) -> bool:
     """Whether every way that a kernel may take through a quantised product is free of rounding."""
     if arithmetic.precision == "fp8" or (arithmetic.precision, arithmetic.packed) == ("int8", "ab"):
         return False
-    if any(not np.array_equal(np.rint(each).astype(F32.numpy).astype(BF16.numpy), each) for each in (a, *bs)):
+    if any(not np.array_equal(np.rint(x).astype(F32.numpy).astype(BF16.numpy), x, equal_nan=True) for x in (a, *bs)):
         return False
     # It may sum the codes and the zero points apart.
-    return all(2 * np.matmul(np.abs(a), np.abs(b)).max(initial=0) <= _EXACT_IN_F32 for b in bs)
+    return all(2 * multiply(np.abs(a), np.abs(b)).max(initial=0) <= _EXACT_IN_F32 for b in bs)
 
 
 def difference(result: NDArray[Any], answer: NDArray[Any]) -> str | None:

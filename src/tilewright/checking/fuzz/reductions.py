@@ -27,10 +27,10 @@ class _Item(NamedTuple):
 
 
 def with_reductions(
-    rng: Rng, arithmetic: Arithmetic, shape: Shape, batch_rank: int, target: Target
+    rng: Rng, arithmetic: Arithmetic, shape: Shape, batch_rank: int, target: Target, may_reduce: bool
 ) -> tuple[Arithmetic, list[Shape]]:
     """And the shape of each result. `shape` is the product's."""
-    reduces, counts = rng.chance(0.3), rng.chance(0.12) and bool(shape)
+    reduces, counts = rng.chance(0.3) and may_reduce, rng.chance(0.12) and bool(shape)
     if not (reduces or counts):
         return arithmetic, [shape] * len(arithmetic.results)
     root = ast.parse(arithmetic.epilogue or PRODUCT, mode="eval").body

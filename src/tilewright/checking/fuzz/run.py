@@ -11,7 +11,7 @@ from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.arrays.packed_views import DenseView, QuantisedView
 from tilewright.api.call import Call
-from tilewright.api.functions import gated_matmul, matmul, to_device
+from tilewright.api.functions import gated_matmul, grouped_matmul, matmul, to_device
 from tilewright.api.pack import pack
 from tilewright.api.request import make_request
 from tilewright.checking.fuzz.case import Case, Placed, Quantised
@@ -101,7 +101,8 @@ def _packed_argument(values: NDArray[Any], is_transposed: bool, device: Device) 
 
 def _failure(outcome: Outcome, device: Device) -> str | None:
     case = outcome.case
-    arrays = {each.name: _argument(case, each, device) for each in (*case.multiplied, *case.operands, *case.outs)}
+    lookups = case.groups.lookups if case.groups else ()
+    arrays = {x.name: _argument(case, x, device) for x in (*case.multiplied, *case.operands, *case.outs, *lookups)}
     if case.is_gram:
         memory, *views = arrays["a"]
         arrays["b"] = _Argument(memory, *(np.swapaxes(each, -1, -2) for each in views))
@@ -112,7 +113,9 @@ def _failure(outcome: Outcome, device: Device) -> str | None:
     same = _arguments(case, device, {name: each.on_device for name, each in arrays.items()})
     if 0 not in (*case.sizes.batch, case.sizes.m, case.sizes.n):
         same["schedule"] = _load(outcome, same, outs)
-    if "up" in same:
+    if case.groups:
+        grouped_matmul(out=outs, **same)
+    elif "up" in same:
         gated_matmul(gate=same.pop("b"), out=outs, **same)
     else:
         matmul(out=outs, **same)
@@ -131,6 +134,7 @@ def _failure(outcome: Outcome, device: Device) -> str | None:
     if answers and not any(np.isnan(each).any() for each in answers):
         return None
     inputs = {name: each.on_host for name, each in arrays.items()}
+    inputs |= {each.name: arrays[each.name].on_device for each in lookups}  # On the host, strays are refused.
     report = check(tuple(after[name] for name in written), **_arguments(case, device, inputs))
     return None if report else report.text.removeprefix("FAILED: ")
 
@@ -141,6 +145,8 @@ def _arguments(case: Case, device: Device, arrays: dict[str, Any]) -> dict[str, 
     same = dict(zip(("a", "b", "up"), (arrays[each.name] for each in case.multiplied), strict=False))
     same |= {"alpha": arithmetic.alpha, "acc_dtype": arithmetic.acc, "precision": arithmetic.precision}
     same |= {"device": device, "out_dtype": arithmetic.results}
+    if case.groups:
+        same |= {each.name: arrays[each.name] for each in case.groups.lookups}
     if arithmetic.activation:
         same["activation"] = parse(arithmetic.activation)
     if arithmetic.beta is not None:

@@ -40,7 +40,8 @@ def draw_schedule(seed: int, splits: int, problem: Problem, target: Target) -> S
         return best, rng.fork(schedule.innermost).fraction(), rng.fork(schedule).fraction()
 
     def if_valid(wanted: Schedule[Any], otherwise: Schedule[Any]) -> Schedule[Any]:
-        return otherwise if wanted.why_invalid(problem, target) else wanted
+        fitted = wanted.for_groups(problem) if problem.groups else wanted
+        return otherwise if fitted is None or fitted.why_invalid(problem, target) else fitted
 
     winner = max(candidates, key=score)
     if isinstance(winner, Unpack):
