@@ -75,6 +75,13 @@ def test_one_plan_serves_any_routing(device, monkeypatch):
         assert_equal(plan(A, B, ends, rows), grouped_product(A[rows], B, ends))
 
 
+def test_a_nearby_number_of_rows_is_not_planned_again(device, monkeypatch):
+    tw.grouped_matmul(A, B, ENDS, rows=np.arange(250) % 40, device=device)
+    forbid_planning(monkeypatch)
+    rows = np.arange(253) % 30
+    assert_equal(tw.grouped_matmul(A[:30], B, ENDS, rows=rows, device=device), grouped_product(A[rows], B, ENDS))
+
+
 def test_tensors():
     torch = pytest.importorskip("torch")
     for _ in range(2):

@@ -37,22 +37,29 @@ def operand(shape, dtype, device, seed=0):
     return (integers if dtype == I8 else normal)(shape, dtype, seed)
 
 
-def survivors(target, schedule, dtype, sizes, **same):
+def transposed(weights):
+    return weights.T if isinstance(weights, tw.Packed) else weights.mT
+
+
+def survivors(target, schedule, dtype, sizes, batch=(), **same):
     """The statements whose loss the emulator misses on products of all these sizes. They share one kernel."""
     device = Altered(target)
     a_type, b_type = dtype if isinstance(dtype, tuple) else (dtype, dtype)
     # Different bits at each step, since overwriting a value with itself is no race.
-    data = [(operand((m, k), a_type, device), operand((n, k), b_type, device, seed=1).T) for m, n, k in sizes]
+    data = [
+        (operand((m, k), a_type, device), transposed(operand((*batch, n, k), b_type, device, 1))) for m, n, k in sizes
+    ]
     plans = [tw.plan(a, b, device=device, schedule=schedule, **same) for a, b in data]
+    lookups = [same[name] for name in ("offsets", "rows") if name in same]
     (kernel,) = {each.kernel for plan in plans for each in plan._plan.planned.program.launches if not each.assists}
     for plan, (a, b) in zip(plans, data, strict=True):
-        assert tw.check(plan(a, b), a, b, device=device, **same)
+        assert tw.check(plan(a, b, *lookups), a, b, device=device, **same)
 
     def is_noticed(doomed):
         device.alter = lambda each: rewritten(each, lambda statement: None if statement is doomed else statement)
         for plan, (a, b) in zip(plans, data, strict=True):
             try:
-                plan(a, b)
+                plan(a, b, *lookups)
             except tw.KernelError:
                 return True
         return False
@@ -108,6 +115,15 @@ def test_hopper_needs_every_synchronisation_for_quantised_weights(schedule, kind
     """Little shared memory makes the ring short. One block takes two tiles."""
     target = replace(H100, num_sms=1, shared_bytes=kib << 10)
     assert not survivors(target, schedule, (BF16, kind), [(8, 128, 640)], precision=precision)
+
+
+@pytest.mark.slow
+def test_hopper_needs_every_synchronisation_to_gather():
+    """But for the copies' own commit and wait, which only keep the producer alive until they have landed."""
+    target, schedule = replace(H100, num_sms=1, shared_bytes=120 << 10), Hopper(128, 64)
+    lookups = {"offsets": [8, 78, 80], "rows": [*range(40)] * 2}
+    left = survivors(target, schedule, BF16, [(40, 64, 448)], batch=(3,), **lookups)
+    assert [instruction.effect[0] for _, instruction, _ in left] == ["cp_async_commit", "cp_async_wait"]
 
 
 MMA = [(H100, F16), (H100, F64), (FLAGSHIPS["sm_80"], I8), (opencl_target("sm_90"), F16)]

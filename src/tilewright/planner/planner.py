@@ -17,15 +17,17 @@ from tilewright.planner import store, tuned
 from tilewright.planner.choose import Choice, choose
 from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
-from tilewright.runtimes.base import Binder, Device, Launcher
-from tilewright.schedules.base import Schedule
+from tilewright.runtimes.base import Binder, BoundedDict, Device, Launcher
+from tilewright.schedules.base import Schedule, why_unfit
 from tilewright.schedules.cpu.mirror import mirror_seconds
+from tilewright.schedules.quantised.prologue import after_prologue
 
 _GPU_RANGES, _CPU_RANGES = 16, 2
 """From one power of two to the next. By the cost models, choosing for a range's end loses under 1% on average."""
 _NARROWEST_RANGE = 16
 _CPU_FEW_ROWS, _CPU_FEW_ROWS_RANGE = 64, 4
 """Up to here a CPU's skinny kernel gives way to the packed one, and switching 16 rows early can cost a third."""
+_GROUPED = BoundedDict[Choice](256)
 
 
 def _range_width(top: int, on_cpu: bool) -> int:
@@ -175,7 +177,23 @@ class Planner:
                         self._plan_octave(end, width, top)
             if end in self._ranges:
                 return self._ranges[end]
+        if self.problem.groups:
+            return self._alone(self._choose_for_groups(), m)
         return self._alone(choose(self.problem.with_rows(m), self.target, self.wanted), m)
+
+    def _choose_for_groups(self) -> Choice:
+        """Each number of rows that groups share out has its own planner. Those within a range choose once."""
+        exact, axis = self.problem, self.problem.grouped_axis
+        assert axis
+        top = 1 << (exact.extent(axis) - 1).bit_length()
+        end = round_up(exact.extent(axis), _range_width(top, isinstance(self.target, CpuTarget)) or 1)
+        widest = exact.part(axis, 0, end).map(lambda x: x._replace(gather=x.gather and x.gather._replace(extent=1)))
+        key = replace(self, problem=widest).key
+        with contextlib.suppress(ValueError):  # A limit may lie between it and the end of its range.
+            choice = _GROUPED.get(key) or _GROUPED.put(key, choose(widest, self.target, self.wanted))
+            if why_unfit(choice.schedule, after_prologue(exact, self.target), self.target) is None:
+                return choice._replace(problem=exact)
+        return choose(exact, self.target, self.wanted)
 
     def _alone(self, choice: Choice, m: int) -> _Range:
         return _Range(choice, Programs(choice.schedule, choice.problem, self.target, m, m))

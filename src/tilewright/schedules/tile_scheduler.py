@@ -185,13 +185,13 @@ class ClusterScheduler:
         self.rank_n = w.let("rank_n", w.block_id // self.cluster_m % self.cluster_n)
         self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % splits)
         self.num_tiles = w.scalar("num_tiles", I32)
-        whole = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
-        self._clusters = TileScheduler.of(gemm, *whole, w.scalar("raster_group", I32))
         self.first = w.let("first_tile", w.block_id // blocks)
         self.stride = w.let("num_clusters", w.block_count // blocks)
         total_steps = w.scalar("total_steps", I32)
         self.first_step = w.let("first_step", total_steps * self.rank_k // splits)
         self.num_steps = w.let("num_steps", total_steps * (self.rank_k + 1) // splits - self.first_step)
+        whole = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        self._clusters = TileScheduler.of(gemm, *whole, w.scalar("raster_group", I32))
 
     @staticmethod
     def arguments(

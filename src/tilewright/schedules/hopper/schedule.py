@@ -218,7 +218,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         problem = prepared.problem
         tiles, active = self._tiles(problem.transposed if self.swapped else problem), max_active_clusters(self, target)
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
-        if self.blocks_per_sm > 1:  # Memory is the limit, and a last wave of few blocks could not keep it busy.
+        if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
         rows, columns = self.tile_m * self.cluster_m, self.tile_n // problem.products * self.cluster_n
         grid = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
