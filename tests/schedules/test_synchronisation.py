@@ -119,11 +119,11 @@ def test_hopper_needs_every_synchronisation_for_quantised_weights(schedule, kind
 
 @pytest.mark.slow
 def test_hopper_needs_every_synchronisation_to_gather():
-    """But for the copies' own commit and wait, which only keep the producer alive until they have landed."""
+    """The emulator cannot show why the producer must outlive its copies, or why idle lanes must keep in step."""
     target, schedule = replace(H100, num_sms=1, shared_bytes=120 << 10), Hopper(128, 64)
     lookups = {"offsets": [8, 78, 80], "rows": [*range(40)] * 2}
     left = survivors(target, schedule, BF16, [(40, 64, 448)], batch=(3,), **lookups)
-    assert [instruction.effect[0] for _, instruction, _ in left] == ["cp_async_commit", "cp_async_wait"]
+    assert [instruction.effect[0] for _, instruction, _ in left] == ["cp_async_commit", "cp_async_wait", "warp_sync"]
 
 
 MMA = [(H100, F16), (H100, F64), (FLAGSHIPS["sm_80"], I8), (opencl_target("sm_90"), F16)]

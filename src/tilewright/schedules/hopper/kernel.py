@@ -219,7 +219,7 @@ class _Consumer:
         self.w.comment("The group ends above this consumer's rows, so it leaves the matrix cores to the others.")
         with self.w.loop("step", 0, self.steps):
             self.ring.wait(self.cursor)
-            self.w.call(isa.WARP_SYNC)
+            self.w.call(isa.WARP_SYNC)  # A lane that fell two phases behind would wait for ever.
             self.ring.release(self.cursor.take(), self.block.lane)
 
     def _begin_main_loop(self) -> tuple[dict[int, Value], Value | None]:
