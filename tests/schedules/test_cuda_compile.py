@@ -84,6 +84,17 @@ def test_a_large_reduction_compiles_cleanly(target, dtype, name):
     assert not [each for kernel in {launch.kernel for launch in launches} for each in ptxas_warnings(kernel, target)]
 
 
+def test_four_results_of_two_matrices_compile_cleanly():
+    """As in the backward pass of a gated layer."""
+
+    def epilogue(x, gate, up):
+        activated = gate * (sigmoid := tw.sigmoid(gate))
+        return x * up * (sigmoid + activated * (1 - sigmoid)), x * activated, activated * up, activated * up * x
+
+    work = problem(BF16, epilogue=epilogue, operands=["matrix", "matrix"])
+    assert not ptxas_warnings(Hopper(128, 128, pingpong=True).program(work, H100).launches[0].kernel, H100)
+
+
 @pytest.mark.slow
 def test_every_hopper_tiling_compiles_cleanly():
     assert_clean(problem(BF16), "hopper", thorough=True, among=lambda each: each.family == "hopper")

@@ -160,9 +160,13 @@ class Epilogue:
                     self.w.comment(f"Finish the chunk at row {row}, column {column}.")
                     tile, here = self._fetch(tile, finished=chunk, at_least=1), output.at(0, column)
                     products = self._products(accumulators[row // WGMMA_M], column)
-                    for number, result in enumerate(here.evaluate(products, tile.fetched[chunk])):
+                    results = here.evaluate(products, tile.fetched[chunk])
+                    # All are rounded before any waits for a slot, which halves the registers that they hold meanwhile.
+                    for number in self.stores.outputs:
+                        self.stores.round(StoreChunk(number, row, column), results[number], packed)
+                    for number, result in enumerate(results):
                         if number in self.stores.outputs:
-                            self.stores.store(StoreChunk(number, row, column), result, tile.corner, packed)
+                            self.stores.store(StoreChunk(number, row, column), tile.corner, packed)
                         else:
                             here.store(number, result)
 
@@ -174,7 +178,9 @@ class Epilogue:
     def _fetch(self, tile: WarpTile, finished: int, at_least: int) -> WarpTile:
         # A finished chunk frees the registers of its accumulators, or half of them if its results are deferred.
         freed = finished * _CHUNK_REGISTERS // (2 if self.stores.deferred else 1)
-        fitting = (self.spare_registers + freed) // max(1, sum(map(_chunk_registers, tile.output.operands.values())))
+        waiting = max(len(self.stores.outputs) - 1, 0) * _CHUNK_REGISTERS // 2  # Rounded, behind the first result.
+        spare = self.spare_registers + freed - waiting
+        fitting = spare // max(1, sum(map(_chunk_registers, tile.output.operands.values())))
         due = self.chunks[len(tile.fetched) : finished + max(fitting, at_least)]
         more = tuple(tile.output.at(row, column).fetch(self._layout(column)) for row, column in due)
         return tile._replace(fetched=tile.fetched + more)
@@ -227,19 +233,20 @@ class StagedStores:
                 place: w.variable("held", Type(U32, 4)) for each in self.chunks for place in self._new_in(each)
             }
 
-    def store(
-        self, chunk: StoreChunk, result: Tile, corner: Sequence[Value], packed: dict[tuple[int, int, int], Value]
-    ) -> None:
-        """Sends a chunk, or defers it. `packed` gathers the tile's rounded results, by output, row and column."""
+    def round(self, chunk: StoreChunk, result: Tile, packed: dict[tuple[int, int, int], Value]) -> None:
+        """`packed` gathers the tile's rounded results, by output, row and column."""
         w, values = self.w, self.w.let("result", convert(self.w, result.joined(), F32))
         for first, place in zip(range(0, values.lanes, 8), self._new_in(chunk), strict=True):
             packed[place] = self.held[place] if self.deferred else w.variable("pairs", Type(U32, 4))
             w.call(isa.round_pairs(self.outputs[chunk.output].dtype), packed[place], values[first : first + 8])
+
+    def store(self, chunk: StoreChunk, corner: Sequence[Value], packed: dict[tuple[int, int, int], Value]) -> None:
+        """Sends a rounded chunk, or defers it."""
         if not self.deferred:
             self._send(chunk, packed, corner)
         elif chunk == self.chunks[0]:
             for held, coordinate in zip(self.held_corner, corner, strict=True):
-                w.assign(held, coordinate)
+                self.w.assign(held, coordinate)
 
     def send_deferred(self, number: Value, and_later: bool = False) -> None:
         """Sends that chunk of the previous tile, if there is one."""
