@@ -1,16 +1,24 @@
 """tilewright.torch.experts. The oracle is a loop over the experts in PyTorch, in f64."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
+from kernels import tiny_hopper
 from tensors import BF16, F16, F32, F64, Operators, tensors
 from torch.autograd import gradcheck
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
+from tilewright.api.arrays.lookup import view_of
 from tilewright.api.call import Call
+from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.torch import experts
-from tilewright.torch.activations import ACTIVATIONS, SLOPES
+from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES
+from tilewright.torch.moe import kernels
 
 
 def layer(tokens=19, width=24, inner=16, count=5, top=3, dtype=F64, place="cpu", grad=True):
@@ -65,8 +73,16 @@ def test_a_layer_for_the_matrix_cores(tokens):
     assert_near(with_gradients(experts, inputs), with_gradients(looped, inputs), BF16)
 
 
-@pytest.mark.parametrize("activation", SLOPES)
-def test_each_activation(activation):
+@pytest.mark.parametrize("activation", WITH_SLOPES)
+def test_each_activations_slope(activation):
+    (x,) = tensors(99)
+    expected = ACTIVATIONS[activation].unfused(x)
+    value, slope = WITH_SLOPES[activation](x)
+    assert_close([value, slope.double()], [expected, *torch.autograd.grad(expected.sum(), x)])
+
+
+@pytest.mark.parametrize("activation", ["gelu", "leaky_relu"])
+def test_other_activations(activation):
     inputs = layer()
     assert_near(with_gradients(experts, inputs, activation), with_gradients(looped, inputs, activation), F64)
 
@@ -131,9 +147,54 @@ def test_quantised_experts(place, format, group, inner):
     dtype = F32 if place == "cpu" else BF16
     ours, theirs = quantised(layer(9, 128, inner, dtype=dtype, place=place), format, group)
     expected = with_gradients(looped, theirs)
-    with torch.no_grad():
+    with torch.inference_mode():
         assert_near([experts(*ours)], expected[:1], dtype)
     assert_near(with_gradients(experts, ours), expected, dtype)
+
+
+def on_emulated_hopper(monkeypatch, schedule, *packed):
+    """Runs each product on the emulator, with the strides that it has here. `packed` hold any quantised weights."""
+    device = tiny_hopper()
+
+    def product(a, b, offsets, fused=None, **options):
+        options |= fused.options() if fused else {}
+        wholes = {each._memory.address: each._memory.words.to_host().view(np.uint8) for each in packed}
+        copies = {}
+
+        def moved(each):
+            if isinstance(each, torch.Tensor):
+                storage = torch.empty(0, dtype=torch.uint8).set_(each.untyped_storage())
+                wholes[storage.data_ptr()], each = storage.numpy(), tw.Array(view_of(each.detach(), ""))
+            elif not isinstance(each, tw.Packed):
+                return each
+            view = view_of(each, "")
+            start = max(address for address in wholes if address <= view.address)
+            copy = copies.get(start) or copies.setdefault(start, tw.to_device(wholes[start], device))
+            there = view_of(copy, "")
+            view = replace(view, place=there.place, address=there.address + view.address - start)
+            return tw.Packed(view, each.format) if isinstance(each, tw.Packed) else tw.Array(view)
+
+        shape = (len(offsets), len(a)) if len(b.shape) == 2 else (len(options.get("rows", a)),)
+        out = options.setdefault("out", a.new_empty(*shape, b.shape[-1]))
+        tw.grouped_matmul(*tree_map(moved, (a, b, offsets)), schedule=schedule, **tree_map(moved, options))
+        for start in {each.untyped_storage().data_ptr() for each in tree_leaves(out)}:
+            wholes[start][:] = copies[start].numpy()
+        return out
+
+    monkeypatch.setattr(kernels, "grouped", product)
+
+
+def test_training_on_an_emulated_hopper(monkeypatch):
+    on_emulated_hopper(monkeypatch, Hopper(128, 128, pingpong=True))
+    inputs = layer(50, 136, 72, 3, dtype=BF16)
+    assert_near(with_gradients(experts, inputs), with_gradients(looped, inputs), BF16)
+
+
+@pytest.mark.parametrize("family", ["mma", "hopper"])
+def test_halves_of_quantised_weights_on_an_emulated_hopper(monkeypatch, family):
+    ours, theirs = quantised(layer(9, 128, 96, 3, dtype=BF16, grad=False), "mxfp4")
+    on_emulated_hopper(monkeypatch, family, *ours[1:3])
+    assert_near([experts(*ours)], [looped(*theirs)], BF16)
 
 
 def test_compiled_training_with_changing_sizes(place):

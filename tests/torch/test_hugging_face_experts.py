@@ -1,16 +1,17 @@
 """experts_implementation="tilewright". The oracle is each model's own loop over its experts."""
 
 import copy
+import importlib
 import pickle
 import sys
 
 import pytest
 import torch
-from support import output_of, start_python
 from tensors import BF16, F64, Operators, tensors
 from torch.testing import assert_close
 
 from tilewright.torch import accelerate
+from tilewright.torch.on_import import on_import
 
 TINY = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 16}
 TINY |= {"num_key_value_heads": 2, "intermediate_size": 24, "num_experts_per_tok": 2, "initializer_range": 0.2}
@@ -112,13 +113,13 @@ def test_what_is_left_to_pytorch_is_reported():
         assert_close(model(TOKENS).logits, expected)
 
 
-@pytest.mark.slow
-def test_it_is_registered_when_transformers_is_imported_later():
-    script = """
-import sys, tilewright.torch
-assert "transformers" not in sys.modules
-sys.modules["kernels"] = None
-from transformers.integrations import moe
-print("tilewright" in moe.ALL_EXPERTS_FUNCTIONS, type(moe.__loader__).__name__)
-"""
-    assert output_of(start_python(script)).split() == ["True", "SourceFileLoader"]
+def test_registering_waits_for_the_other_librarys_import(tmp_path, monkeypatch):
+    (tmp_path / "imported_later.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    seen = []
+    on_import("imported_later", lambda module: seen.append(module.answer))
+    assert not seen
+    assert type(importlib.import_module("imported_later").__loader__).__name__ == "SourceFileLoader"
+    on_import("imported_later", lambda module: seen.append(-module.answer))
+    assert seen == [42, -42]

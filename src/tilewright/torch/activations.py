@@ -46,33 +46,34 @@ ACTIVATIONS = {
 }
 
 
-def _gelu_slope(x: Any) -> Any:
-    return 0.5 + 0.5 * tw.erf(x * sqrt(0.5)) + x * tw.exp(-0.5 * x * x) * sqrt(0.5 / pi)
+def _gelu_and_slope(x: Any) -> tuple[Any, Any]:
+    below = 0.5 + 0.5 * tw.erf(x * sqrt(0.5))
+    return x * below, below + x * tw.exp(-0.5 * x * x) * sqrt(0.5 / pi)
 
 
-def _gelu_tanh_slope(x: Any) -> Any:
+def _gelu_tanh_and_slope(x: Any) -> tuple[Any, Any]:
     """That GELU is x * sigmoid(x * (linear + cubic * x²))."""
     linear = sqrt(8 / pi)
     cubic, square = 0.044715 * linear, x * x
-    gate = tw.sigmoid(x * (linear + cubic * square))
-    return gate + gate * (1 - gate) * x * (linear + 3 * cubic * square)
+    value = x * (gate := tw.sigmoid(x * (linear + cubic * square)))
+    return value, gate + value * (1 - gate) * (linear + 3 * cubic * square)
 
 
-def _silu_slope(x: Any) -> Any:
-    gate = tw.sigmoid(x)
-    return gate * (1 + x * (1 - gate))
+def _silu_and_slope(x: Any) -> tuple[Any, Any]:
+    value = x * (gate := tw.sigmoid(x))
+    return value, gate + value * (1 - gate)
 
 
-SLOPES: dict[str, Callable[[Any], Any]] = {
-    "relu": lambda x: tw.where(x > 0, 1.0, 0.0),
-    "leaky_relu": lambda x: tw.where(x > 0, 1.0, _LEAK),
-    "gelu": _gelu_slope,
-    "gelu_tanh": _gelu_tanh_slope,
-    "silu": _silu_slope,
-    "sigmoid": lambda x: tw.sigmoid(x) * tw.sigmoid(-x),
-    "tanh": lambda x: 1 - tw.tanh(x) ** 2,
+WITH_SLOPES: dict[str, Callable[[Any], tuple[Any, Any]]] = {
+    "relu": lambda x: (tw.relu(x), tw.where(x > 0, 1.0, 0.0)),
+    "leaky_relu": lambda x: (tw.leaky_relu(x), tw.where(x > 0, 1.0, _LEAK)),
+    "gelu": _gelu_and_slope,
+    "gelu_tanh": _gelu_tanh_and_slope,
+    "silu": _silu_and_slope,
+    "sigmoid": lambda x: (value := tw.sigmoid(x), value * (1 - value)),
+    "tanh": lambda x: (value := tw.tanh(x), 1 - value * value),
 }
-"""Each one's derivative, for an epilogue."""
+"""Each one's value and derivative, which share their work, for an epilogue."""
 
 _KEYS = [name for name in ACTIVATIONS if name]
 _NAMES: dict[Any, str] = {

@@ -4,20 +4,19 @@
 two halves: `expand` applies the gate, and `contract`'s gradient goes back through it, to the preactivation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import tilewright as tw
 from tilewright.api.arrays.torch_kind import require_fit
 from tilewright.gemm.formats import element_type
-from tilewright.torch.activations import ACTIVATIONS, SLOPES
-from tilewright.torch.kernels import precision_for
 from tilewright.torch.moe import weights as stored
 from tilewright.torch.moe.combine import Combine
 from tilewright.torch.moe.launch import launch
+from tilewright.torch.moe.products import Affine, Backward, Gate, grouped
 from tilewright.torch.moe.sort import Sort
 
 Gradients = tuple[Tensor | None, ...]
@@ -54,26 +53,23 @@ def expand(
     """Gives the preactivation, unless it is gated and nobody `keeps` it; and the gated value, if there is one."""
     offsets, tokens, _ = routing
     if activation is None:
-        added = {} if bias is None else {"epilogue": lambda acc, bias: acc + bias, "operands": (bias[:, None],)}
-        return _product(x, stored.transposed(weight, description), offsets, rows=tokens, **added), None
-    (gate, up), function = stored.halves(weight, description), ACTIVATIONS[activation].fused
+        fused, operands = Affine(has_bias=bias is not None), _for_each_expert(bias)
+        return grouped(x, stored.transposed(weight, description), offsets, fused, rows=tokens, operands=operands), None
+    gate, up = stored.halves(weight, description)
+    gated = partial(grouped, x, gate, offsets, Gate(activation, keeps), rows=tokens, up=up)
     if not keeps:
-        return None, _product(x, gate, offsets, rows=tokens, up=up, activation=function)
+        return None, gated()
     preactivation, hidden = (x.new_empty(len(tokens), parts * gate.shape[-1]) for parts in (2, 1))
-    gated = _with_both(lambda gate, up: (gate, up, function(gate) * up))
-    _product(x, gate, offsets, rows=tokens, up=up, out=(*preactivation.chunk(2, 1), hidden), **gated)
+    gated(out=(*preactivation.chunk(2, 1), hidden))
     return preactivation, hidden
 
 
 def contract(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, routing: Routing, description: str | None
 ) -> Tensor:
-    def epilogue(acc: Any, scale: Any, bias: Any = None) -> Any:
-        return (acc if bias is None else acc + bias) * scale
-
     offsets, _, slots = routing
-    operands = (scales,) if bias is None else (scales, bias[:, None])
-    rows = _product(hidden, stored.transposed(weight, description), offsets, epilogue=epilogue, operands=operands)
+    fused, operands = Affine(has_bias=bias is not None, has_scale=True), (*_for_each_expert(bias), scales)
+    rows = grouped(hidden, stored.transposed(weight, description), offsets, fused, operands=operands)
     return _combine(rows, slots)
 
 
@@ -89,7 +85,7 @@ def expand_backward(
     (offsets, tokens, slots), (for_x, for_weight, for_bias) = routing, wanted
     gradient = gradient.contiguous()
     return (
-        _combine(_product(gradient, stored.whole(weight, description), offsets), slots) if for_x else None,
+        _combine(grouped(gradient, stored.whole(weight, description), offsets), slots) if for_x else None,
         _weight_gradient(gradient, x.index_select(0, tokens), offsets, weight)
         if for_weight and x is not None
         else None,
@@ -113,25 +109,15 @@ def contract_backward(
     The experts' results are never needed: a scale's gradient, dy · (W h), is also (dy W) · h. As in SonicMoE.
     """
     (offsets, tokens, _), (for_source, for_weight, for_bias, for_scales) = routing, wanted
-
-    def epilogue(acc: Any, scale: Any, *parts: Any) -> tuple[Any, ...]:
-        if activation is None:
-            hidden, gradients = parts[0], [acc * scale]
-        else:
-            (gate, up), scaled = parts, acc * scale
-            activated = ACTIVATIONS[activation].fused(gate)
-            hidden, gradients = activated * up, [scaled * up * SLOPES[activation](gate), scaled * activated]
-        return *gradients, *[hidden * scale] * for_weight, *[hidden * acc] * for_scales
-
     gradient, grad_source = gradient.contiguous(), source.new_empty(source.shape)
     parts, grad_parts = (each.chunk(2 if activation else 1, 1) for each in (source, grad_source))
     extras = [source.new_empty(parts[0].shape) for _ in range(for_weight + for_scales)]
-    fused = {"epilogue": epilogue, "operands": (scales, *parts), "out": (*grad_parts, *extras)}
-    _product(gradient, stored.whole(weight, description), offsets, rows=tokens, **fused)
+    fused, operands, out = Backward(activation, for_weight, for_scales), (scales, *parts), (*grad_parts, *extras)
+    grouped(gradient, stored.whole(weight, description), offsets, fused, rows=tokens, operands=operands, out=out)
 
     grad_scales = extras.pop().sum(1, keepdim=True, dtype=scales.dtype) if for_scales else None
     if grad_scales is not None and bias is not None:
-        grad_scales += _product(gradient, bias[:, :, None], offsets, rows=tokens)
+        grad_scales += grouped(gradient, bias[:, :, None], offsets, rows=tokens)
     gathered = gradient.index_select(0, tokens) if for_weight or for_bias else gradient
     return (
         grad_source if for_source else None,
@@ -147,26 +133,15 @@ def is_transposed(weight: Tensor) -> bool:
 
 
 def _weight_gradient(gradient: Tensor, inputs: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-    return _product(inputs.T, gradient, offsets).mT if is_transposed(weight) else _product(gradient.T, inputs, offsets)
+    return grouped(inputs.T, gradient, offsets).mT if is_transposed(weight) else grouped(gradient.T, inputs, offsets)
 
 
 def _bias_gradient(gradient: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-    return _product(scales.T, gradient, offsets).squeeze(1)
+    return grouped(scales.T, gradient, offsets).squeeze(1)
 
 
-def _product(a: Tensor, b: Any, offsets: Tensor, **options: Any) -> Any:
-    return tw.grouped_matmul(a, b, offsets, precision=precision_for(a), **options)
-
-
-def _with_both(function: Callable[[Any, Any], Any]) -> dict[str, Any]:
-    """Options for a gated product whose epilogue sees the gate and the up apart."""
-    gates = []
-
-    def keep(gate: Any) -> int:
-        gates.append(gate)
-        return 1
-
-    return {"activation": keep, "epilogue": lambda up: function(gates[-1], up)}
+def _for_each_expert(bias: Tensor | None) -> tuple[Tensor, ...]:
+    return () if bias is None else (bias[:, None],)
 
 
 def _combine(rows: Tensor, slots: Tensor) -> Tensor:

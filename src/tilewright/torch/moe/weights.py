@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.arrays.packed_views import QuantisedView
@@ -41,7 +43,8 @@ def _keep_words(weight: Any, name: str) -> None:
         raise ValueError(f"{name}: pass the tw.Packed itself, and not its .T")
     if weight.device.partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {weight.device}, where PyTorch has no tensors; move it with tw.to_device")
-    words, description = words_of(weight)
+    with torch.inference_mode(False), _disable_current_modes():  # It is kept for calls under any mode.
+        words, description = words_of(weight)
     weight._words = words, description.text
 
 

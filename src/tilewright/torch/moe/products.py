@@ -1,0 +1,100 @@
+"""The layer's grouped products. What each fuses is a hashable record, so it is traced once and not at every call."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.api.cache import PLANS
+from tilewright.api.call import Call
+from tilewright.api.request import make_request
+from tilewright.gemm.epilogue.trace import Scalar
+from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES
+from tilewright.torch.kernels import precision_for
+
+
+@dataclass(frozen=True)
+class Affine:
+    """Its operands are a bias for each expert, and then a scale for each slot, if it has them."""
+
+    has_bias: bool = False
+    has_scale: bool = False
+
+    def options(self) -> dict[str, Any]:
+        def epilogue(acc: Any, *operands: Any) -> Any:
+            acc = acc + operands[0] if self.has_bias else acc
+            return acc * operands[-1] if self.has_scale else acc
+
+        return {"epilogue": epilogue} if self.has_bias or self.has_scale else {}
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Gives the gated value. If it `keeps` them, the gate and the up come first."""
+
+    activation: str
+    keeps: bool
+
+    def options(self) -> dict[str, Any]:
+        function, gates = ACTIVATIONS[self.activation].fused, []
+        if not self.keeps:
+            return {"activation": function}
+
+        def keep(gate: Any) -> int:
+            gates.append(gate)
+            return 1  # So the epilogue gets the up alone.
+
+        return {"activation": keep, "epilogue": lambda up: (gates[0], up, function(gates[0]) * up)}
+
+
+@dataclass(frozen=True)
+class Backward:
+    """For `dy @ down`. Its operands are the scales, and then the gate and the up, or with no activation `down`'s input.
+
+    It gives their gradients; the scaled input, from which `down`'s follows; and the terms of each scale's.
+    """
+
+    activation: str | None
+    for_weight: bool
+    for_scales: bool
+
+    def options(self) -> dict[str, Any]:
+        def epilogue(acc: Any, scale: Any, *parts: Any) -> tuple[Any, ...]:
+            scaled = acc * scale
+            if self.activation is None:
+                hidden, gradients = parts[0], [scaled]
+            else:
+                (activated, slope), up = WITH_SLOPES[self.activation](parts[0]), parts[1]
+                hidden, gradients = activated * up, [scaled * up * slope, scaled * activated]
+            return *gradients, *[hidden * scale] * self.for_weight, *[hidden * acc] * self.for_scales
+
+        return {"epilogue": epilogue}
+
+
+_PLAIN = Affine()
+_SCALARS: dict[Hashable, tuple[Scalar, ...]] = {}
+"""The numbers in each traced variant."""
+
+
+def grouped(
+    a: Tensor,
+    b: Any,
+    offsets: Tensor,
+    fused: Affine | Gate | Backward = _PLAIN,
+    *,
+    rows: Tensor | None = None,
+    up: Any = None,
+    operands: tuple[Tensor, ...] = (),
+    out: tuple[Tensor, ...] | None = None,
+) -> Any:
+    """As `tw.grouped_matmul`."""
+    variant = fused, rows is None, precision_for(a)
+    if (scalars := _SCALARS.get(variant)) is not None:
+        inputs = tuple([each for each in (a, b, up, *operands, offsets, rows) if each is not None])
+        if (result := PLANS.run(variant, inputs, scalars, out, up is not None)) is not None:
+            return result
+    arrays = {"offsets": offsets, "rows": rows, "up": up, "operands": operands}
+    request = make_request(a, b, precision=precision_for(a), **arrays, **fused.options())
+    _SCALARS[variant] = request.scalars
+    return Call(request, out).run(variant)
