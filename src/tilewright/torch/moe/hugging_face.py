@@ -74,7 +74,7 @@ def _passes(filter: Callable[[str, nn.Module], bool], name: str, module: nn.Modu
     try:
         return filter(name, module)
     except AttributeError as error:
-        if error.obj is not module and not hasattr(nn.Linear(1, 1, device="meta"), error.name or ""):
+        if error.obj is not module:
             raise
         return False  # It was written for linear layers, as `layer.out_features > 10` is.
 
