@@ -17,6 +17,7 @@ from tilewright.compiler.layout import dense_strides
 from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS
 from tilewright.runtimes import registry
 from tilewright.runtimes.cpu.device import CpuDevice
+from tilewright.schedules.portable.skinny import Skinny
 
 SEEDS = {"cpu": 1, "cuda": 2, "opencl": 3, "webgpu": 4}
 """Most of the code is shared, so the devices draw different cases."""
@@ -195,6 +196,16 @@ def test_a_kernel_that_skips_the_first_offset_fails(broken, cut_k, whole):
     assert run_case(case, broken(lambda launch: launch)).failure is None
     skipping = changing(offsets=lambda old: old["offsets"]._replace(offset=4))
     assert "elements are wrong" in run_case(case, broken(skipping)).failure
+
+
+def test_a_schedule_too_large_to_emulate_gives_way_to_the_planners(monkeypatch):
+    monkeypatch.setattr("tilewright.checking.fuzz.run.draw_schedule", lambda *_: Skinny(1, 4))
+    a, b = Placed("a", types.F16, (272, 8), (8, 1), 0), Placed("b", types.F16, (8, 256), (256, 1), 0)
+    out = Placed("out0", types.F32, (272, 256), (256, 1), 0)
+    arithmetic = Arithmetic((types.F16,) * 2, types.F32, "full", 1, None, None, None, (), (types.F32,), False, True)
+    case = Case(0, 0, Sizes((), 272, 256, 8), arithmetic, (a, b), (), (out,), schedule_seed=0, splits=1)
+    outcome = run_case(case, registry.get_device("emulator:sm_80"))
+    assert outcome.failure is None and outcome.family != "skinny"
 
 
 def changing(**changes):

@@ -18,11 +18,15 @@ from tilewright.compiler.target import FLAGSHIPS, GpuTarget
 from tilewright.errors import KernelError, UnavailableError
 from tilewright.runtimes.buffers import BufferDevice, Range
 
-_MAX_THREADS = 1 << 22
+MAX_THREADS = 1 << 22
 
 
 def open_device(arch: str) -> "EmulatedDevice":
     return EmulatedDevice(FLAGSHIPS[arch], f"emulator:{arch}")
+
+
+def emulated_threads(launch: Launch) -> int:
+    return prod(launch.grid) * max(launch.kernel.threads, 32)
 
 
 class EmulatedDevice(BufferDevice):
@@ -64,9 +68,8 @@ class EmulatedDevice(BufferDevice):
         return kernel
 
     def command(self, compiled: ir.Kernel, launch: Launch, arguments: list[int | Range]) -> Grid:
-        threads = prod(launch.grid) * max(compiled.threads, 32)
-        if threads > _MAX_THREADS:
-            raise ValueError(f"{compiled.name} is too large to emulate: {threads:,} threads, of {_MAX_THREADS:,}")
+        if (threads := emulated_threads(launch)) > MAX_THREADS:
+            raise ValueError(f"{compiled.name} is too large to emulate: {threads:,} threads, of {MAX_THREADS:,}")
         if launch.blocks % compiled.cluster:
             raise KernelError(f"{compiled.name}: {launch.blocks} blocks do not make clusters of {compiled.cluster}")
         bindings = _bind(dict(zip(compiled.parameters, arguments, strict=True)))

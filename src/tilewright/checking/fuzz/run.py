@@ -23,7 +23,9 @@ from tilewright.checking.guards import Guarded, StrayWriteError
 from tilewright.checking.verdict import check
 from tilewright.errors import UnavailableError
 from tilewright.gemm.epilogue.expression import parse
+from tilewright.planner.planner import Planned
 from tilewright.runtimes.base import Device
+from tilewright.runtimes.emulated import MAX_THREADS, EmulatedDevice, emulated_threads
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.quantised.unpack import Unpack
 
@@ -166,8 +168,14 @@ def _load(outcome: Outcome, same: dict[str, Any], outs: tuple[Any, ...]) -> Sche
         outcome.schedule = draw_schedule(case.schedule_seed, case.splits, problem, call.device.target)
         # OpenCL's matrix cores may fail their trial, and are then never used.
         with contextlib.suppress(UnavailableError):
-            Call(make_request(**same, schedule=outcome.schedule), outs).plan()
-            return outcome.schedule
+            if _fits(Call(make_request(**same, schedule=outcome.schedule), outs).plan().planned, call.device):
+                return outcome.schedule
     planned = call.plan().planned
     outcome.schedule = planned and planned.choice.schedule
     return None
+
+
+def _fits(planned: Planned | None, device: Device) -> bool:
+    """A kernel for a few rows, on a matrix of results for each of many groups, has too many threads to emulate."""
+    launches = planned.program.launches if planned and isinstance(device, EmulatedDevice) else ()
+    return all(emulated_threads(launch) <= MAX_THREADS for launch in launches)
