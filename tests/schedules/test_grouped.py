@@ -63,6 +63,16 @@ def test_hopper(hopper, kind, cut, gathers):
     check_groups(hopper, BF16, cut, gathers=gathers, routings=routings, schedule=HOPPERS[kind])
 
 
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("swapped", [False, True], ids=["tokens", "weights"])
+def test_hopper_decodes_bytes_in_registers(hopper, swapped, gathers):
+    a, b = integers((230, 144), BF16 if swapped else I8), integers((7, 64, 144), I8 if swapped else BF16, 1).mT
+    rows = np.arange(230, dtype=I32)[::-1] // 2 if gathers else None
+    schedule = Hopper(64, 64, 1, swapped=swapped, register_a=True)
+    result = tw.grouped_matmul(a, b, ENDS, rows=rows, out_dtype=F32, device=hopper, schedule=schedule)
+    assert_equal(result, grouped_product(a[rows] if gathers else a, b, ENDS))
+
+
 @pytest.mark.parametrize("cut", "mk")
 def test_hopper_multicasts(hopper, cut):
     check_groups(hopper, F16, cut, routings=["uneven"], schedule=Hopper(64, 64, 1, cluster_m=2))

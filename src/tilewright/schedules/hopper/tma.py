@@ -171,10 +171,10 @@ class TmaLoader(Loader):
 
     def fragment(self, stage: Value, warp_row: Value, lane: Value, compute: DType, k: int) -> Value:
         """A thread's share of 16×16 raw bytes of A, decoded into the four registers that a wgmma takes."""
-        w, decode = self.w, self.gemm.input(self.operands[0], (), compute).decode
+        w, decode = self.w, self.operands[0].format.decode
         row, column = warp_row + lane // 4, (lane // 4 ^ k // 16) * 16 + lane % 4 * 2
         start = stage * self.stage_length + row * self.row_length + column
         pairs = [
             w.load(self.stages, start + down * self.row_length + across, 2) for across in (0, 8) for down in (0, 8)
         ]
-        return w.variable("fragment", pack_words(join([decode(pair) for pair in pairs])))
+        return w.variable("fragment", pack_words(join([w.let("decoded", decode(w, pair, compute)) for pair in pairs])))
