@@ -15,6 +15,7 @@ from exports import (
     STRICT,
     Caller,
     Export,
+    GroupedExport,
     across_rows,
     assert_stamps,
     by_rows,
@@ -59,6 +60,18 @@ def library(folder):
 def caller(export, threads=3, pool=()):
     run, given = library(export.folder).run, Threads(threads, *pool)
     return Caller(export, "cpu", lambda arguments: outcome(run, arguments, ctypes.byref(given)), max(threads, 1))
+
+
+def test_a_grouped_product_serves_any_routing(tmp_path):
+    export = GroupedExport(tmp_path, F32, target=BASELINE, replans=True)
+    assert (export.manifest["version"], export.manifest["groups_cut"]) == (6, "m")
+    readme = (tmp_path / "README.md").read_text()
+    assert all(x in readme for x in ("m cut into 3 groups", "f32[9, k]", "f32[groups, n]", "i32[m], which row"))
+    call = caller(export)
+    for export.same["offsets"][:] in ([7, 7, 18], [0, 20, 20]):
+        call.assert_right()
+    with pytest.raises(ValueError, match="M cannot vary in a grouped product"):
+        export.plan.export(tmp_path / "ranged", min_m=1)
 
 
 def test_a_written_kernel(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from exports import (
     Caller,
     Export,
+    GroupedExport,
     assert_stamps,
     bundle,
     by_rows,
@@ -64,6 +65,17 @@ def on_the_card(export, stream=None):
 
 def is_hopper():
     return get_device("cuda").target.capability == 90
+
+
+@pytest.mark.slow
+def test_a_grouped_product_builds(tmp_path):
+    compile_as_the_readme_says(GroupedExport(tmp_path, BF16, target="sm_90"))
+    assert "_grouped_gathered_gated" in (tmp_path / "matmul.cu").read_text()
+
+
+@pytest.mark.gpu
+def test_a_grouped_product_runs(tmp_path):
+    on_the_card(GroupedExport(tmp_path, BF16, device="cuda")).assert_right()
 
 
 def on_matrix_cores(target):

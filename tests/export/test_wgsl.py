@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from browser import browse
-from exports import STAMP_CALL, STAMP_TABLE, STAMPS, Export, across_rows, bundle, by_rows, stamp_kernel
+from exports import STAMP_CALL, STAMP_TABLE, STAMPS, Export, GroupedExport, across_rows, bundle, by_rows, stamp_kernel
 from quantised import random_packed
 from support import BF16, F16, F32, I8, integers, normal, operand_pair
 
@@ -86,6 +86,17 @@ def test_the_page_and_the_module_work_in_the_browser(webgpu, tmp_path):
         "shared": "OVERLAP d",
         "unknown scalar": "BAD_ARGUMENT alpha",
     }
+
+
+@pytest.mark.slow
+def test_the_page_checks_grouped_products(tmp_path):
+    GroupedExport(tmp_path / "layer", F32, target="wgsl")
+    offsets, experts = np.array([3, 9, 20]), random_packed("mxfp4", (3, 40, 64))
+    Export(tmp_path / "quantised", normal((20, 64)), experts.T, offsets=offsets, target="wgsl")
+    Export(tmp_path / "gradient", normal((20, 12)).T, normal((20, 8)), offsets=offsets, target="wgsl")
+    spoilt(tmp_path / "layer", "other_rows", '"a_last_line": 8', '"a_last_line": 7')
+    report = browse(tmp_path, {"pages": ["layer", "quantised", "gradient", "other_rows"]})
+    assert [each["result"] for each in report.values()] == ["passed", "passed", "passed", "failed"], report
 
 
 @pytest.mark.slow

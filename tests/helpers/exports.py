@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
+from support import I32, normal
 
 import tilewright as tw
 from tilewright.compiler.ir.types import as_dtype
@@ -144,6 +145,25 @@ class Export:
         results = tuple(self.view(name, raws[name], m) for name in self.results)
         a = self.a if isinstance(self.a, tw.Packed) else self.a[..., :m, :]
         return tw.check(results if len(results) > 1 else results[0], a, self.b, **same)
+
+
+class GroupedExport(Export):
+    """A gated layer of three experts, of contiguous arrays, that gathers its rows."""
+
+    def __init__(self, folder, dtype, **options):
+        a, gate, up = normal((9, 64), dtype), normal((3, 64, 64), dtype, 1), normal((3, 64, 64), dtype, 2)
+        lookups = {"offsets": np.array([7, 7, 18], I32), "rows": np.arange(20, dtype=I32) % 9}
+        fused = {"epilogue": lambda x, bias: x + bias, "operands": (normal((3, 1, 64), dtype),)}
+        super().__init__(folder, a, gate, up=up, activation=tw.relu, **lookups | fused | options)
+
+    def contents(self, m):
+        inputs = self.a, self.b, self.same["up"], *self.same["operands"], self.same["offsets"], self.same["rows"]
+        raws = [each.ravel().view(np.uint8) for each in inputs] + [np.full(self.arrays["d"]["bytes"], GUARD, np.uint8)]
+        assert [len(each) for each in raws] == [each["bytes"] for each in self.arrays.values()]
+        return dict(zip(self.arrays, raws, strict=True))
+
+    def check(self, raws, m):
+        return tw.check(raws["d"].view(self.a.dtype).reshape(m, -1), self.a, self.b, **self.same)
 
 
 def bundle(folder, target, entries, **options):

@@ -161,8 +161,6 @@ class Plan:
         from tilewright.api.exporting import product_for, product_of
         from tilewright.export.names import parameter_names
 
-        if self._lookups:
-            raise TypeError("a grouped product cannot be exported")
         asked = self._asked
         product = product_of(self._plan, asked) if target is None else product_for(target, asked, self._layouts)
         return replace(product, aliases=parameter_names(self._same.get("epilogue")), min_m=min_m).portable()

@@ -17,7 +17,7 @@ from tilewright.export.names import is_usable, parameter_name
 from tilewright.export.piecewise import fit_tree
 from tilewright.export.product import Product
 from tilewright.export.user_kernel import FLAT_GRID, UserKernel
-from tilewright.gemm.operand import VECTOR_BYTES
+from tilewright.gemm.operand import VECTOR_BYTES, Role
 from tilewright.gemm.problem import accumulator_type
 
 FORMAT, VERSION = "tilewright-export", 1
@@ -26,6 +26,8 @@ VERSION_WITH_WEIGHTS = 2
 VERSION_WITH_REDUCTIONS = 3
 """An earlier reader would take a reduced result for a whole matrix."""
 VERSION_OF_USER_KERNELS, VERSION_OF_BUNDLES = 4, 5
+VERSION_WITH_GROUPS = 6
+"""An earlier reader would take the groups for a batch, alone or in a bundle."""
 
 Json: TypeAlias = dict[str, Any]
 Source: TypeAlias = Product | UserKernel
@@ -91,6 +93,7 @@ def describe(sources: Mapping[str, Source] | Source, name: str) -> Contents:
         part = _product(source, prefix, store) if isinstance(source, Product) else _user_kernel(source, store)
         entries.append(Entry(prefix, source, {"name": own} | part))
     version = VERSION_OF_BUNDLES if is_bundle else _version(entries[0].source)
+    version = VERSION_WITH_GROUPS if any("groups_cut" in each.manifest for each in entries) else version
     manifest = {
         "format": FORMAT,
         "version": version,
@@ -146,6 +149,7 @@ def _product(product: Product, prefix: str, store: _Store) -> Json:
         "sums": (problem.acc if has_f16 else accumulator_type(problem.acc)).name,
         "precision": problem.precision,
         "shape": {"batch": [*problem.batch], "min_m": ms.start, "m": problem.m, "n": problem.n, "k": problem.k},
+        **({"groups_cut": problem.grouped_axis} if problem.groups else {}),
         "arrays": arrays,
         "scalars": [_scalar(number, problem.epilogue.scalars[number], x) for number, x in product.scalars.items()],
         **_programs(programs, numbers, product.api == "cpu"),
@@ -181,7 +185,7 @@ def _arrays(product: Product, prefix: str, ms: range, store: _Store) -> list[Jso
     arrays = []
     for operand, varying in zip(problem.supplied, for_any_m.supplied, strict=True):
         is_output = operand.role.is_result
-        used = problem.k > 0 if operand.role.is_multiplied else is_output or operand in read
+        used = problem.k > 0 if operand.role.is_multiplied else operand.role is not Role.EPILOGUE or operand in read
         size = varying.reach(problem.batch)[1] if used else 0
         access = "read" if used else "none"
         array = {
@@ -197,6 +201,8 @@ def _arrays(product: Product, prefix: str, ms: range, store: _Store) -> list[Jso
             del array["strides"]
             file = store.files.setdefault(weights.words.tobytes(), f"{prefix}_{operand.name}.bin")
             array |= {"dtype": U32.name, "bytes": weights.words.nbytes, "weights": weights.describe(file)}
+        if operand.gather:
+            array["gathered_from"] = operand.gather.extent
         if operand in origins:
             array["origin"] = origins[operand]
             alias = product.aliases.get(origins[operand], "")

@@ -97,6 +97,8 @@ class Product:
             raise ValueError(f"min_m must be from {least} to M, which is {problem.m}, but is {min_m}")
         if min_m == problem.m:
             return problem.m
+        if problem.groups:
+            raise ValueError("min_m: M cannot vary in a grouped product; export the largest, and end the groups early")
         if problem.batch:
             raise ValueError("min_m: M cannot vary in a batch, because the distance between its matrices would too")
         if problem.a[0].name in self.weights:

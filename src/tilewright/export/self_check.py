@@ -34,6 +34,7 @@ _PERIOD = 65521
 """Each array repeats after this many elements, and so do the terms of a sum, however long. It is a prime."""
 _MAX_RESULTS, _MAX_INPUTS = 1 << 14, 1 << 22
 """The elements in the sample for one M, and those of A and B that it takes."""
+_GATHERED_ROWS = 64
 _MAX_REDUCED = 1 << 18
 """The elements that are evaluated at a time for a reduced result. Its sample has that many, if its lines are short."""
 _LONGEST_LINE, _MAX_LINE_INPUTS = 1 << 23, 1 << 27
@@ -59,10 +60,16 @@ def _reference(product: Product, manifest: Json) -> Json:
             "length": value_at(described["bytes"], problem.m) // dtype.size,
             "patterns": _patterns(problem, operand).view(storage.numpy).tolist(),
         }
+    evaluator = Evaluator(problem.epilogue, product.scalars, flushes_subnormals=True, is_fast_math=True)
+    if problem.groups:  # Each sample is of one group.
+        ranges, offsets = _group_ranges(problem), problem.offsets
+        arrays[offsets.name]["values"] = [own.stop for own in ranges for _ in range(max(1, offsets.batch_strides[0]))]
+        busy = [group for group, own in enumerate(ranges) if own] or [0]
+        groups = sorted({busy[0], busy[len(busy) // 2], busy[-1]})
+        return {"arrays": arrays, "samples": [_sample(product, problem.m, evaluator, each) for each in groups]}
     # The least M, and the greatest for each list of launches.
     ms = range(manifest["shape"]["min_m"], problem.m + 1)
     greatest = {value_at(manifest["program"], m): m for m in ms}
-    evaluator = Evaluator(problem.epilogue, product.scalars, flushes_subnormals=True, is_fast_math=True)
     samples = [_sample(product, m, evaluator) for m in sorted({ms[0], *greatest.values()})]
     return {"arrays": arrays, "samples": samples}
 
@@ -75,9 +82,19 @@ def _hash(numbers: NDArray[Any]) -> NDArray[Any]:
     return x ^ (x >> 16)
 
 
+def _group_ranges(problem: Problem) -> list[range]:
+    """Uneven ones, which together take the whole axis. Broadcast offsets can only give it all to the first."""
+    assert problem.grouped_axis
+    extent, inner = problem.extent(problem.grouped_axis), np.arange(1, problem.batches)
+    ends = _hash(inner) % (extent + 1) if problem.offsets.batch_strides[0] else np.full_like(inner, extent)
+    return list(itertools.starmap(range, itertools.pairwise([0, *sorted(ends.tolist()), extent])))
+
+
 def _patterns(problem: Problem, operand: Operand) -> NDArray[Any]:
     """The few values that fill an array. B's are scaled so that the accumulators reach an activation's bends."""
     dtype = operand.dtype
+    if operand.role is Role.ROW_IDS and (gather := problem.a[0].gather):
+        return _indices(gather.extent, min(gather.extent, _GATHERED_ROWS)).astype(dtype.numpy)
     numbers = {"bool": [0, 1], "uint": [0, 1, 2, 3]}.get(dtype.kind, [-3, -2, -1, 1, 2, 3])
     if operand.role.is_multiplied and problem.precision in QUANTISING_PRECISIONS:
         numbers = [-1, 1]  # Quantising these loses nothing.
@@ -113,11 +130,14 @@ def _indices(extent: int, count: int) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def _sample(product: Product, m: int, evaluator: Evaluator) -> Json:
+def _sample(product: Product, m: int, evaluator: Evaluator, group: int | None = None) -> Json:
     problem, results = product.problem, {}
-    extents = [*problem.batch, m, problem.n]
+    ranges = [*map(range, (*problem.batch, m, problem.n))]
+    if group is not None:
+        ranges[:2] = range(group, group + 1), _group_ranges(problem)[group] if problem.grouped_axis == "m" else range(m)
+    extents = list(map(len, ranges))
     counts = _within_budget(product, extents, range(len(extents)), 2, _MAX_RESULTS)
-    indices = list(map(_indices, extents, counts))
+    indices = [own.start + _indices(len(own), count) for own, count in zip(ranges, counts, strict=True)]
     answers = _evaluate(product, indices, evaluator)
     for number, d in enumerate(problem.results):
         if not d.reduced:
@@ -149,9 +169,12 @@ def _within_budget(product: Product, extents: list[int], axes: Sequence[int], le
 
 def _evaluate(product: Product, indices: Sequence[NDArray[Any]], evaluator: Evaluator) -> list[Bounded]:
     """At the crossings of the indices: each result, or what goes into its reduction."""
-    problem, ks = product.problem, np.arange(_depth(product))
-    *batch, rows, columns = indices
-    a = _elements(product, problem.a[0], *batch, rows, ks) * ceil_div(problem.k - ks, max(len(ks), 1))
+    problem, (*batch, rows, columns) = product.problem, indices
+    own_k = _group_ranges(problem)[batch[0].item()] if problem.grouped_axis == "k" else range(problem.k)
+    ks = np.array(own_k[: _depth(product)], np.int64)
+    if problem.row_ids:
+        rows = _elements(product, problem.row_ids, *batch, rows, columns[:1]).ravel().astype(np.int64)
+    a = _elements(product, problem.a[0], *batch, rows, ks) * ceil_div(own_k.stop - ks, max(len(ks), 1))
     products = [_sums(product, a, _elements(product, b, *batch, ks, columns)) for b in problem.b]
     counted = {axis: problem.named[name] for axis, name in INDEX_NAMES.items() if name in problem.named}
     places = {axis: _offsets(x.batch_strides + x.strides, indices) for axis, x in counted.items()}

@@ -10,6 +10,8 @@ from typing import Any
 from tilewright.export.manifest import Contents, Json, is_written, shown_name
 from tilewright.export.piecewise import as_expression
 
+_LOOKUPS = {"offsets": ("groups", "where each group ends"), "row_ids": ("m", "which row of a each row is")}
+
 
 def fill(template: str, name: str, entries: Sequence[Mapping[str, object]] = (), /, **parts: object) -> str:
     """Replaces each @word@ in a template. @name@ and @NAME@ are the export's name. An empty part takes its line.
@@ -57,6 +59,8 @@ def summary(manifest: Json) -> str:
         return "It runs a kernel that was written with tw.KernelWriter."
     shape, rows = manifest["shape"], describe_rows(manifest)
     batch = f", in a batch of {' by '.join(map(str, shape['batch']))}" if shape["batch"] else ""
+    if axis := manifest.get("groups_cut"):
+        batch = f", with {axis} cut into {shape['batch'][0]} groups"
     precision = "" if manifest["precision"] == "full" else f", and the precision is {manifest['precision']}"
     return (
         f"It computes {'; '.join(manifest['computes'])}, for {rows}, n = {shape['n']} and k = {shape['k']}{batch}. "
@@ -89,18 +93,23 @@ def describe_array(array: Json, manifest: Json) -> str:
     size = f"{as_expression(array['bytes'])} bytes, aligned to {array['alignment']}"
     if weights := array.get("weights"):
         return f"the contents of {weights['file']}, {weights['format']} weights of shape {(*weights['shape'],)}: {size}"
-    axes, strides = zip(*_axes_and_strides(array) or [("1", 1)], strict=True)
+    if meaning := _LOOKUPS.get(array["name"]):
+        stride = max(array["strides"])
+        return f"{array['dtype']}[{meaning[0]}]{f' with stride {stride}' * (stride > 1)}, {meaning[1]}: {size}"
+    axes, strides = zip(*_axes_and_strides(array, "groups_cut" in manifest) or [("1", 1)], strict=True)
     layout = "" if strides == (1,) or axes == ("1",) else f" with strides {strides}"
     others = [shown_name(each) for each in manifest["arrays"] if each["name"] in array.get("may_be", ())]
     same = f"; may be exactly {' or '.join(others)}" if others else ""
     return f"{origin}{array['dtype']}[{', '.join(axes)}]{layout}: {size}{same}"
 
 
-def _axes_and_strides(array: Json) -> list[tuple[str, int]]:
+def _axes_and_strides(array: Json, is_grouped: bool) -> list[tuple[str, int]]:
     """An axis that an operand is broadcast along is left out. So is a reduced one, unless it holds a top-k's ranks."""
     names, axes = [f"batch{axis}" for axis in range(len(array["strides"]) - 2)] + array["axes"], []
+    if is_grouped:
+        names = ["groups", str(array.get("gathered_from", names[1])), names[2]]
     for name, stride in zip(names, array["strides"], strict=True):
-        if "origin" in array and not stride:
+        if ("origin" in array or name == "groups") and not stride:
             continue
         if name.rstrip("0123456789") not in array.get("reduces", ()):
             axes.append((name, stride))

@@ -3,7 +3,8 @@
 // The bounds were computed at export, from the same data, and allow for what a correct kernel may lose in rounding.
 
 // Each product has, by its name:
-// - `arrays`. For each: its typed array, its length, and the values that fill it. Narrow floats are raw bits.
+// - `arrays`. For each: its typed array, its length, and the patterns that fill it at random, unless it has `values`.
+//   Narrow floats are raw bits.
 // - `samples`. For each m to check, and each result: some indices along each axis, and the least and greatest values at
 //   their crossings. A result is left out if it reduces so much that its bounds were too costly to compute.
 export const products = @products@;
@@ -19,14 +20,14 @@ export function makeData(manifest) {
   const data = {};
   for (const [number, { name, access, weights }] of manifest.arrays.entries()) {
     if (weights) continue;
-    const { storage, length, patterns } = arrays[name];
+    const { storage, length, patterns, values } = arrays[name];
     const array = (data[name] = new globalThis[storage](Math.ceil(length / 4) * 4));
     if (access === "write") {
       new Uint8Array(array.buffer).fill(0x7b);
       continue;
     }
     for (let place = 0; place < length; place++) {
-      array[place] = patterns[hash((place % @period@) + number * @period@) % patterns.length];
+      array[place] = values?.[place] ?? patterns[hash((place % @period@) + number * @period@) % patterns.length];
     }
   }
   return data;
