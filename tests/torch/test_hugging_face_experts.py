@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -90,6 +91,12 @@ def test_accelerate_selects_it_and_a_pickle_keeps_it():
     assert stages_run(pickle.loads(pickle.dumps(model))) == 2 * STAGES
     model.set_experts_implementation("eager")
     assert not stages_run(model)
+
+
+def test_a_pickle_of_experts_alone_runs_in_a_new_process():
+    block = accelerate(tiny("mixtral")).model.layers[0].mlp  # It has no linear layer, whose class would be ours.
+    script = "import pickle, sys, torch; pickle.load(sys.stdin.buffer)(torch.ones(1, 3, 32))"
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(block), check=True)
 
 
 def test_a_filter_chooses_among_experts_too():

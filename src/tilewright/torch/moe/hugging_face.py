@@ -63,6 +63,7 @@ def select_for(model: nn.Module, chosen: list[nn.Module]) -> None:
         if id(module.config) in shared_with_others:
             module.config = copy.copy(module.config)
         module.config._experts_implementation_internal = _NAME  # The property would also set every sub-configuration.
+        module._tilewright_forward = forward  # Loading a pickle then imports this file, which registers the name.
 
 
 def _is_experts(module: nn.Module) -> bool:
