@@ -120,6 +120,11 @@ def test_what_is_left_to_pytorch_is_reported():
         assert_close(model(TOKENS).logits, expected)
 
 
+def test_experts_that_were_already_ours_are_not_reported_as_pytorchs():
+    with pytest.warns(match="are left to Tilewright, as chosen earlier: grouped products are not batch-invariant"):
+        assert stages_run(accelerate(tiny("mixtral", "tilewright"), batch_invariant=True)) == 2 * STAGES
+
+
 def test_registering_waits_for_the_other_librarys_import(tmp_path, monkeypatch):
     (tmp_path / "imported_later.py").write_text("answer = 42")
     monkeypatch.syspath_prepend(tmp_path)

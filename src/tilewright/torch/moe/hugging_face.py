@@ -43,16 +43,18 @@ def chosen_experts(
     model: nn.Module, filter: Callable[[str, nn.Module], bool] | None, batch_invariant: bool
 ) -> list[nn.Module]:
     """Those that `accelerate` is to take. It warns of any that it is asked for and cannot."""
-    chosen, left = [], dict[str, list[str]]()
+    chosen, left = [], dict[tuple[str, str], list[str]]()
     for name, module in model.named_modules():
         if not _is_experts(module) or not (filter is None or _passes(filter, name, module)):
             continue
         if reason := "grouped products are not batch-invariant" if batch_invariant else _why_unsupported(module):
-            left.setdefault(reason, []).append(f"{name or 'model'} ({type(module).__name__})")
+            stays = batch_invariant and module.config._experts_implementation == _NAME
+            owner = "Tilewright, as chosen earlier" if stays else "PyTorch"
+            left.setdefault((owner, reason), []).append(f"{name or 'model'} ({type(module).__name__})")
         else:
             chosen.append(module)
-    for reason, (first, *others) in left.items():
-        warn(f"{first}{f' and {len(others)} more are' if others else ' is'} left to PyTorch: {reason}")
+    for (owner, reason), (first, *others) in left.items():
+        warn(f"{first}{f' and {len(others)} more are' if others else ' is'} left to {owner}: {reason}")
     return chosen
 
 
