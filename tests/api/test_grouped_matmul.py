@@ -82,10 +82,11 @@ def test_a_nearby_number_of_rows_is_not_planned_again(device, monkeypatch):
     assert_equal(tw.grouped_matmul(A[:30], B, ENDS, rows=rows, device=device), grouped_product(A[rows], B, ENDS))
 
 
-def test_tensors():
+def test_tensors(device):
     torch = pytest.importorskip("torch")
     for _ in range(2):
-        result = tw.grouped_matmul(*map(torch.from_numpy, (A, B, ENDS.astype(I64))), rows=torch.arange(40) // 2)
+        tensors = map(torch.from_numpy, (A, B, ENDS.astype(I64)))
+        result = tw.grouped_matmul(*tensors, rows=torch.arange(40) // 2, device=device)
         assert_equal(result, grouped_product(A[np.arange(40) // 2], B, ENDS))
     with pytest.raises(ValueError, match="offsets fall"):
         tw.grouped_matmul(*map(torch.from_numpy, (A, B)), torch.tensor([9, 7, 8, 33]), rows=torch.arange(40) // 2)

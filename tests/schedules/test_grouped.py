@@ -78,6 +78,20 @@ def test_hopper_multicasts(hopper, cut):
     check_groups(hopper, F16, cut, routings=["uneven"], schedule=Hopper(64, 64, 1, cluster_m=2))
 
 
+@pytest.mark.gpu
+def test_a_busy_card_gathers_and_clips_exactly_every_time(torch):
+    """The emulator takes it on trust that wgmma sees what cp.async has brought, and that TMA accepts ragged maps."""
+    x, w = (torch.randint(-2, 3, shape, device="cuda").bfloat16() for shape in [(4096, 1024), (32, 1024, 1024)])
+    rows, ids = torch.randint(4096, (16384,), device="cuda"), torch.randint(32, (16384,), device="cuda")
+    ends = torch.bincount(ids, minlength=32).cumsum(0)
+    groups = x[rows].float().tensor_split(ends.tolist()[:-1])
+    expected = torch.cat([group @ each.float().T for group, each in zip(groups, w, strict=True)]).bfloat16()
+    gradients = torch.stack([group.T @ group for group in groups]).bfloat16()
+    for _ in range(50):
+        assert torch.equal(tw.grouped_matmul(x, w.mT, ends, rows=rows), expected)
+        assert torch.equal(tw.grouped_matmul(x[rows].T, x[rows], ends), gradients)
+
+
 @pytest.mark.parametrize(("cut", "gathers"), CUTS)
 def test_mma(hopper, cut, gathers):
     check_groups(hopper, BF16, cut, gathers=gathers, routings=["uneven"], schedule="mma")

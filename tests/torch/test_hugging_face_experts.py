@@ -105,6 +105,12 @@ def test_a_filter_chooses_among_experts_too():
     assert not stages_run(accelerate(tiny("mixtral"), filter=lambda _, layer: layer.weight.numel() > 10**6))
 
 
+def test_a_layer_is_accelerated_without_the_rest_of_its_model():
+    model = tiny("mixtral")
+    accelerate(model.model.layers[0])
+    assert stages_run(model) == STAGES
+
+
 def test_what_is_left_to_pytorch_is_reported():
     model = tiny("mixtral")
     with pytest.warns(match=r"layers\.0\.mlp\.experts \(MixtralExperts\) and 1 more are left .* not batch-invariant"):

@@ -52,10 +52,10 @@ def _on_host(array: Any, name: str) -> NDArray[Any] | None:
 
 
 def _as_integers(array: Any, values: NDArray[Any] | None) -> Any:
-    """Every device has i32. A tensor of i64 stays one, as a call is quickest when its arrays are of one kind."""
-    if values is None or (values.dtype == np.int64 and hasattr(array, "is_cuda")):
+    """Every device has i32. A tensor stays a tensor, as a call is quickest when its arrays are of one kind."""
+    if values is None or values.dtype == np.int32:
         return array
-    return array if values.dtype == np.int32 else values.astype(np.int32)
+    return array.int() if hasattr(array, "is_cuda") else values.astype(np.int32)
 
 
 def _require_in_range(ids: NDArray[Any], m: int) -> None:

@@ -83,6 +83,7 @@ MBARRIER_ARRIVE_AFTER_COPIES = ptx(
     "Counts one arrival, once all the cp.async copies that this thread has started are complete.",
     "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$mbarrier];",
 )
+"""wgmma then reads those copies with no proxy fence between, as in CUTLASS's main loops on cp.async."""
 MBARRIER_ARRIVE_REMOTE = ptx(
     "mbarrier_arrive_remote(shared mbarrier, i32 rank)",
     "Counts one arrival at the same mbarrier in block `rank` of the cluster.",

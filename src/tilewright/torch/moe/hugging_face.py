@@ -59,10 +59,11 @@ def chosen_experts(
 
 
 def select_for(model: nn.Module, chosen: list[nn.Module]) -> None:
-    """The choice is in a configuration that modules share. They get a copy, if it must not reach the others."""
-    shared_with_others = {id(each.config) for each in model.modules() if _is_experts(each) and each not in chosen}
+    """The choice is in a configuration that modules share. They get a copy, unless it is for a whole model's."""
+    owned = {id(each.config) for each in model.modules() if hasattr(each, "set_experts_implementation")}
+    owned -= {id(each.config) for each in model.modules() if _is_experts(each) and each not in chosen}
     for module in chosen:
-        if id(module.config) in shared_with_others:
+        if id(module.config) not in owned:
             module.config = copy.copy(module.config)
         module.config._experts_implementation_internal = _NAME  # The property would also set every sub-configuration.
         module._tilewright_forward = forward  # Loading a pickle then imports this file, which registers the name.

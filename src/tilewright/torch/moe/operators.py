@@ -78,7 +78,10 @@ class _Contract(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         if torch.is_grad_enabled():
-            raise RuntimeError("experts has no second derivative, so its backward pass cannot have create_graph=True")
+            raise RuntimeError(
+                "experts has no second derivative, so its backward pass cannot have create_graph=True; "
+                'for a transformers model, call model.set_experts_implementation("eager")'
+            )
         source, weight, bias, scales, *routing = ctx.saved_tensors
         wanted = any(ctx.needs_input_grad[:2]), *ctx.needs_input_grad[2:5]
         arguments = source, weight, bias, scales, routing, ctx.description, ctx.activation, wanted
