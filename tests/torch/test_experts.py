@@ -15,6 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import tilewright as tw
 from tilewright.api.arrays.lookup import view_of
 from tilewright.api.call import Call
+from tilewright.compiler.printers.llvm import print_llvm
+from tilewright.runtimes import base
+from tilewright.runtimes.cpu import device as cpu
+from tilewright.runtimes.cpu.jit import Library
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.torch import experts
 from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES
@@ -130,6 +134,19 @@ def test_training_copies_no_result_and_leaves_no_product_to_pytorch(monkeypatch)
     with_gradients(experts, inputs)
     monkeypatch.delattr(Call, "run")  # It is the way for results that overlap.
     with_gradients(experts, inputs)
+
+
+def test_a_layer_settles_when_the_cache_of_kernels_is_full(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(
+        cpu, "_library", base.keeping_loaded(lambda *key: loaded.append(key) or Library(print_llvm(*key)))
+    )
+    monkeypatch.setattr(base, "KERNELS_LOADED", 0)  # Every load now acts as an eviction does.
+    inputs = layer(width=8, inner=8, grad=False)
+    experts(*inputs), experts(*inputs)
+    loaded.clear()
+    experts(*inputs)
+    assert not loaded
 
 
 def quantised(inputs, format, group=None):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.api.arrays.lookup import KINDS
 from tilewright.api.launch_plan import LAUNCHERS
 from tilewright.api.memory import workspace_allocator
+from tilewright.compiler.program import Program
 from tilewright.compiler.target import Target
 from tilewright.runtimes.base import BEFORE_EVICTION, Binder, Device
 from tilewright.runtimes.registry import get_device
@@ -32,8 +33,14 @@ def launch(work: Sort | Combine, top: int, size: int, *tensors: Tensor) -> None:
 
 @lru_cache(256)
 def _loaded(work: Sort | Combine, top: int, device: Device, target: Target) -> tuple[Binder, int]:
-    program = work.program(top, target)
+    program = _program(work, top, target)
     return device.load(program), program.workspace_bytes
+
+
+@lru_cache(256)
+def _program(work: Sort | Combine, top: int, target: Target) -> Program:
+    """It outlasts an eviction. Written again, its kernels would count as new, and each would cause another."""
+    return work.program(top, target)
 
 
 BEFORE_EVICTION.append(_loaded.cache_clear)
