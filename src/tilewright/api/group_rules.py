@@ -10,8 +10,7 @@ from tilewright.api.arrays.lookup import view_of
 from tilewright.api.arrays.packed_views import PackedView
 from tilewright.api.arrays.strided import Strided
 from tilewright.compiler.ir.types import I32, I64
-
-MAX_ROWS = 2**30
+from tilewright.schedules.tile_scheduler import MAX_INDEX
 
 
 def checked_lookups(a: Any, b: Any, offsets: Any, rows: Any) -> dict[str, Any]:
@@ -26,7 +25,8 @@ def checked_lookups(a: Any, b: Any, offsets: Any, rows: Any) -> dict[str, Any]:
     if rows is not None:
         if (ids := _on_host(rows, "rows")) is not None:
             _require_in_range(ids, m)
-        lookups["rows"], (m, *_) = _as_integers(rows, ids), (*_shape(rows, "rows"), 0)
+        lookups["rows"] = _as_integers(rows, ids)
+        m = next(iter(_shape(rows, "rows")), 0)  # A scalar on a device is refused later.
     if (ends := _on_host(offsets, "offsets")) is not None:
         _require_rising(ends, *(("K", k) if len(b_shape) == 2 else ("M", m)))
     return lookups | {"offsets": _as_integers(offsets, ends)}
@@ -79,8 +79,8 @@ def _require_rising(ends: NDArray[Any], axis: str, extent: int) -> None:
 
 def grouped_shape(
     multiplied: Sequence[Strided], lookups: Sequence[Strided], names: Sequence[str]
-) -> tuple[tuple[int, ...], int, int, int, tuple[int, ...]]:
-    """The batch, which counts the groups; M, N and K; and the result's shape."""
+) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
+    """What groups change in a plain product: the batch, which counts them; M, if it gathers; the result's shape."""
     (a, b, *_), (offsets, *rows) = multiplied, lookups
     for name, view in zip(("offsets", "rows"), lookups, strict=False):
         if len(view.shape) != 1:
@@ -88,21 +88,15 @@ def grouped_shape(
         if view.dtype not in (I32, I64):
             raise TypeError(f"{name} is {view.dtype}, but on a device it must be i32 or i64")
     (groups,), (m,), (k, n) = offsets.shape, rows[0].shape if rows else a.shape[:1], b.shape[-2:]
-    if multiplied[-1].shape != b.shape:
-        raise ValueError(f"gate has shape {b.shape} and up has {multiplied[-1].shape}; they must be the same")
-    if a.shape[1] != k:
-        raise ValueError(
-            f"a has shape {a.shape} and {names[1]} has {b.shape}: K is {a.shape[1]} in one and {k} in the other"
-        )
     if len(b.shape) == 3 and b.shape[0] != groups:
         raise ValueError(f"{names[1]} has {b.shape[0]} matrices, but offsets has {groups} groups")
     if len(b.shape) == 3 and m and not groups:
         raise ValueError("offsets is empty, but there must be at least one group")
     if m and not a.shape[0]:
         raise ValueError("rows cannot be gathered from an a that has none")
-    if max(m, k, groups, a.shape[0]) > MAX_ROWS:
+    if max(m, k, groups, a.shape[0]) > MAX_INDEX:
         raise ValueError(f"a has shape {a.shape}, but a grouped product takes at most 2^30 rows, columns and groups")
     for name, view in zip(names, multiplied, strict=False):
         if isinstance(view, PackedView) and len(view.shape) == 2:
             raise TypeError(f"{name}: groups cannot cut a tw.Packed; pass its .dequantize()")
-    return (groups,), m, n, k, (m, n) if len(b.shape) == 3 else (groups, m, n)
+    return (groups,), m, (m, n) if len(b.shape) == 3 else (groups, m, n)

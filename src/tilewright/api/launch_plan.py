@@ -18,7 +18,7 @@ from tilewright.compiler.ir.types import F32, F64, DType
 from tilewright.compiler.sizes import any_size, evaluate
 from tilewright.compiler.target import CpuTarget
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.gemm.operand import Operand, Role
+from tilewright.gemm.operand import LOOKUPS, Operand, Role
 from tilewright.gemm.problem import Problem
 from tilewright.planner.planner import Planned, Planner
 from tilewright.runtimes.base import BoundedDict, Launcher
@@ -142,7 +142,7 @@ def _hazards(problem: Problem, shares_buffers: bool) -> list[tuple[int, int, int
     """For each result and each other array in use: the range of address differences at which they meet; whether zero
     is harmless, because each element is read by the thread that then writes it; and the distances that are too."""
     read = [problem.epilogue_operands[number] for number in problem.epilogue.formula.leaves("array").values()]
-    read += [each for each in problem.arrays if each.role in (Role.OFFSETS, Role.ROW_IDS)]
+    read += [each for each in problem.arrays if each.role in LOOKUPS]
     in_use, hazards = (problem.a + problem.b if problem.k else []) + read, []
     for out in problem.results:
         for other in in_use:

@@ -17,7 +17,7 @@ from tilewright.api.request import Request, make_request
 from tilewright.api.rules import resolve
 from tilewright.compiler.ir.types import BOOL
 from tilewright.compiler.program import Launch
-from tilewright.gemm.operand import VECTOR_BYTES, Role
+from tilewright.gemm.operand import LOOKUPS, VECTOR_BYTES, Role
 from tilewright.planner.explain import explain
 from tilewright.runtimes.base import DEFAULT_STREAM
 
@@ -37,7 +37,7 @@ class Plan:
         self._same = {name: value for name, value in same.items() if name not in _ARRAY_ARGUMENTS}
         self._same |= {"device": asked.device, "out_dtype": asked.resolved.dtypes}
         self._gated, self._takes_c = same.get("up") is not None, same.get("c") is not None
-        self._lookups = tuple(asked.request.with_role(asked.request.names, Role.OFFSETS, Role.ROW_IDS))
+        self._lookups = tuple(asked.request.with_role(asked.request.names, *LOOKUPS))
         self._operand_count = len(same.get("operands", ()))
         self._multiplied = [
             (view.shape, view.encoding) for view in asked.request.with_role(asked.inputs, Role.A, Role.B)

@@ -7,7 +7,7 @@ from tilewright.api.group_rules import checked_lookups
 from tilewright.compiler.ir.types import I64, DType
 from tilewright.gemm.epilogue.formula import PLAIN, Formula, flattened
 from tilewright.gemm.epilogue.trace import Scalar, trace
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import LOOKUPS, Role
 
 _Item = TypeVar("_Item")
 
@@ -107,7 +107,7 @@ def make_request(
 
 def _grouped(request: Request, offsets: Any, rows: Any) -> Request:
     lookups = checked_lookups(request.inputs[0], request.inputs[1], offsets, rows)
-    options = request.options._replace(lookups=(Role.OFFSETS, Role.ROW_IDS)[: len(lookups)])
+    options = request.options._replace(lookups=LOOKUPS[: len(lookups)])
     return request._replace(
         options=options, inputs=(*request.inputs, *lookups.values()), names=(*request.names, *lookups)
     )

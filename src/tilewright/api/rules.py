@@ -16,7 +16,7 @@ from tilewright.compiler.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U3
 from tilewright.errors import MissingTypeError
 from tilewright.gemm.epilogue.formula import Epilogue
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import LOOKUPS, Role
 from tilewright.gemm.problem import QUANTISING_PRECISIONS, Groups
 from tilewright.runtimes.base import Device
 
@@ -62,13 +62,12 @@ def resolve(
         raise TypeError(f"batch_invariant must be True or False, but is {options.batch_invariant!r}")
     multiplied = request.with_role(inputs, Role.A, Role.B)
     operands = request.with_role(list(zip(request.names, inputs, strict=True)), Role.EPILOGUE)
+    batch, m, n, k, shape = _product_shape(multiplied, request.names)
     groups = None
-    if lookups := request.with_role(inputs, Role.OFFSETS, Role.ROW_IDS):
+    if lookups := request.with_role(inputs, *LOOKUPS):
         _require_groupable(request)
-        batch, m, n, k, shape = grouped_shape(multiplied, lookups, request.names)
+        batch, m, shape = grouped_shape(multiplied, lookups, request.names)
         groups = Groups(cut_k=len(shape) == 3, total=batch[0])
-    else:
-        batch, m, n, k, shape = _product_shape(multiplied, request.names)
     for name, operand in operands:
         if isinstance(operand, PackedView):
             raise TypeError(f"{name}: a tw.Packed can only be multiplied; pass its .dequantize()")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.api.arrays.strided import Strided
 from tilewright.api.call import Call
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import LOOKUPS
 from tilewright.runtimes.machine import require_host_memory
 
 
@@ -22,7 +22,7 @@ class Routing:
     """
 
     def __init__(self, call: Call, max_visited: int | None = None) -> None:
-        resolved, (offsets, *rows) = call.resolved, call.request.with_role(call.inputs, Role.OFFSETS, Role.ROW_IDS)
+        resolved, (offsets, *rows) = call.resolved, call.request.with_role(call.inputs, *LOOKUPS)
         assert resolved.groups
         self.cuts_k, self._rows = resolved.groups.cut_k, rows[0] if rows else None
         stated = offsets.to_host().astype(np.int64)

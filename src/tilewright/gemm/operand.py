@@ -57,6 +57,10 @@ class Role(Enum):
         return self.axes.index("k")
 
 
+LOOKUPS = (Role.OFFSETS, Role.ROW_IDS)
+"""The arrays that tell a grouped product where its work is, in the order that a call gives them."""
+
+
 class Reduced(NamedTuple):
     """The axes of the product that an array lacks. Its stride along them is 0, or steps through a top-k's ranks."""
 
@@ -248,7 +252,7 @@ class Operand(NamedTuple):
 
     def without_idle_strides(self) -> Operand:
         """An axis of length 1 may have any stride. Chooses the one that gives the most regular type."""
-        if self.is_packed or self.reduced or self.gather or self.role in (Role.INDEX, Role.OFFSETS, Role.ROW_IDS):
+        if self.is_packed or self.reduced or self.gather or self.role in (Role.INDEX, *LOOKUPS):
             return self
         (rows, columns), (row_stride, column_stride) = self.shape, self.strides
         if columns <= 1:

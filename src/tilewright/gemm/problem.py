@@ -13,7 +13,7 @@ from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import LaunchArgument, Slot
 from tilewright.compiler.sizes import UndecidedError, ceil_div, most
 from tilewright.gemm.epilogue.formula import Epilogue
-from tilewright.gemm.operand import Axis, Operand, OperandType, Role
+from tilewright.gemm.operand import LOOKUPS, Axis, Operand, OperandType, Role
 from tilewright.gemm.quantised.format import Quantisation
 
 _Array = TypeVar("_Array", Operand, OperandType)
@@ -143,6 +143,11 @@ class Signature(_Product[OperandType]):
     triangular: bool = False
     grouped_axis: Literal["m", "n", "k"] | None = None
 
+    @property
+    def gathered_role(self) -> Role | None:
+        """A or B, if either is gathered."""
+        return next((each.role for each in self.a + self.b if each.gathered_axis is not None), None)
+
 
 @dataclass(frozen=True, eq=False)
 class Problem(_Product[Operand]):
@@ -208,7 +213,7 @@ class Problem(_Product[Operand]):
             batch_stride = operand.batch_strides[0] or length * operand.strides[operand.ragged_axis]
             return operand._replace(gather=None, batch_strides=(batch_stride,)).part(axis, 0, length)
 
-        arrays = (stacked(each) for each in self.arrays if each.role not in (Role.OFFSETS, Role.ROW_IDS))
+        arrays = (stacked(each) for each in self.arrays if each.role not in LOOKUPS)
         return replace(self, arrays=tuple(arrays), batch=batch, groups=None)
 
     @property

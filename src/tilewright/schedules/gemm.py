@@ -108,9 +108,7 @@ class Gemm:
         types = "_".join(dict.fromkeys(each.type_name for each in inputs + signature.results))
         majors = "".join({COLUMNS: "n", ROWS: "t", None: "s"}[each.contiguous_axis] for each in inputs)
         fusion = "_gated" if signature.products > 1 else "_fused" if signature.epilogue.work else ""
-        grouping = "_grouped" * bool(signature.grouped_axis) + "_gathered" * any(
-            x.gathered_axis is not None for x in inputs
-        )
+        grouping = "_grouped" * bool(signature.grouped_axis) + "_gathered" * bool(signature.gathered_role)
         return f"{family}_{types}_{majors}_{shape}{grouping}{fusion}"
 
     def summary(self, method: str) -> str:

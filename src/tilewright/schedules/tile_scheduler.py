@@ -10,7 +10,7 @@ from tilewright.compiler.ir.types import I32
 from tilewright.compiler.program import LaunchArgument
 from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.compiler.writer.values import Index, Value, constant, maximum, minimum, select
+from tilewright.compiler.writer.values import Index, Value, clamp, constant, maximum, minimum, select
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.gemm import Gemm, Group
@@ -121,7 +121,7 @@ class TriangleScheduler(TileScheduler):
         w, whole = self.w, super().tile(number, matrix)
         bottom = w.let("bottom", whole.row + whole.rows)
         row = w.let("lower_row", minimum(maximum(whole.row, whole.column), bottom))
-        columns = maximum(minimum(whole.columns, bottom - whole.column), 0)
+        columns = clamp(whole.columns, bottom - whole.column)
         return whole._replace(row=row, rows=bottom - row, columns=columns)
 
 

@@ -19,7 +19,7 @@ from tilewright.api.call import Call
 from tilewright.checking.answer import reference
 from tilewright.checking.verdict import QUICK, Judge
 from tilewright.compiler.ir.types import U8, UNSIGNED
-from tilewright.gemm.operand import Role
+from tilewright.gemm.operand import LOOKUPS, Role
 from tilewright.planner.planner import Planned
 from tilewright.runtimes.base import DEFAULT_STREAM, Allocation
 from tilewright.tuning.samples import numpy_random, sets_to_rotate
@@ -125,7 +125,7 @@ class Measurer:
         own, dtype = self._call.inputs[number], layout.dtype
         if isinstance(own, PackedView):  # Random words would make scales of any size.
             return own.copy_to(self.device, DEFAULT_STREAM)
-        if self._call.request.roles[number] in (Role.OFFSETS, Role.ROW_IDS):  # They decide what work there is.
+        if self._call.request.roles[number] in LOOKUPS:  # They decide what work there is.
             if own.place is not self._call.place:
                 return own.copy_to(self.device, DEFAULT_STREAM)
             self.device.order(own.stream, DEFAULT_STREAM)

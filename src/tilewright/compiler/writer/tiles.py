@@ -14,7 +14,7 @@ from tilewright.compiler.ir.types import I32
 from tilewright.compiler.isa.common import prefetch
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.writer.kernel import KernelWriter, element
-from tilewright.compiler.writer.values import Index, Value, counting, join, maximum, minimum
+from tilewright.compiler.writer.values import Index, Value, clamp, counting, join, minimum
 from tilewright.errors import KernelError
 
 
@@ -171,7 +171,7 @@ class View:
         if lanes == 1 or not self.w.target.masks_lanes:
             inside = columns > column
         else:
-            remaining = maximum(minimum(columns - column, lanes), 0).cast(I32)
+            remaining = clamp(columns - column, lanes).cast(I32)
             inside = counting(0, lanes, I32) < remaining
         return inside if rows is None else (rows > row) & inside
 

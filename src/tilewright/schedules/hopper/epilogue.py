@@ -66,8 +66,8 @@ def _clips_at_groups(signature: Signature) -> bool:
 def output_shapes(problem: Problem, tiling: Tiling) -> dict[str, TensorShape]:
     """The arguments for `output_maps`."""
     shapes: dict[str, TensorShape] = {}
+    is_ragged = _clips_at_groups(problem.signature)
     for output in (problem.outputs[number] for number in staged_outputs(problem.signature, tiling)):
-        is_ragged = _clips_at_groups(problem.signature)
         shapes |= ragged_map(output, WARP_ROWS, is_stored=True) if is_ragged else dense_maps(output, problem.batch)
     return shapes
 

@@ -22,7 +22,7 @@ from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.hopper.epilogue import Epilogue, output_maps
 from tilewright.schedules.hopper.gather import Gatherer
 from tilewright.schedules.hopper.panels import PanelLoader, ScaleLoader, StagedRow, WeightFragments, code_fragment
-from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, gathered_role, num_stages
+from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, num_stages
 from tilewright.schedules.hopper.tma import Loader, TmaLoader
 from tilewright.schedules.output import Output
 from tilewright.schedules.quantised.input import store_levels
@@ -70,7 +70,7 @@ class _Block:
         else:
             self.a = TmaLoader(gemm, signature.a, shared.a, (rows, depth), tiling.cluster_n, scheduler.rank_n)
         self.b = TmaLoader(gemm, signature.b, shared.b, (columns, depth), tiling.cluster_m, scheduler.rank_m)
-        role = gathered_role(signature)
+        role = signature.gathered_role
         self.gathered = next((x for x in (self.a, self.b) if x.role is role and isinstance(x, TmaLoader)), None)
         self.loaders: list[Loader] = [each for each in (self.a, self.b) if each is not self.gathered]
         if arithmetic.is_scaled:

@@ -23,7 +23,7 @@ from tilewright.schedules.hopper.gather import ROWS_AT_A_TIME
 from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.panels import panel_maps, scale_map
-from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, gathered_role, num_stages
+from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
 from tilewright.schedules.hopper.tma import dense_maps, ragged_map
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.reduction.launches import Arguments, launches
@@ -140,7 +140,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return "groups can cut K only across the lines of 16-bit operands"
         if problem.groups and arithmetic.is_scaled:
             return "quantised tokens lie in panels, and groups do not start where those do"
-        if gathered_role(signature) and self.registers[0] < _GATHER_REGISTERS:
+        if signature.gathered_role and self.registers[0] < _GATHER_REGISTERS:
             return "it leaves the producer too few registers to gather"
         if prepared.num_steps < self.cluster_k:
             return "K is too short to give each block of the cluster a step"
@@ -221,13 +221,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
         rows, columns = self.tile_m * self.cluster_m, self.tile_n // problem.products * self.cluster_n
-        grid = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-        b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
-        for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
-        raster_group = heuristics.raster_group(*grid, for_each_matrix, tallest, b_tile_bytes)
         if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
             side = rows if axis == "m" else columns
             raster_group = ceil_div(min(problem.sample.extent(axis), self.raster_rows), side)
+        else:
+            grid = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+            b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
+            for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
+            raster_group = heuristics.raster_group(*grid, for_each_matrix, tallest, b_tile_bytes)
 
         prepared.repacking.launch(target)
         arguments |= list_group_tiles(builder, problem, target, (rows, columns))

@@ -115,10 +115,6 @@ class Arithmetic(NamedTuple):
         return 1 + max(map(max, self.pairs))
 
 
-def gathered_role(signature: Signature) -> Role | None:
-    return next((each.role for each in signature.a + signature.b if each.gathered_axis is not None), None)
-
-
 class SharedStorage:
     """All of a block's shared memory."""
 
@@ -138,7 +134,7 @@ class SharedStorage:
         self.b = allocate_stages(w, signature.b[0], columns, depth, stages)
         self.stage_bytes += self.b.length * self.b.dtype.size // stages
         """Those that TMA brings."""
-        if gathered := gathered_role(signature):
+        if gathered := signature.gathered_role:
             copied = self.a if gathered is Role.A else self.b
             self.stage_bytes -= copied.length * copied.dtype.size // stages
         if a.quantisation and arithmetic.is_scaled:
