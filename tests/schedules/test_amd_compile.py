@@ -2,10 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 from amd_tools import build
-from kernels import opencl_target, problem, program_for
-from support import BF16, E4M3, F16, F32, F64, I8
+from kernels import Altered, opencl_target, problem, program_for
+from support import BF16, E4M3, F16, F32, F64, I8, I32
 
 import tilewright as tw
 from tilewright.compiler.target import FLAGSHIPS
@@ -44,6 +45,15 @@ def test_the_other_kernels_as_hip(family, tmp_path):
     work = problem(F16 if family == "mma" else E4M3, ragged=3, batch=(2,))
     for launch in program_for(work, target, family).launches:
         assert launch.kernel.name in build(launch.kernel, target, tmp_path)
+
+
+@pytest.mark.parametrize("cut", ["m", "k"])
+def test_grouped_products_that_gather(cut, tmp_path):
+    target = FLAGSHIPS["gfx942"]
+    a, b = np.zeros((1024, 512), F16), np.zeros((8, 512, 256) if cut == "m" else (512, 256), F16)
+    plan = tw.plan(a, b, offsets=np.zeros(8, I32), rows=np.zeros(1024, I32), device=Altered(target), schedule="mma")
+    listings = [build(launch.kernel, target, tmp_path) for launch in plan._plan.planned.program.launches]
+    assert "v_mfma" in listings[-1]
 
 
 @pytest.mark.parametrize(("arch", "language"), [("gfx942", "hip"), ("gfx1100", "opencl")])
