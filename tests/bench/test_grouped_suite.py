@@ -43,7 +43,8 @@ def test_cuda_gets_real_layers_in_bf16_and_in_layouts_that_need_no_aligned_group
     assert names[10] == "weight_gradient_even 14336x4096x8192 in 8 groups bf16 tn"
 
 
-def test_each_case_is_checked_and_timed(run, device):
+def test_each_case_is_checked_and_timed(run, device, monkeypatch):
+    monkeypatch.setattr(suites, "_EXPERTS", suites._SMALL_EXPERTS)
     outcome = run(f"bench --suite grouped --rounds 1 --turn 0 --device {device} --json")
     results = json.loads(outcome.output)["results"]
     assert outcome.status == 0 and [(each["k"], each["groups"]) for each in results] == [(32, 6)] * 2 + [(16, 6)] * 2
