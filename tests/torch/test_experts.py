@@ -21,7 +21,7 @@ from tilewright.runtimes.cpu import device as cpu
 from tilewright.runtimes.cpu.jit import Library
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.torch import experts
-from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES
+from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.moe import kernels
 
 
@@ -75,14 +75,6 @@ def test_results_and_gradients(place, dtype):
 def test_a_layer_for_the_matrix_cores(tokens):
     inputs = layer(tokens, 512, 256, 16, 4, BF16, "cuda")
     assert_near(with_gradients(experts, inputs), with_gradients(looped, inputs), BF16)
-
-
-@pytest.mark.parametrize("activation", WITH_SLOPES)
-def test_each_activations_slope(activation):
-    (x,) = tensors(99)
-    expected = ACTIVATIONS[activation].unfused(x)
-    value, slope = WITH_SLOPES[activation](x)
-    assert_close([value, slope.double()], [expected, *torch.autograd.grad(expected.sum(), x)])
 
 
 @pytest.mark.parametrize("activation", ["gelu", "leaky_relu"])

@@ -87,7 +87,7 @@ def resolve(
     operand_types = [each.dtype for _, each in operands]
     promoted = _promote(input_types, request.names)
     acc = _accumulator(input_types, promoted, options.acc_dtype)
-    dtypes = _result_types(request, _usual_result(multiplied, promoted), acc, operand_types, outs, integer)
+    dtypes = result_types(request, _usual_result(multiplied, promoted), acc, operand_types, outs, integer)
     require_indices_fit(formula, shape, axes, dtypes)
     epilogue = Epilogue.typed(formula.with_blas_rules(acc, operand_types, k), acc, operand_types, dtypes)
     if options.precision in QUANTISING_PRECISIONS:
@@ -246,7 +246,7 @@ def _accumulator(dtypes: Sequence[DType], promoted: DType, wanted: Any) -> DType
     return acc
 
 
-def _result_types(
+def result_types(
     request: Request,
     promoted: DType,
     acc: DType,

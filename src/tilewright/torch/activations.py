@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from math import pi, sqrt
 from typing import Any, NamedTuple
 
 import torch
@@ -44,36 +43,6 @@ ACTIVATIONS = {
     "sigmoid": Activation(tw.sigmoid, torch.sigmoid, lambda gradient, x: _aten.sigmoid_backward(gradient, x.sigmoid())),
     "tanh": Activation(tw.tanh, torch.tanh, lambda gradient, x: _aten.tanh_backward(gradient, x.tanh())),
 }
-
-
-def _gelu_and_slope(x: Any) -> tuple[Any, Any]:
-    below = 0.5 + 0.5 * tw.erf(x * sqrt(0.5))
-    return x * below, below + x * tw.exp(-0.5 * x * x) * sqrt(0.5 / pi)
-
-
-def _gelu_tanh_and_slope(x: Any) -> tuple[Any, Any]:
-    """That GELU is x * sigmoid(x * (linear + cubic * x²))."""
-    linear = sqrt(8 / pi)
-    cubic, square = 0.044715 * linear, x * x
-    value = x * (gate := tw.sigmoid(x * (linear + cubic * square)))
-    return value, gate + value * (1 - gate) * (linear + 3 * cubic * square)
-
-
-def _silu_and_slope(x: Any) -> tuple[Any, Any]:
-    value = x * (gate := tw.sigmoid(x))
-    return value, gate + value * (1 - gate)
-
-
-WITH_SLOPES: dict[str, Callable[[Any], tuple[Any, Any]]] = {
-    "relu": lambda x: (tw.relu(x), tw.where(x > 0, 1.0, 0.0)),
-    "leaky_relu": lambda x: (tw.leaky_relu(x), tw.where(x > 0, 1.0, _LEAK)),
-    "gelu": _gelu_and_slope,
-    "gelu_tanh": _gelu_tanh_and_slope,
-    "silu": _silu_and_slope,
-    "sigmoid": lambda x: (value := tw.sigmoid(x), value * (1 - value)),
-    "tanh": lambda x: (value := tw.tanh(x), 1 - value * value),
-}
-"""Each one's value and derivative, which share their work, for an epilogue."""
 
 _KEYS = [name for name in ACTIVATIONS if name]
 _NAMES: dict[Any, str] = {

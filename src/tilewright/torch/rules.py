@@ -1,5 +1,6 @@
 """What the operators take and give. These run on real tensors and on fake ones, whose sizes may be symbols."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -43,6 +44,28 @@ def matmul_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*reversed(batch), *a.shape[-2:-1], *columns)
 
 
+def batch_rank(a: Tensor, b: Tensor) -> int:
+    return int(max(a.ndim, b.ndim, 2) - 2)
+
+
+def operand_names(operands: Sequence[Tensor]) -> list[str]:
+    return [f"operands[{number}]" for number in range(len(operands))]
+
+
+def fused_shape(a: Tensor, b: Tensor, up: Tensor | None, operands: Sequence[Tensor]) -> tuple[int, ...]:
+    """That of the product. Checks the arguments too."""
+    if up is not None:
+        check_tensors(a=a, gate=b, up=up)
+        if b.shape != up.shape:
+            raise ValueError(f"{_shapes(gate=b, up=up)}: they must be the same")
+    shape = matmul_shape(a, b)
+    for name, operand in zip(operand_names(operands), operands, strict=True):
+        _require_dense(name, operand)
+        _require_beside(name, operand, "a", a)
+        _require_broadcast(name, operand, shape)
+    return shape
+
+
 def linear_shape(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> tuple[int, ...]:
@@ -68,8 +91,8 @@ def _linear_shape(x: Tensor, weight: tuple[int, ...], **addends: Tensor | None) 
         raise ValueError(f"{_shapes(x=x)} and weight has shape {weight}: they must be (..., K) and (N, K)")
     shape = (*x.shape[:-1], *weight[:-1])
     for name, addend in addends.items():
-        if addend is not None and not _broadcasts(addend.shape, shape):
-            raise ValueError(f"{_shapes(**{name: addend})}, which does not broadcast to the result's {shape}")
+        if addend is not None:
+            _require_broadcast(name, addend, shape)
     return shape
 
 
@@ -84,19 +107,28 @@ def check_tensors(**tensors: Tensor | None) -> None:
     given = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     first_name, first = given[0]
     for name, tensor in given:
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise TypeError(f"{name}: sparse and nested tensors are not supported; pass a dense one")
+        _require_dense(name, tensor)
         if tensor.dtype not in FLOATS:
             raise TypeError(f"{name} is {tensor.dtype}, but must be f64, f32, f16 or bf16; tw.matmul takes other types")
         if tensor.dtype != first.dtype and name != "residual":
             raise TypeError(f"{first_name} is {first.dtype} but {name} is {tensor.dtype}; convert one, or use autocast")
-        if tensor.device != first.device:
-            raise ValueError(f"{first_name} is on {first.device} but {name} is on {tensor.device}")
+        _require_beside(name, tensor, first_name, first)
 
 
-def _broadcasts(shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
-    pairs = zip(shape[::-1], result[::-1], strict=False)
-    return len(shape) <= len(result) and all(extent == 1 or extent == wanted for extent, wanted in pairs)
+def _require_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name}: sparse and nested tensors are not supported; pass a dense one")
+
+
+def _require_beside(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(f"{first_name} is on {first.device} but {name} is on {tensor.device}")
+
+
+def _require_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    pairs = zip(tensor.shape[::-1], shape[::-1], strict=False)
+    if tensor.ndim > len(shape) or not all(extent == 1 or extent == wanted for extent, wanted in pairs):
+        raise ValueError(f"{_shapes(**{name: tensor})}, which does not broadcast to the result's {shape}")
 
 
 def _shapes(**tensors: Tensor) -> str:

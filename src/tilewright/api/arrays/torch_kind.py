@@ -88,7 +88,7 @@ def _addresses(tensors: Sequence[Any], extents: list[tuple[int, int]]) -> tuple[
     for tensor in tensors:
         itemsize, reach = extents[len(addresses)]  # zip would cost a twentieth of a call.
         storage, offset = tensor.untyped_storage(), tensor.storage_offset() * itemsize
-        if offset + reach > len(storage) or not (base := storage.data_ptr()):
+        if offset + reach > len(storage) or (not (base := storage.data_ptr()) and reach):
             return None
         addresses += (base + offset,)
     return addresses

@@ -153,9 +153,13 @@ def _normal_tail(w: KernelWriter, x: Value) -> Value:
     return w.let("tail", series * inverse * exp2(w, x * x * (-_LOG2_E / 2)))
 
 
-def gelu(w: KernelWriter, x: Value) -> Value:
+def normal_cdf(w: KernelWriter, x: Value) -> Value:
     tail = _normal_tail(w, x)
-    return x * select(x < 0, tail, 1 - tail)
+    return select(x < 0, tail, 1 - tail)
+
+
+def gelu(w: KernelWriter, x: Value) -> Value:
+    return x * normal_cdf(w, x)
 
 
 def erf(w: KernelWriter, x: Value) -> Value:

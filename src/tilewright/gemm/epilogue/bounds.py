@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,8 +108,8 @@ class Evaluator:
         if node.op == "pow":  # A negative base has only whole powers.
             points[1].append(args[1].value)
         corners = [value, *itertools.starmap(apply, itertools.product(*points)), *_jumps(operation, dtype, args, value)]
-        if operation.slope:
-            corners += _crests(operation.slope, args[0], value)
+        if operation.is_wave and operation.derivative:
+            corners += _crests(partial(operation.derivative, 1, None), args[0], value)
         if node.op in ("eq", "ne"):
             nearest = np.clip(args[1].low, args[0].low, args[0].high)
             corners.append(apply(nearest, np.clip(nearest, args[1].low, args[1].high)))

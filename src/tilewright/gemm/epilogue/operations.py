@@ -1,7 +1,7 @@
 """Every operation of an epilogue, as one record, and the public functions that apply them.
 
-Tracing, the text parser, typing, kernels, `tw.check`, the fuzzer and exports all read these records. So a new function
-needs its docstring and its record here, and its name in `tilewright/__init__.py`.
+Tracing, the text parser, typing, kernels, gradients, `tw.check`, the fuzzer and exports all read these records. So a
+new function needs its docstring and its record here, and its name in `tilewright/__init__.py`.
 """
 
 import math
@@ -53,8 +53,13 @@ class Operation(NamedTuple):
     """The argument at whose zero it is unbounded."""
     is_sigmoidal: bool = False
     """Whether it scales its argument first, so that its tails magnify a rounding, and may flush a tiny factor."""
-    slope: Function | None = None
-    """The derivative of a wave between -1 and 1, whose turning points are π apart and too many to list."""
+    is_wave: bool = False
+    """Whether it swings between -1 and 1, with turning points that are π apart and too many to list."""
+    derivative: Function | None = None
+    """From the result's gradient, the result and the arguments, to the argument's gradient, or a tuple of several.
+    It is written in traced arithmetic, and follows PyTorch at kinks and ties."""
+    expansion: Function | None = None
+    """In place of a derivative: the same function in other operations, whose work its derivative can then share."""
 
 
 class Symbolic:
@@ -115,8 +120,8 @@ def relu(x: Any) -> Any:
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
-    """x, times `negative_slope` where it is below zero."""
-    return where(x < 0, x * negative_slope, x)
+    """x, times `negative_slope` where it is not above zero."""
+    return where(x <= 0, x * negative_slope, x)
 
 
 def gelu(x: Any, approximate: Literal["none", "tanh"] = "none") -> Any:
@@ -270,8 +275,11 @@ def _infix(name: str, symbol: str, python: Function, ufunc: np.ufunc, result: Ki
     return Operation(name, 2, result, python, python_operator=python, symbol=symbol, ufunc=ufunc, **rest)
 
 
-def _floored(name: str, symbol: str, python: Function, ufunc: np.ufunc, lower: Function) -> Operation:
-    return _infix(name, symbol, python, ufunc, "exact", lower=lower, ulps=1, turning_points=(0,), pole=1)
+def _floored(name: str, symbol: str, python: Function, ufunc: np.ufunc, part: int, **rest: Any) -> Operation:
+    def lower(w: Any, x: Value, y: Value) -> Value:
+        return elementary.floor_divmod(w, x, y)[part]
+
+    return _infix(name, symbol, python, ufunc, "exact", lower=lower, ulps=1, turning_points=(0,), pole=1, **rest)
 
 
 def _prefix(name: str, python: Function, ufunc: np.ufunc, result: KindRule, **rest: Any) -> Operation:
@@ -282,13 +290,23 @@ def _extreme(function: Function, ufunc: np.ufunc, wins: Function) -> Operation:
     def lower(_: Any, x: Value, y: Value) -> Value:
         return select(wins(x, y) | x.differs(x) if x.dtype.is_float else wins(x, y), x, y)
 
-    return Operation(function.__name__, 2, "exact", ufunc, lower, function, ufunc=ufunc)
+    def share(gradient: Any, own: Any, other: Any) -> Any:
+        """A tie is split as by `torch.maximum`. A number takes no share, as in `torch.clamp`."""
+        kept = gradient if other.is_number else where(own == other, gradient * 0.5, gradient)
+        return where(wins(other, own), 0.0, kept)
+
+    def derivative(gradient: Any, _: Any, x: Any, y: Any) -> tuple[Any, Any]:
+        return share(gradient, x, y), share(gradient, y, x)
+
+    return Operation(function.__name__, 2, "exact", ufunc, lower, function, ufunc=ufunc, derivative=derivative)
 
 
-def _elementary(function: Function, formula: Function, lower: Function | None, **rest: Any) -> Operation:
+def _elementary(
+    function: Function, formula: Function, lower: Function | None, derivative: Function, **rest: Any
+) -> Operation:
     reference = host.in_f64(formula)  # NumPy would compute those of 8-bit integers in f16.
     usual: dict[str, Any] = {"ufunc": formula if isinstance(formula, np.ufunc) else None, "cost": 10, "ulps": 4}
-    return Operation(function.__name__, 1, "real", reference, lower, function, **usual | rest)
+    return Operation(function.__name__, 1, "real", reference, lower, function, derivative=derivative, **usual | rest)
 
 
 def _rounding(function: Function, ufunc: np.ufunc, of_float: Callable[[Value], Value]) -> Operation:
@@ -298,7 +316,7 @@ def _rounding(function: Function, ufunc: np.ufunc, of_float: Callable[[Value], V
     def lower(_: Any, x: Value) -> Value:
         return of_float(x) if x.dtype.is_float else x
 
-    return Operation(function.__name__, 1, "exact", reference, lower, function, ufunc=ufunc)
+    return Operation(function.__name__, 1, "exact", reference, lower, function, ufunc=ufunc, derivative=_flat)
 
 
 def _activation(name: str, reference: Function, lower: Function, minimum_at: float | None, **rest: Any) -> Operation:
@@ -311,12 +329,20 @@ def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-def _gelu(x: Any) -> Any:
-    return x * (np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2)
+def _normal_cdf(x: Any) -> Any:
+    return np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2
 
 
 def _gelu_tanh(x: Any) -> Any:
     return x * _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, [np.float64])(x)
+
+
+def _softplus(x: Any) -> Any:
+    return np.logaddexp(x, 0)
 
 
 def _relu(x: Any) -> Any:
@@ -327,6 +353,14 @@ def _sign(x: Any) -> Any:
     return x if np.asarray(x).dtype.kind == "b" else np.sign(x)
 
 
+def _lower_relu(_: Any, x: Value) -> Value:
+    return select(x < 0, 0, x)
+
+
+def _lower_rsqrt(_: Any, x: Value) -> Value:
+    return 1 / apply("sqrt", x)
+
+
 def _lower_sign(_: Any, x: Value) -> Value:
     return select(x > 0, 1, select(x < 0, -1, abs(x)))
 
@@ -335,14 +369,33 @@ def _lower_isnan(_: Any, x: Value) -> Value:
     return x.differs(x) if x.dtype.is_float else constant(0, BOOL, x.lanes)
 
 
+def _flat(gradient: Any, result: Any, *args: Any) -> Any:
+    return 0.0 if len(args) == 1 else (0.0, 0.0)
+
+
+def _pow_derivative(gradient: Any, result: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    along_x = where(y == 0, 0.0, gradient * y * x ** (y - 1.0))
+    return along_x, gradient * where((x == 0) & (y >= 0), 0.0, result * log(x))
+
+
+def _expanded_gelu_tanh(x: Any) -> Any:
+    linear = math.sqrt(8 / math.pi)
+    return x * sigmoid(x * (linear + 0.044715 * linear * call("square", x)))
+
+
+_TWO_OVER_ROOT_PI, _ONE_OVER_ROOT_TWO_PI = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
+
+# In the derivatives, `g` is the result's gradient and `r` is the result.
 define(
-    _infix("add", "+", operator.add, np.add, "exact", ulps=1),
-    _infix("sub", "-", operator.sub, np.subtract, "exact", ulps=1, is_signed=True),
-    _infix("mul", "*", operator.mul, np.multiply, "exact", ulps=1),
-    _infix("div", "/", operator.truediv, np.divide, "real", cost=10, ulps=4, turning_points=(0,), pole=1),
-    _floored("floordiv", "//", operator.floordiv, np.floor_divide, lambda *args: elementary.floor_divmod(*args)[0]),
-    _floored("mod", "%", operator.mod, np.remainder, lambda *args: elementary.floor_divmod(*args)[1]),
-    _infix("pow", "**", operator.pow, np.power, "real", cost=10, ulps=8, pole=0)._replace(
+    _infix("add", "+", operator.add, np.add, "exact", ulps=1, derivative=lambda g, r, x, y: (g, g)),
+    _infix("sub", "-", operator.sub, np.subtract, "exact", ulps=1, is_signed=True, derivative=lambda g, *_: (g, -g)),
+    _infix("mul", "*", operator.mul, np.multiply, "exact", ulps=1, derivative=lambda g, r, x, y: (g * y, g * x)),
+    _infix("div", "/", operator.truediv, np.divide, "real", cost=10, ulps=4, turning_points=(0,), pole=1)._replace(
+        derivative=lambda g, r, x, y: (g / y, -(g / y) * r)
+    ),
+    _floored("floordiv", "//", operator.floordiv, np.floor_divide, part=0, derivative=_flat),
+    _floored("mod", "%", operator.mod, np.remainder, part=1, derivative=lambda g, r, x, y: (g, -g * (x // y))),
+    _infix("pow", "**", operator.pow, np.power, "real", cost=10, ulps=8, pole=0, derivative=_pow_derivative)._replace(
         reference=np.float_power, lower=elementary.power
     ),
     _infix("lt", "<", operator.lt, np.less, "comparison"),
@@ -355,33 +408,49 @@ define(
     _infix("or", "|", operator.or_, np.bitwise_or, "logical"),
     _infix("xor", "^", operator.xor, np.bitwise_xor, "logical"),
     _prefix("invert", operator.invert, np.invert, "logical"),
-    _prefix("neg", operator.neg, np.negative, "exact", is_signed=True),
-    _prefix("abs", operator.abs, np.absolute, "exact", function=abs, turning_points=(0,)),
+    _prefix("neg", operator.neg, np.negative, "exact", is_signed=True, derivative=lambda g, r, x: -g),
+    _prefix("abs", operator.abs, np.absolute, "exact", function=abs, turning_points=(0,))._replace(
+        derivative=lambda g, r, x: g * sign(x)
+    ),
     _extreme(maximum, np.maximum, operator.gt),
     _extreme(minimum, np.minimum, operator.lt),
-    _elementary(exp, np.exp, elementary.exp),
-    _elementary(log, np.log, elementary.log, turning_points=(0,)),
-    _elementary(sqrt, np.sqrt, None, turning_points=(0,)),
-    _elementary(tanh, np.tanh, elementary.tanh),
-    _elementary(expm1, np.expm1, elementary.expm1),
-    _elementary(log1p, np.log1p, elementary.log1p, turning_points=(-1,)),
-    _elementary(rsqrt, lambda x: 1 / np.sqrt(x), lambda _, x: 1 / apply("sqrt", x), pole=0),
-    _elementary(sin, np.sin, trigonometry.sin, cost=20, slope=np.cos),
-    _elementary(cos, np.cos, trigonometry.cos, cost=20, slope=lambda x: -np.sin(x)),
-    _elementary(erf, np.vectorize(math.erf, [np.float64]), elementary.erf, cost=20),
-    _elementary(softplus, lambda x: np.logaddexp(x, 0), elementary.softplus, cost=20, ulps=8),
-    _activation("sigmoid", _sigmoid, elementary.sigmoid, minimum_at=None, function=sigmoid),
-    _activation("silu", lambda x: x * _sigmoid(x), elementary.silu, minimum_at=-1.278464543, function=silu),
-    _activation("gelu", _gelu, elementary.gelu, minimum_at=-0.751791525, function=gelu),
-    _activation("gelu_tanh", _gelu_tanh, elementary.gelu_tanh, minimum_at=-0.752461422),
-    Operation("relu", 1, "exact", _relu, lambda _, x: select(x < 0, 0, x), relu),
+    _elementary(exp, np.exp, elementary.exp, lambda g, r, x: g * r),
+    _elementary(log, np.log, elementary.log, lambda g, r, x: g / x, turning_points=(0,)),
+    _elementary(sqrt, np.sqrt, None, lambda g, r, x: g / (r + r), turning_points=(0,)),
+    _elementary(tanh, np.tanh, elementary.tanh, lambda g, r, x: g * (1.0 - r * r)),
+    _elementary(expm1, np.expm1, elementary.expm1, lambda g, r, x: g * (r + 1.0)),
+    _elementary(log1p, np.log1p, elementary.log1p, lambda g, r, x: g / (x + 1.0), turning_points=(-1,)),
+    _elementary(rsqrt, lambda x: 1 / np.sqrt(x), _lower_rsqrt, lambda g, r, x: -0.5 * g * r**3, pole=0),
+    _elementary(sin, np.sin, trigonometry.sin, lambda g, r, x: g * cos(x), cost=20, is_wave=True),
+    _elementary(cos, np.cos, trigonometry.cos, lambda g, r, x: -g * sin(x), cost=20, is_wave=True),
+    _elementary(erf, _erf, elementary.erf, lambda g, r, x: g * _TWO_OVER_ROOT_PI * exp(-(x * x)), cost=20),
+    _elementary(softplus, _softplus, elementary.softplus, lambda g, r, x: g * sigmoid(x), cost=20, ulps=8),
+    _activation("sigmoid", _sigmoid, elementary.sigmoid, minimum_at=None, function=sigmoid)._replace(
+        derivative=lambda g, r, x: g * (r * (1.0 - r))
+    ),
+    _activation("normal_cdf", _normal_cdf, elementary.normal_cdf, minimum_at=None)._replace(
+        derivative=lambda g, r, x: g * _ONE_OVER_ROOT_TWO_PI * exp(-0.5 * (x * x))
+    ),
+    _activation("silu", lambda x: x * _sigmoid(x), elementary.silu, minimum_at=-1.278464543, function=silu)._replace(
+        expansion=lambda x: x * sigmoid(x)
+    ),
+    _activation("gelu", lambda x: x * _normal_cdf(x), elementary.gelu, minimum_at=-0.751791525, function=gelu)._replace(
+        expansion=lambda x: x * call("normal_cdf", x)
+    ),
+    _activation("gelu_tanh", _gelu_tanh, elementary.gelu_tanh, minimum_at=-0.752461422, expansion=_expanded_gelu_tanh),
+    Operation("relu", 1, "exact", _relu, _lower_relu, relu, derivative=lambda g, r, x: where(r <= 0.0, 0.0, g)),
     _rounding(round, np.rint, lambda x: apply("round", x)),
     _rounding(floor, np.floor, lambda x: apply("floor", x)),
     _rounding(ceil, np.ceil, lambda x: -apply("floor", -x)),
-    Operation("sign", 1, "exact", _sign, _lower_sign, sign, ufunc=np.sign),
+    Operation("sign", 1, "exact", _sign, _lower_sign, sign, ufunc=np.sign, derivative=_flat),
     Operation("isnan", 1, "comparison", np.isnan, _lower_isnan, isnan, ufunc=np.isnan),
-    Operation("square", 1, "exact", np.square, lambda _, x: x * x, ufunc=np.square, ulps=1, turning_points=(0,)),
-    Operation("where", 3, "selection", np.where, lambda _, *args: select(*args), where),
-    Operation("float", 1, "real", lambda x: x * 1.0, lambda _, x: x, cost=10, ulps=1),
-    Operation("cast", 1, "exact", host.cast, function=cast),  # Its node states the type, and `Output` converts to that.
+    Operation("square", 1, "exact", np.square, lambda _, x: x * x, ufunc=np.square, ulps=1)._replace(
+        turning_points=(0,), derivative=lambda g, r, x: g * (x + x)
+    ),
+    Operation("where", 3, "selection", np.where, lambda _, *args: select(*args), where)._replace(
+        derivative=lambda g, r, condition, x, y: (None, where(condition, g, 0.0), where(condition, 0.0, g))
+    ),
+    Operation("float", 1, "real", lambda x: x * 1.0, lambda _, x: x, cost=10, ulps=1, derivative=lambda g, r, x: g),
+    # Its node states the type, and `Output` converts to that.
+    Operation("cast", 1, "exact", host.cast, function=cast, derivative=lambda g, r, x: g),
 )

@@ -29,6 +29,7 @@ maximum, minimum = partial(_extreme, torch.maximum, "min"), partial(_extreme, to
 _UNLIKE_TORCH: dict[str, Callable[..., Any]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "normal_cdf": torch.special.ndtr,
     "silu": functional.silu,
     "softplus": partial(functional.softplus, threshold=40),  # The default of 20 is too low for f64.
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),

@@ -161,6 +161,10 @@ class Traced(Symbolic):
         self.tracer = tracer
         self.node = node
 
+    @property
+    def is_number(self) -> bool:
+        return self.tracer.nodes[self.node].op == "scalar"
+
     def __pos__(self) -> Traced:
         return self
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.api.arrays.packed import Packed
-from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES, name_of, unknown
+from tilewright.torch.activations import ACTIVATIONS, name_of, unknown
 from tilewright.torch.functions import is_transforming, is_unobserved
 from tilewright.torch.moe import rules
 from tilewright.torch.moe.operators import contract, expand, route
@@ -71,7 +71,7 @@ def _experts(
     gate_up_description: str | None = None,
     down_description: str | None = None,
 ) -> Tensor:
-    if activation not in WITH_SLOPES:
+    if activation not in ACTIVATIONS:
         raise unknown(activation)
     rules.check_weight(x, "gate_up", gate_up, gate_up_description)
     rules.check_weight(x, "down", down, down_description)

@@ -9,8 +9,9 @@ from torch import Tensor
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.api.request import make_request
+from tilewright.gemm.epilogue.derivative import with_slope
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.torch.activations import ACTIVATIONS, WITH_SLOPES
+from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.kernels import precision_for
 
 
@@ -65,7 +66,7 @@ class Backward:
             if self.activation is None:
                 hidden, gradients = parts[0], [scaled]
             else:
-                (activated, slope), up = WITH_SLOPES[self.activation](parts[0]), parts[1]
+                (activated, slope), up = with_slope(ACTIVATIONS[self.activation].fused, parts[0]), parts[1]
                 hidden, gradients = activated * up, [scaled * up * slope, scaled * activated]
             return *gradients, *[hidden * scale] * self.for_weight, *[hidden * acc] * self.for_scales
 

@@ -1,0 +1,1 @@
+"""Products with any epilogue, as one operator with gradients."""
