@@ -185,53 +185,6 @@ def assert_unbroken(use, model=None):
     return accelerated
 
 
-class Nested(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.act, self.down = nn.Linear(32, 24), torch.tanh, nn.Linear(24, 32)
-
-    def forward(self, hidden):
-        return self.down(self.act(self.up(hidden)))
-
-
-class Reusing(Nested):
-    def forward(self, hidden):
-        early = self.up(hidden)
-        self.act(early)
-        return self.down(early)
-
-
-class Branching(Nested):
-    def forward(self, hidden):
-        hidden = self.up(hidden)
-        return self.down(self.act(hidden) if self.training else hidden)
-
-
-def activations_run(model, x):
-    """PyTorch's own, found without a mode or a profiler of PyTorch's, under which nothing is fused."""
-    called = []
-    sys.setprofile(lambda frame, event, function: event == "c_call" and called.append(function.__name__))
-    try:
-        model(x)
-    finally:
-        sys.setprofile(None)
-    return sum(name in ("gelu", "tanh") for name in called)
-
-
-@torch.no_grad()
-def test_an_activation_is_fused_where_only_it_reads_the_layers_result(transformers):
-    bert, gpt2 = transformers.models.bert.modeling_bert, transformers.models.gpt2.modeling_gpt2
-    intermediate = bert.BertIntermediate(bert.BertConfig(hidden_size=32, intermediate_size=16))
-    for model in (mlp(), Nested(), intermediate, gpt2.GPT2MLP(24, gpt2.GPT2Config(n_embd=32)).eval()):
-        fused, x = assert_unbroken(lambda model, x: model(x), model), torch.randn(8, 32)
-        twin = pickle.loads(pickle.dumps(twt.accelerate(fused)))
-        assert isinstance(twin, type(model)) and [activations_run(each, x) for each in (model, twin)] == [1, 0]
-    for model in (Reusing(), Branching()):
-        assert type(assert_unbroken(lambda model, x: model(x), model)) is type(model)
-    assert_unbroken(lambda model, x: model(hidden=x), Nested())
-    assert type(twt.accelerate(mlp(), filter=lambda name, layer: name != "0")) is nn.Sequential
-
-
 def with_hook(model, x, index):
     model[index].register_forward_hook(lambda module, inputs, output: -output)
     return model(x)

@@ -7,7 +7,10 @@ with importing("torch", "torch"):
 
 from tilewright.torch import autograd  # noqa: F401, as importing it registers the gradients.
 from tilewright.torch.functions import linear, matmul
-from tilewright.torch.layers import Linear, accelerate, prepare
+from tilewright.torch.layers import Linear
+from tilewright.torch.models import accelerate, restore
 from tilewright.torch.moe.function import experts
+from tilewright.torch.preparing import prepare
+from tilewright.torch.reporting import report
 
-__all__ = ["Linear", "accelerate", "experts", "linear", "matmul", "prepare"]
+__all__ = ["Linear", "accelerate", "experts", "linear", "matmul", "prepare", "report", "restore"]

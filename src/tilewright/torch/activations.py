@@ -54,6 +54,7 @@ _NAMES: dict[Any, str] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _MODULE_NAMES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_HUGGING_FACE_NAMES = {"NewGELUActivation": "gelu_tanh", "SiLUActivation": "silu"}
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
@@ -73,6 +74,9 @@ def known_name(activation: Any) -> str | None:
     elif kind is partial:
         if _NAMES.get(activation.func) == "gelu" and not activation.args and len(activation.keywords) == 1:
             name = _GELU_NAMES.get(activation.keywords.get("approximate"))
+    elif kind.__module__ == "transformers.activations":  # Its GELUs only call their `act`.
+        is_wrapper = kind.__name__ in ("GELUActivation", "GELUTanh")
+        name = known_name(activation.act) if is_wrapper else _HUGGING_FACE_NAMES.get(kind.__name__)
     elif isinstance(activation, nn.Module):
         name = _MODULE_NAMES.get(kind)
     elif isinstance(activation, str) or (callable(activation) and isinstance(activation, Hashable)):

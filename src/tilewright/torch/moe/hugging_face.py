@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from tilewright.errors import warn
 from tilewright.torch.activations import known_name
-from tilewright.torch.chains import HUGGING_FACE_NAMES, is_unwatched
 from tilewright.torch.functions import is_transforming, needs_pytorchs_operators
 from tilewright.torch.moe.function import experts, unfused_experts
 from tilewright.torch.moe.sort import MAX_EXPERTS
+from tilewright.torch.observers import is_unwatched
 from tilewright.torch.on_import import on_import
 from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.rules import is_plain
@@ -63,10 +63,32 @@ def select_for(model: nn.Module, chosen: list[nn.Module]) -> None:
     owned = {id(each.config) for each in model.modules() if hasattr(each, "set_experts_implementation")}
     owned -= {id(each.config) for each in model.modules() if _is_experts(each) and each not in chosen}
     for module in chosen:
+        vars(module).setdefault("_tilewright_before", (module.config, module.config._experts_implementation_internal))
+    for module in chosen:
         if id(module.config) not in owned:
             module.config = copy.copy(module.config)
         module.config._experts_implementation_internal = _NAME  # The property would also set every sub-configuration.
         module._tilewright_forward = forward  # Loading a pickle then imports this file, which registers the name.
+
+
+def restore(model: nn.Module) -> None:
+    """Undoes `select_for`, but not a choice that the user has made since."""
+    for module in model.modules():
+        vars(module).pop("_tilewright_forward", None)
+        config, implementation = vars(module).pop("_tilewright_before", (None, None))
+        if config is not None and module.config._experts_implementation == _NAME:
+            module.config._experts_implementation_internal = implementation
+            module.config = config
+
+
+def survey(model: nn.Module) -> dict[str, str | None]:
+    """For each module of experts: None if it runs on our kernels, or else why not."""
+
+    def why_left(module: nn.Module) -> str | None:
+        chosen = module.config._experts_implementation
+        return _why_unsupported(module) or (None if chosen == _NAME else f"its experts_implementation is {chosen!r}")
+
+    return {name: why_left(module) for name, module in model.named_modules() if _is_experts(module)}
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -116,9 +138,6 @@ def _fusible_activation(module: Any) -> str | None:
     activation = module.act_fn
     if isinstance(activation, nn.Module) and not is_unwatched(activation):
         return None
-    if (kind := type(activation)).__module__ == "transformers.activations":  # Its GELUs only call their `act`.
-        is_wrapper = kind.__name__ in ("GELUActivation", "GELUTanh")
-        return known_name(activation.act) if is_wrapper else HUGGING_FACE_NAMES.get(kind.__name__)
     return known_name(activation)
 
 

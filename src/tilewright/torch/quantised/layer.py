@@ -131,3 +131,13 @@ def convert(layer: Any, to: type, words: Tensor, description: Description, group
     layer.register_buffer("words", words)
     layer.register_buffer("float_type", float_type, persistent=False)
     layer.__class__ = to
+
+
+def dequantise(layer: Any) -> None:
+    """Undoes `convert`, but for the class. The dense weight has the rounded values, and is still frozen."""
+    others = dict(layer._parameters)
+    layer._parameters.clear()
+    layer._parameters.update(weight=nn.Parameter(layer.dense_weight(), requires_grad=False), **others)
+    if layer.is_transposed:
+        del layer.in_features, layer.out_features
+    del layer.words, layer.float_type, layer.is_transposed, layer.group, layer.description_text

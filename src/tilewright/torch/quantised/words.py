@@ -61,6 +61,13 @@ class Description(NamedTuple):
             found = f"{words.dtype} of shape {tuple(words.shape)}"
             raise ValueError(f"{self} takes words of torch.int32 and shape {self.words_shape}, but has {found}")
 
+    @property
+    def half(self) -> Description | None:
+        """Of each half of its rows, if the halves of its words are those."""
+        *batch, n, k = self.shape
+        is_whole_panels = not batch and n % (2 * PANEL_ROWS) == 0 and not self.quantisation.permutation
+        return self._replace(shape=(n // 2, k)) if is_whole_panels else None
+
     def packed(self, words: Tensor) -> Packed:
         """It shares their memory."""
         self.require_words(words)

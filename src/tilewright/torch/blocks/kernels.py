@@ -1,0 +1,92 @@
+"""A block's fused products, on tensors that have memory. Weights are [N, K]."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+import tilewright as tw
+from tilewright.api.cache import PLANS
+from tilewright.api.call import Call
+from tilewright.api.request import Request, make_request
+from tilewright.torch import rules
+from tilewright.torch.gating import Hidden, through_gate
+from tilewright.torch.kernels import linear_call, precision_for
+from tilewright.torch.quantised.words import Description
+
+
+@dataclass(frozen=True)
+class Backward:
+    """For `dy @ down`, with the preactivations as its operands.
+
+    It gives their gradients; those summed over the rows, `for_biases`; and the hidden value, `for_down`.
+    """
+
+    activation: str
+    is_gated: bool
+    for_biases: bool
+    for_down: bool
+
+    def options(self) -> dict[str, Any]:
+        def epilogue(acc: Any, *preactivations: Any) -> tuple[Any, ...]:
+            gradients, hidden = through_gate(self.activation, acc, *preactivations)
+            sums = [tw.sum(each, -2) for each in gradients] if self.for_biases else []
+            return *gradients, *sums, *[hidden] * self.for_down
+
+        return {"epilogue": epilogue}
+
+
+def hidden(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], fused: Hidden, description: str | None = None
+) -> Any:
+    """With a `description`, the weights are quantised words."""
+    key, inputs = (fused, len(biases), precision_for(x), description), (x, *weights, *biases)
+    result = PLANS.run(key, inputs, _trace(fused, fused.is_gated, *key[1:3]).scalars, None, fused.is_gated)
+    if result is not None:
+        return result
+    call = hidden_call(x, weights, biases, fused, description)
+    call.arrays = inputs  # The cache is to know the weights as they come, neither transposed nor wrapped.
+    return call.run(key)
+
+
+def hidden_call(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], fused: Hidden, description: str | None
+) -> Call:
+    matrices: list[Any] = []
+    for weight, bias in zip(weights, biases or [None] * len(weights), strict=True):
+        if description is None:
+            rules.linear_shape(x, weight, bias, None, None)
+            matrices.append(weight.t())
+        else:
+            rules.quantised_linear_shape(x, weight, Description.parse(description).shape, bias)
+            matrices.append(Description.parse(description).packed(weight).T)
+    request = _trace(fused, fused.is_gated, len(biases), "full" if description else precision_for(x))
+    return Call(request.with_options(out_dtype=x.dtype)._replace(inputs=(x, *matrices, *biases)), None)
+
+
+def down_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    key = "block.down", bias is None, precision_for(hidden)
+    inputs = (hidden, weight) if bias is None else (hidden, weight, bias)
+    if PLANS.run(key, inputs, (), out) is None:
+        call = down_call(out, hidden, weight, bias)
+        call.arrays = *inputs, out
+        call.run(key)
+
+
+def down_call(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+    return Call(linear_call(hidden, weight, bias, None, None, False).request, out)
+
+
+def backward(dy: Tensor, down: Tensor, preactivations: Sequence[Tensor], fused: Backward) -> tuple[Tensor, ...]:
+    key: tuple[Hashable, str] = fused, precision_for(dy)
+    request, inputs = _trace(fused, False, len(preactivations), key[1]), (dy, down, *preactivations)
+    results: tuple[Tensor, ...] | None = PLANS.run(key, inputs, request.scalars, None)
+    return results or Call(request.with_options(out_dtype=dy.dtype)._replace(inputs=inputs), None).run(key)
+
+
+@cache
+def _trace(fused: Hidden | Backward, has_up: bool, operands: int, precision: str) -> Request:
+    up, arrays = object() if has_up else None, [object() for _ in range(operands)]
+    return make_request(None, None, up=up, operands=arrays, precision=precision, **fused.options())

@@ -1,0 +1,94 @@
+"""The class that a module takes on when it holds a block. Pickled models name `blank_block`."""
+
+import inspect
+from collections.abc import Iterator
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from tilewright.torch.blocks.fusion import fuse
+from tilewright.torch.blocks.members import activation_name
+from tilewright.torch.blocks.patterns import Site
+from tilewright.torch.blocks.program import Frame, program_of
+from tilewright.torch.layers import is_accelerated, set_class
+from tilewright.torch.observers import is_eager
+
+
+def sites_in(module: nn.Module) -> Iterator[tuple[Site, Frame]]:
+    """Each with a frame in which to look up its members."""
+    kind: Any = type(module)
+    program, parameters = program_of(module, (kind._without_blocks if is_fused(module) else kind).forward)
+    for path in program.paths() if program else ():
+        frame = Frame(path, parameters)
+        for site in path.sites:
+            try:
+                for link in (*site.layers, site.activation):
+                    frame.look_up(link.callee)
+            except (AttributeError, NameError):  # This module never takes that path.
+                continue
+            yield site, frame
+
+
+def is_fused(module: nn.Module) -> bool:
+    return hasattr(type(module).forward, "_fuses")
+
+
+def swap(module: nn.Module) -> None:
+    """If it holds a block. Hooks may come and go, so they do not count."""
+
+    def is_block(site: Site, frame: Frame) -> bool:
+        *layers, activation = (frame.look_up(link.callee) for link in (*site.layers, site.activation))
+        return all(map(is_accelerated, layers)) and activation_name(activation, site.activation) is not None
+
+    if not is_fused(module) and any(is_block(*each) for each in sites_in(module)):
+        set_class(module, _fused(parametrize.type_before_parametrizations(module)))
+
+
+def swap_back(module: nn.Module) -> None:
+    if original := vars(parametrize.type_before_parametrizations(module)).get("_without_blocks"):
+        set_class(module, original)
+
+
+@cache
+def _fused(original: Any) -> type:
+    @wraps(original.forward)  # TorchScript then compiles the original.
+    def forward(self: nn.Module, *arguments: Any, **named: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_eager():  # Dynamo need not read further than the first.
+            program, parameters = program_of(self, original.forward)
+            if program is not None:
+                parameters += arguments
+                if named or len(parameters) != program.parameters:
+                    parameters = _bound(original.forward, self, *arguments, **named)
+                if len(parameters) == program.parameters:
+                    return Frame(program, parameters).run(fuse)
+        return original.forward(self, *arguments, **named)
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return blank_block, (original,), module.__getstate__()
+
+    forward._fuses = True  # type: ignore[attr-defined]
+    members = {"__module__": __name__, "__reduce_ex__": reduce, "forward": forward, "_without_blocks": original}
+    return type(original.__name__, (original,), members)
+
+
+def _bound(function: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
+    """A value for each of its parameters; or none, if it would refuse these."""
+    if function is nn.Sequential.forward:
+        return ()
+    try:
+        bound = _signature(function).bind(*arguments, **named)
+    except TypeError:
+        return ()
+    bound.apply_defaults()
+    return bound.args
+
+
+_signature = cache(inspect.signature)
+
+
+def blank_block(original: type) -> Any:
+    """For pickle, which cannot find a derived class by its name."""
+    return object.__new__(_fused(original))
