@@ -6,6 +6,7 @@ with importing("torch", "torch"):
     import torch  # noqa: F401
 
 from tilewright.torch import autograd  # noqa: F401, as importing it registers the gradients.
+from tilewright.torch.backend import registration  # noqa: F401, as importing it names the backend to Dynamo.
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.layers import Linear
 from tilewright.torch.models import accelerate, restore
