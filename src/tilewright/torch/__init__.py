@@ -9,9 +9,20 @@ from tilewright.torch import autograd  # noqa: F401, as importing it registers t
 from tilewright.torch.backend import registration  # noqa: F401, as importing it names the backend to Dynamo.
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.layers import Linear
+from tilewright.torch.loss.function import linear_cross_entropy
 from tilewright.torch.models import accelerate, restore
 from tilewright.torch.moe.function import experts
 from tilewright.torch.preparing import prepare
 from tilewright.torch.reporting import report
 
-__all__ = ["Linear", "accelerate", "experts", "linear", "matmul", "prepare", "report", "restore"]
+__all__ = [
+    "Linear",
+    "accelerate",
+    "experts",
+    "linear",
+    "linear_cross_entropy",
+    "matmul",
+    "prepare",
+    "report",
+    "restore",
+]

@@ -1,0 +1,176 @@
+"""Fuses the head of a transformers language model with its loss.
+
+A fused model's class changes to a subclass. While that runs with labels and gradients, its head gives lazy logits.
+Nothing is assumed of what the model then does: whatever is not their plain cross-entropy computes them.
+
+Pickled models name this module's `blank_model`, so that must stay here.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.nn.utils import parametrize
+
+from tilewright.api.arrays.torch_kind import PLAIN_TYPES
+from tilewright.torch.layers import Linear
+from tilewright.torch.loss.lazy import HeadCall
+from tilewright.torch.observers import is_eager, is_real, is_unwatched
+from tilewright.torch.quantised.layer import Quantised
+from tilewright.torch.rules import is_plain
+
+_NEEDED_LOGITS: WeakSet[nn.Module] = WeakSet()
+"""The heads whose latest lazy logits met no loss that could be fused."""
+
+
+def fuse(model: nn.Module) -> dict[str, str | None]:
+    """Fuses each accelerated head that can be, and gives the `survey`."""
+    for _, owner, head in _heads(model):
+        if not (_is_fused(owner) or _why_not_owner(owner) or _why_not_head(head)):
+            original: Any = type(owner)
+            owner.__class__ = _fused(original)
+    return survey(model)
+
+
+def survey(model: nn.Module) -> dict[str, str | None]:
+    """By each head's name: None if it is fused with its loss, and otherwise why not."""
+    reasons: dict[str, str | None] = {}
+    for name, owner, head in _heads(model):
+        if reasons.get(name, "") is not None:  # A model and one inside it may share a head.
+            reasons[name] = _why_not_head(head) or _why_unfused(owner, head)
+    return reasons
+
+
+def restore(model: nn.Module) -> None:
+    for module in model.modules():
+        if original := vars(type(module)).get("_unfused"):
+            module.__class__ = original
+
+
+def _heads(model: nn.Module) -> Iterator[tuple[str, Any, nn.Module]]:
+    """Each one's name, the language model that it belongs to, and the head."""
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    names = {module: name for name, module in model.named_modules()}
+    for owner in names:
+        if isinstance(owner, pretrained) and (head := _head_of(owner)) in names:
+            yield names[head], owner, head
+
+
+def _head_of(owner: Any) -> Any:
+    try:
+        return owner.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # Some pass the question on to a part that has no answer.
+        return None
+
+
+def _is_fused(owner: nn.Module) -> bool:
+    return hasattr(type(owner), "_unfused")
+
+
+def _why_unfused(owner: nn.Module, head: nn.Module) -> str | None:
+    if not _is_fused(owner):
+        return _why_not_owner(owner) or "its model is not accelerated"
+    return "its model's latest loss was not the plain cross-entropy of its logits" if head in _NEEDED_LOGITS else None
+
+
+def _why_not_owner(owner: nn.Module) -> str | None:
+    if "labels" not in inspect.signature(type(owner).forward).parameters:
+        return "its model takes no labels"
+    return "its model's forward has been replaced" if "forward" in vars(owner) else None
+
+
+def _why_not_head(head: Any) -> str | None:
+    if isinstance(head, Quantised):
+        return "it is quantised"
+    if not isinstance(head, nn.Linear):
+        return f"it is a {type(head).__name__}, and not a linear layer"
+    if getattr(head, "_is_fsdp_managed_module", False) or not all(map(_is_whole, head.parameters())):
+        return "its weight is sharded, or not a plain tensor"
+    if parametrize.is_parametrized(head):
+        return "its weight is parametrised"
+    if type(head).forward is not Linear.forward:
+        return "it is not accelerated"
+    if head.batch_invariant:
+        return "it is batch-invariant"
+    return None if is_unwatched(head) else "it has hooks, or its forward has been replaced"
+
+
+def _is_whole(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and is_plain(tensor)
+
+
+@cache
+def _fused(original: Any) -> type:
+    labels_at = list(inspect.signature(original.forward).parameters).index("labels") - 1
+
+    @wraps(original.forward)  # Trainer and generate read its signature.
+    def forward(self: Any, *arguments: Any, **named: Any) -> Any:
+        labels = arguments[labels_at] if len(arguments) > labels_at else named.get("labels")
+        if labels is None or not _is_training_eagerly() or _why_not_head(head := _head_of(self)):
+            return original.forward(self, *arguments, **named)
+        with _lazy_logits(head):
+            return original.forward(self, *arguments, **named)
+
+    def reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return blank_model, (original,), model.__getstate__()
+
+    # transformers finds a model's source, and some of its settings, by its class's module and name.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_unfused": original}
+    return type(original.__name__, (original,), names | members)
+
+
+def blank_model(original: type) -> Any:
+    """For pickle, which would find the original class by the subclass's name."""
+    return object.__new__(_fused(original))
+
+
+def _is_training_eagerly() -> bool:
+    """A traced graph would compute the logits all the same, as one of its results."""
+    return bool(torch.is_grad_enabled()) and is_eager()
+
+
+@contextmanager
+def _lazy_logits(head: nn.Module) -> Iterator[None]:
+    """The head keeps its class, and has another `forward` only in here."""
+    calls: list[HeadCall] = []
+    context = _context()
+
+    def forward(input: Tensor) -> Tensor:
+        if not (_is_training_eagerly() and _context() == context and _is_worth_deferring(input, head)):
+            return Linear.forward(head, input)
+        calls.append(HeadCall(input, head.weight, head.bias))
+        return calls[-1].logits()
+
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(head).pop("forward", None)
+    for call in calls:
+        call.close()
+    if calls:
+        (_NEEDED_LOGITS.discard if any(call.has_fused for call in calls) else _NEEDED_LOGITS.add)(head)
+
+
+def _context() -> tuple[Any, ...]:
+    """It differs for another thread's call; and inside a checkpoint, which would run the head again, and not lazily."""
+    return threading.get_ident(), _top_saved_tensors_default_hooks(True)
+
+
+def _is_worth_deferring(x: Any, head: nn.Module) -> bool:
+    if not is_real(x) or not x.numel():
+        return False
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # A replay would leave computed logits stale.
+        return False
+    if head.weight.requires_grad:  # Lazy logits keep a copy of it, so they must stand for something larger.
+        return bool(x.numel() // x.shape[-1] >= head.in_features)
+    return bool(x.requires_grad)
