@@ -1,9 +1,9 @@
-"""Times two small models on the CPU, in eager PyTorch and after `accelerate`, with default settings.
+"""Times small models on the CPU, in eager PyTorch and after `accelerate`, with default settings.
 
-python benchmarks/cpu_models.py [--rounds N] [--random-weights] [--models blocks minilm] [--dtypes f32 bf16]
+python benchmarks/cpu_models.py [--rounds N] [--random-weights] [--models NAME ...] [--dtypes f32 bf16]
 
-Both sides are first checked against the same model in f64. all-MiniLM-L6-v2 needs `transformers`, and is downloaded
-unless its weights are to be random.
+The models are blocks, minilm, smollm2-prefill and smollm2-decoding. Both sides are first checked against the same model
+in f64. All but the first need `transformers`, and are downloaded unless their weights are to be random.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import copy
 import statistics
 import sys
 import timeit
+from functools import cache
 
 import torch
 from torch import nn
@@ -49,13 +50,49 @@ def minilm(random_weights):
     return "all-MiniLM-L6-v2, 8×64 tokens", model, lambda model, dtype: model(tokens).last_hidden_state
 
 
-MODELS = {"blocks": blocks, "minilm": minilm}
+@cache
+def smollm2(random_weights):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    if not random_weights:
+        return LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152, "tie_word_embeddings": True}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3, **sizes))
+
+
+def smollm2_prefill(random_weights):
+    """As `generate` reads a prompt: it fills the cache, and needs only the last token's logits."""
+    model = smollm2(random_weights)
+    tokens = torch.randint(model.config.vocab_size, (1, 256))
+    return "SmolLM2-135M, prefill of 256 tokens", model, lambda model, dtype: model(tokens, logits_to_keep=1).logits
+
+
+def smollm2_decoding(random_weights):
+    """The tokens are given, since a near tie could send the two sides' texts apart."""
+    model = smollm2(random_weights)
+    prompt, *steps = torch.randint(model.config.vocab_size, (1, 72)).split([64] + [1] * 8, 1)
+    after_prompt = cache(lambda model: model(prompt, logits_to_keep=1).past_key_values)
+
+    def run(model, dtype):
+        past = copy.deepcopy(after_prompt(model))
+        return torch.cat([model(token, past_key_values=past).logits for token in steps])
+
+    return "SmolLM2-135M, decoding 8 tokens after 64", model, run
+
+
+MODELS = {"blocks": blocks, "minilm": minilm, "smollm2-prefill": smollm2_prefill, "smollm2-decoding": smollm2_decoding}
+
+
+def relative_error(result, answer):
+    """About each row's mean. A shift of all of a token's logits means nothing, and would be most of their error."""
+    result, answer = (each.double() - each.double().mean(-1, keepdim=True) for each in (result, answer))
+    return ((result - answer).norm() / answer.norm()).item()
 
 
 def compare(name, model, run, answer, dtype, rounds):
     theirs = copy.deepcopy(model).to(dtype)
     ours = tilewright.torch.accelerate(copy.deepcopy(theirs))
-    errors = [((run(each, dtype) - answer).norm() / answer.norm()).item() for each in (theirs, ours)]
+    errors = [relative_error(run(each, dtype), answer) for each in (theirs, ours)]
     if not errors[1] <= max(1.25 * errors[0], 2e-6):
         sys.exit(f"{name}: the relative error is {errors[1]:.1e}, and PyTorch's only {errors[0]:.1e}")
     timers = {

@@ -132,7 +132,7 @@ def test_each_shape_is_fused_forward_and_backward(shape, place):
     assert blocks_of(ours) == [formula]
     assert_close(outcome(ours, x), outcome(theirs, x))
     with activations() as found:
-        outcome(ours, x) if formula.startswith("down") else ours(x)
+        outcome(ours, x)
         with torch.inference_mode():
             inferred = ours(x)
     assert not found and not is_fused(theirs, x)

@@ -67,8 +67,8 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
         if dy is None:  # Only a second derivative has reached it, through the preactivations.
             dy = saved[0].new_zeros(*saved[0].shape[:-1], saved[0].shape[-1] if down is None else len(down))
         dy = _rows(dy)
-        if down is not None and is_first_order and is_eager() and is_real(dy):
-            fused = kernels.Backward(activation, count == 2, any(for_biases), for_down)
+        if is_first_order and is_eager() and is_real(dy):
+            fused = kernels.Backward(activation, down is not None, any(for_biases), for_down)
             results = list(kernels.backward(dy, down, preactivations, fused))
             hidden = results.pop() if for_down else None
             gradients, bias_gradients = results[:count], results[count:] or [None] * len(for_biases)

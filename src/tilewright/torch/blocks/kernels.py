@@ -1,6 +1,6 @@
 """A block's fused products, on tensors that have memory. Weights are [N, K]."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,19 +19,19 @@ from tilewright.torch.quantised.words import Description
 
 @dataclass(frozen=True)
 class Backward:
-    """For `dy @ down`, with the preactivations as its operands.
+    """For `dy @ down`, with the preactivations as its operands. With no down layer, K is 0 and `dy` comes before them.
 
     It gives their gradients; those summed over the rows, `for_biases`; and the hidden value, `for_down`.
     """
 
     activation: str
-    is_gated: bool
+    has_down: bool
     for_biases: bool
     for_down: bool
 
     def options(self) -> dict[str, Any]:
-        def epilogue(acc: Any, *preactivations: Any) -> tuple[Any, ...]:
-            gradients, hidden = through_gate(self.activation, acc, *preactivations)
+        def epilogue(acc: Any, *operands: Any) -> tuple[Any, ...]:
+            gradients, hidden = through_gate(self.activation, *[acc] * self.has_down, *operands)
             sums = [tw.sum(each, -2) for each in gradients] if self.for_biases else []
             return *gradients, *sums, *[hidden] * self.for_down
 
@@ -79,9 +79,10 @@ def down_call(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
     return Call(linear_call(hidden, weight, bias, None, None, False).request, out)
 
 
-def backward(dy: Tensor, down: Tensor, preactivations: Sequence[Tensor], fused: Backward) -> tuple[Tensor, ...]:
-    key: tuple[Hashable, str] = fused, precision_for(dy)
-    request, inputs = _trace(fused, False, len(preactivations), key[1]), (dy, down, *preactivations)
+def backward(dy: Tensor, down: Tensor | None, preactivations: Sequence[Tensor], fused: Backward) -> tuple[Tensor, ...]:
+    inputs = (dy[:, :0], dy[:0], dy, *preactivations) if down is None else (dy, down, *preactivations)
+    key = fused, len(inputs) - 2, precision_for(dy)
+    request = _trace(fused, False, *key[1:])
     results: tuple[Tensor, ...] | None = PLANS.run(key, inputs, request.scalars, None)
     return results or Call(request.with_options(out_dtype=dy.dtype)._replace(inputs=inputs), None).run(key)
 
