@@ -83,6 +83,7 @@ def test_the_report_of_a_language_model(qwen):
     found = {(entry.name, entry.kind): entry[2:] for entry in report}
     assert found["model.layers.0.mlp", "block"] == ("fused", "down(silu(gate(x)) * up(x))")
     assert found["model.layers.2.mlp.experts", "experts"] == ("swapped", "grouped products")
+    assert found["lm_head", "head"] == ("fused", "with its loss, in training")
     assert found["model.layers.1.self_attn.q_proj", "layer"] == ("swapped", "dense")
     status, reason = found["model.layers.1.self_attn.o_proj", "layer"]
     assert status == "left" and "filter" in reason

@@ -9,6 +9,7 @@ from torch.nn import functional
 from tilewright.errors import warn
 from tilewright.torch import layers
 from tilewright.torch.blocks import module as blocks
+from tilewright.torch.loss import head
 from tilewright.torch.moe import hugging_face as experts
 from tilewright.torch.quantised.layer import Quantised, dequantise
 from tilewright.torch.quantised.model import quantise
@@ -24,16 +25,17 @@ def accelerate(
     *,
     group: int | tuple[int, int] | None = None,
 ) -> Model:
-    """Moves the model's linear layers, MLP blocks and experts to Tilewright's kernels, and returns the model.
+    """Moves the model's linear layers, MLP blocks, experts and head to Tilewright's kernels, and returns the model.
 
     Each `nn.Linear` and Hugging Face `Conv1D` changes its class, to a subclass. So does a module whose `forward`
-    provably holds an MLP block of such layers, which is then fused. Without `weights`, the parameters, ties, hooks and
-    state dict stay as they are. `report` says what was changed and what was left, and `restore` undoes it.
+    provably holds an MLP block of such layers, which is then fused; and a transformers language model, whose head is
+    fused with its loss. Without `weights`, the parameters, ties, hooks and state dict stay as they are. `report` says
+    what was changed and what was left, and `restore` undoes it.
 
     Args:
         weights: A format of `tw.quantize`, such as "int4". Each layer's weight is quantised, and the dense one freed.
             One that another module holds too, such as a tied embedding, stays dense.
-        filter: Given a layer's name and the layer, it says whether to change it. A block follows its layers.
+        filter: Given a layer's name and the layer, it says whether to change it. Blocks and heads follow theirs.
         batch_invariant: As for `tw.matmul`, in the forward pass of each layer that is changed. Those are not fused.
         group: As for `tw.quantize`.
 
@@ -63,6 +65,7 @@ def accelerate(
         blocks.swap(module)
         if _bypasses_what_must_be_called(module):
             module.activation_relu_or_gelu = 0
+    head.fuse(model)
     return model
 
 
@@ -72,6 +75,7 @@ def restore(model: Model) -> Model:
     Quantising cannot be undone. Such a layer gets a frozen, dense weight of its rounded values, with a warning.
     """
     require_module(model)
+    head.restore(model)
     for module in filter(_bypasses_what_must_be_called, model.modules()):
         module.activation_relu_or_gelu = _fast_path_of(module.activation)
     if quantised := [each for each in model.modules() if isinstance(each, Quantised)]:

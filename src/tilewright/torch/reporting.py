@@ -14,6 +14,7 @@ from tilewright.torch.blocks.module import is_fused, sites_in
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, Program
 from tilewright.torch.layers import is_accelerated, is_linear, why_left
+from tilewright.torch.loss import head
 from tilewright.torch.models import require_module
 from tilewright.torch.moe import hugging_face as experts
 from tilewright.torch.quantised.layer import Quantised
@@ -64,12 +65,15 @@ class Report:
 def report(model: nn.Module) -> Report:
     """What runs on Tilewright's kernels, what does not, and why. Print it, or iterate over its entries."""
     require_module(model)
-    entries, why_experts = list[Entry](), experts.survey(model)
+    entries, why_experts, why_heads = list[Entry](), experts.survey(model), head.survey(model)
     sizes, reached = dict[int, int](), set[int]()
     for name, module in model.named_modules():
         own = list(_blocks(name, module))
         if is_linear(module):
             own.append(_layer(name, module))
+        if name in why_heads:
+            reason = why_heads[name]
+            own.append(Entry(name, "head", "left" if reason else "fused", reason or "with its loss, in training"))
         if name in why_experts:
             reason = why_experts[name]
             own.append(Entry(name, "experts", "left" if reason else "swapped", reason or "grouped products"))
