@@ -108,7 +108,9 @@ def test_a_bad_gate_up_or_activation_is_refused():
         tw.gated_matmul(a, gate, up[:, 1:])
     with pytest.raises(ValueError, match=r"gate has \(18, 45\)"):
         tw.gated_matmul(a, gate[1:], up[1:])
-    with pytest.raises(TypeError, match=r"activation.*'silu'"):
-        tw.gated_matmul(a, gate, up, "silu")
+    with pytest.raises(ValueError, match=r"activation must be one of 'relu'.*'sulu'"):
+        tw.gated_matmul(a, gate, up, "sulu")
+    with pytest.raises(TypeError, match=r"activation`, not 1"):
+        tw.gated_matmul(a, gate, up, 1)
     with pytest.raises(TypeError, match=r"^up: bool"):
         tw.gated_matmul(a, gate, up > 0)

@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from tensors import BF16, F16, F32, F64, Operators, tensors
-from torch import nn
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -106,7 +105,8 @@ def test_backward_runs_only_the_products_needed_and_all_on_our_kernels(wanted, p
     inputs = [each.requires_grad_(number in wanted) for number, each in enumerate(tensors(*LAYER))]
     with Operators() as seen:
         ours = with_gradients(layer(twt.linear), inputs)
-    assert seen.products == ["tilewright::linear_with_sums"] + ["tilewright::matmul"] * products
+    derivative = ["tilewright::fused"] * (wanted != (3,))
+    assert seen.products == ["tilewright::linear_with_sums", *derivative] + ["tilewright::matmul"] * products
     assert_close(ours, with_gradients(layer(unfused), inputs))
 
 
@@ -161,36 +161,6 @@ def test_a_gradient_that_autograd_knows_to_be_zero():
         )
 
 
-SPELLINGS = {
-    None: [nn.Identity()],
-    "relu": [tw.relu, torch.relu, functional.relu, nn.ReLU(inplace=True)],
-    "leaky_relu": [tw.leaky_relu, functional.leaky_relu, nn.LeakyReLU()],
-    "gelu": [tw.gelu, functional.gelu, nn.GELU(), partial(tw.gelu, approximate="none")],
-    "gelu_tanh": ["gelu_new", "gelu_pytorch_tanh", nn.GELU("tanh"), UNFUSED["gelu_tanh"]],
-    "silu": ["swish", tw.silu, functional.silu, nn.SiLU()],
-    "sigmoid": [tw.sigmoid, torch.sigmoid, functional.sigmoid, nn.Sigmoid()],
-    "tanh": [tw.tanh, torch.tanh, functional.tanh, nn.Tanh()],
-}
-
-
-def test_the_spellings_of_each_activation_in_eager_and_compiled_code():
-    def each_spelling(*inputs):
-        return {name: [layer(twt.linear, each)(*inputs) for each in ways] for name, ways in SPELLINGS.items()}
-
-    inputs = tensors(*LAYER)
-    expected = {name: [layer(unfused, name)(*inputs)] * len(ways) for name, ways in SPELLINGS.items()}
-    assert_close(each_spelling(*inputs), expected)
-    assert_close(torch.compile(each_spelling, fullgraph=True, backend="eager")(*inputs), expected)
-
-
-@pytest.mark.parametrize(
-    "activation", ["mish", functional.mish, nn.Mish(), nn.LeakyReLU(0.2), lambda x: x, partial(tw.relu, x=1), [], 1]
-)
-def test_other_activations_are_refused(activation):
-    with pytest.raises(ValueError if activation == "mish" else TypeError, match=r"^activation must be one of 'relu'"):
-        twt.linear(*tensors(*LAYER[:2]), activation=activation)
-
-
 @pytest.mark.parametrize("where", ["cpu", "meta"])
 @pytest.mark.parametrize("grad", [False, True])
 def test_errors_name_the_argument(where, grad):
@@ -206,7 +176,7 @@ def test_errors_name_the_argument(where, grad):
         (ValueError, r"^bias has shape \(3,\)", lambda: twt.linear(x, weight, bias[1:])),
         (TypeError, "but bias is torch.float32", lambda: twt.linear(x, weight, bias.float())),
         (ValueError, "^residual has shape", lambda: twt.linear(x[0], weight, residual=residual)),
-        (ValueError, "^activation must", lambda: OPS.linear(x, weight, None, "mish")),
+        (ValueError, "^activation must", lambda: OPS.linear(x, weight, None, "sulu")),
         (ValueError, "is on meta", lambda: twt.linear(torch.ones(5, dtype=F64), weight.to("meta"))),
     ]:
         with pytest.raises(error, match=message):

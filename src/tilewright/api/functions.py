@@ -82,7 +82,7 @@ def matmul(
 
 
 def gated_matmul(
-    a: Any, gate: Any, up: Any, activation: Callable[[Any], Any] = silu, *, out: Any = None, **same: Any
+    a: Any, gate: Any, up: Any, activation: Callable[[Any], Any] | str = silu, *, out: Any = None, **same: Any
 ) -> Any:
     """Computes `activation(a @ gate) * (a @ up)` in one kernel, with no intermediate in memory.
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewright.api.group_rules import checked_lookups
 from tilewright.compiler.ir.types import I64, DType
+from tilewright.gemm.epilogue.activations import named
 from tilewright.gemm.epilogue.formula import PLAIN, Formula, flattened
 from tilewright.gemm.epilogue.trace import Scalar, trace
 from tilewright.gemm.operand import LOOKUPS, Role
@@ -80,14 +81,15 @@ def make_request(
     schedule: Any = None,
     batch_invariant: Any = False,
     up: Any = None,
-    activation: Callable[[Any], Any] | None = None,
+    activation: Callable[[Any], Any] | str | None = None,
     offsets: Any = None,
     rows: Any = None,
 ) -> Request:
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
+    activation = named(activation) if isinstance(activation, str) else activation
     if (up is None) != (activation is None) or not (activation is None or callable(activation)):
-        raise TypeError(f"a gated product needs both `up` and a function as `activation`, which is {activation!r}")
+        raise TypeError(f"a gated product needs both `up` and a name or function as `activation`, not {activation!r}")
     formula, arrays, names, scalars = trace(alpha, beta, c, epilogue, operands, activation)
     multiplied, multiplied_names = ((a, b), ("a", "b")) if up is None else ((a, b, up), ("a", "gate", "up"))
     options = Options(

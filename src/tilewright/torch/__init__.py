@@ -5,9 +5,8 @@ from tilewright.runtimes.extras import importing
 with importing("torch", "torch"):
     import torch  # noqa: F401
 
-from tilewright.torch import autograd  # noqa: F401, as importing it registers the gradients.
 from tilewright.torch.backend import registration  # noqa: F401, as importing it names the backend to Dynamo.
-from tilewright.torch.functions import linear, matmul
+from tilewright.torch.functions import gated_matmul, linear, matmul
 from tilewright.torch.layers import Linear
 from tilewright.torch.loss.function import linear_cross_entropy
 from tilewright.torch.models import accelerate, restore
@@ -19,6 +18,7 @@ __all__ = [
     "Linear",
     "accelerate",
     "experts",
+    "gated_matmul",
     "linear",
     "linear_cross_entropy",
     "matmul",

@@ -1,7 +1,8 @@
-"""The activations that `linear` and `experts` can fuse. An operator takes no functions, so each goes by a name."""
+"""Recognises activations. An operator takes no functions, so each goes by a name, or else by its formula as text."""
 
-from collections.abc import Callable, Hashable
-from functools import partial
+import json
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import tilewright as tw
+from tilewright.gemm.epilogue.activations import ALIASES, NAMED, unknown
+from tilewright.gemm.epilogue.derivative import with_slope
+from tilewright.gemm.epilogue.encoding import decode
+from tilewright.gemm.epilogue.from_torch import constant_when_compiled
+from tilewright.gemm.epilogue.rewriting import replay
+from tilewright.gemm.epilogue.trace import trace
+from tilewright.torch.fused.tracing import text_of, traced
+from tilewright.torch.fused.unfused import evaluate
 
-_aten = torch.ops.aten
 _LEAK = 0.01
 
 
@@ -22,71 +30,122 @@ class Activation(NamedTuple):
     """From its output's gradient and its input, to its input's gradient. It is differentiable in turn."""
 
 
-def _silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return _aten.silu_backward(gradient, x)  # One kernel, but it has no derivative.
-    gate = x.sigmoid()
-    return gradient * gate * (1 + x * (1 - gate))
+def _in_pytorch(epilogue: Callable[..., Any], x: Tensor, *operands: Tensor) -> Tensor:
+    formula, arrays, _, scalars = trace(1, 1, None, epilogue, operands)
+    return evaluate(formula, [x], arrays, scalars)[0].to(x.dtype)
 
 
-ACTIVATIONS = {
-    None: Activation(lambda x: x, lambda x: x, lambda gradient, x: gradient),
-    "relu": Activation(tw.relu, torch.relu, lambda gradient, x: _aten.threshold_backward(gradient, x, 0)),
-    "leaky_relu": Activation(
-        tw.leaky_relu, functional.leaky_relu, lambda gradient, x: _aten.leaky_relu_backward(gradient, x, _LEAK, False)
-    ),
-    "gelu": Activation(tw.gelu, functional.gelu, _aten.gelu_backward),
-    "gelu_tanh": Activation(
-        *(partial(function, approximate="tanh") for function in (tw.gelu, functional.gelu, _aten.gelu_backward))
-    ),
-    "silu": Activation(tw.silu, functional.silu, _silu_backward),
-    "sigmoid": Activation(tw.sigmoid, torch.sigmoid, lambda gradient, x: _aten.sigmoid_backward(gradient, x.sigmoid())),
-    "tanh": Activation(tw.tanh, torch.tanh, lambda gradient, x: _aten.tanh_backward(gradient, x.tanh())),
-}
+def _activation(fused: Callable[[Any], Any], unfused: Any = None) -> Activation:
+    def backward(gradient: Tensor, x: Tensor) -> Tensor:
+        return _in_pytorch(lambda x, gradient: gradient * with_slope(fused, x)[1], x, gradient)
 
-_KEYS = [name for name in ACTIVATIONS if name]
-_NAMES: dict[Any, str] = {
-    **{getattr(library, name, name): name for library in (tw, torch, functional) for name in _KEYS},
-    **{name: name for name in _KEYS},
-    # As Hugging Face's configurations spell them.
-    "swish": "silu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-_MODULE_NAMES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
-_HUGGING_FACE_NAMES = {"NewGELUActivation": "gelu_tanh", "SiLUActivation": "silu"}
+    return Activation(fused, unfused or fused, backward)
+
+
+@lru_cache(256)
+def _from_text(text: str) -> Activation:
+    """It is a JSON list: the numbers, and then an encoded formula of one product."""
+    try:
+        scalars, encoded = json.loads(text)
+        formula = decode(encoded)
+        (result,) = formula.results
+    except (TypeError, ValueError):
+        raise unknown(text) from None
+
+    def fused(x: Any) -> Any:
+        return replay(formula, [x], [], [x.tracer.lift(each) for each in scalars])[result]
+
+    return _activation(fused, partial(_in_pytorch, fused))
+
+
+class _Activations(dict[str | None, Activation]):
+    def __missing__(self, text: str) -> Activation:
+        return _from_text(text)
+
+
+ACTIVATIONS = _Activations({name: _activation(function) for name, function in NAMED.items()})
+ACTIVATIONS[None] = Activation(lambda x: x, lambda x: x, lambda gradient, x: gradient)
+
+_NAMES = {name: name for name in NAMED} | ALIASES
+_FUNCTIONS = [(getattr(each, name), name) for name in NAMED for each in (functional, tw, torch) if hasattr(each, name)]
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
+_MODULE_NAMES = {
+    "ReLU": "relu",
+    "ReLU6": "relu6",
+    "SiLU": "silu",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+    "Mish": "mish",
+    "Hardswish": "hardswish",
+    "MishActivation": "mish",
+    "SiLUActivation": "silu",
+    "QuickGELUActivation": "quick_gelu",
+    "ReLUSquaredActivation": "relu2",
+    **dict.fromkeys(("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"),
+}
+_WRAPPERS = {"GELUActivation": "gelu", "GELUTanh": "gelu_tanh", "PytorchGELUTanh": "gelu_tanh"}
+"""Each calls its `act`, which is a function, or else its own method for that activation."""
+_PURE_MODULES = (
+    *("LeakyReLU", "ELU", "Hardtanh", "Hardsigmoid", "Softplus", "Softsign", "LogSigmoid"),
+    *("ClippedGELUActivation", "LaplaceActivation", "SqrtSoftplusActivation"),
+)
+"""Calling these has no other effect, so it is safe to trace them unasked."""
+_LIBRARIES = ("torch.nn.modules.activation", "transformers.activations")
 
 
 def name_of(activation: Any) -> str | None:
-    """The key in `ACTIVATIONS` of a name, a function or a module. None stands for no activation."""
-    if (name := known_name(activation)) is None and type(activation) is not nn.Identity:
+    """The key in `ACTIVATIONS` of a name, or of any function or module that can be traced. None is no activation."""
+    if name := known_name(activation):
+        return name
+    if not callable(activation):
         raise unknown(activation)
-    return name
+    return _traced_name(activation)
 
 
 def known_name(activation: Any) -> str | None:
-    kind, name = type(activation), None
+    """As `name_of`, but it runs nobody's code to find out. None if that would take."""
+    kind = type(activation)
+    if kind is partial:
+        is_gelu = _function_name(activation.func) == "gelu" and not activation.args and len(activation.keywords) == 1
+        return _GELU_NAMES.get(activation.keywords.get("approximate")) if is_gelu else None
+    if not isinstance(activation, nn.Module):
+        return _NAMES.get(activation) if isinstance(activation, str) else _function_name(activation)
+    if kind.__module__ not in _LIBRARIES:
+        return None
     if kind is nn.GELU:
-        name = _GELU_NAMES.get(activation.approximate)
-    elif kind is nn.LeakyReLU:
-        name = "leaky_relu" if activation.negative_slope == _LEAK else None
-    elif kind is partial:
-        if _NAMES.get(activation.func) == "gelu" and not activation.args and len(activation.keywords) == 1:
-            name = _GELU_NAMES.get(activation.keywords.get("approximate"))
-    elif kind.__module__ == "transformers.activations":  # Its GELUs only call their `act`.
-        is_wrapper = kind.__name__ in ("GELUActivation", "GELUTanh")
-        name = known_name(activation.act) if is_wrapper else _HUGGING_FACE_NAMES.get(kind.__name__)
-    elif isinstance(activation, nn.Module):
-        name = _MODULE_NAMES.get(kind)
-    elif isinstance(activation, str) or (callable(activation) and isinstance(activation, Hashable)):
-        name = _NAMES.get(activation)
-    return name
+        return _GELU_NAMES.get(activation.approximate)
+    if kind is nn.LeakyReLU and activation.negative_slope == _LEAK:
+        return "leaky_relu"
+    if kind.__name__ in _WRAPPERS:
+        is_own = getattr(activation.act, "__self__", None) is activation
+        return _WRAPPERS[kind.__name__] if is_own else known_name(activation.act)
+    if kind.__name__ in _PURE_MODULES:
+        return _traced_name(partial(kind.forward, activation))
+    return _MODULE_NAMES.get(kind.__name__)
 
 
-def unknown(activation: Any) -> Exception:
-    error = ValueError if isinstance(activation, str) else TypeError
-    return error(
-        f"activation must be one of {', '.join(map(repr, _KEYS))}, or Tilewright's or PyTorch's function or "
-        f"module for one of those, but is {activation!r}; apply any other to the result"
-    )
+def _function_name(function: Any) -> str | None:
+    for known, name in _FUNCTIONS:  # Dynamo cannot hash a lambda.
+        if known is function:
+            return name
+    return None
+
+
+def _traced_name(activation: Callable[[Any], Any]) -> str | None:
+    formula, arrays, _, scalars = traced(activation, ())
+    if formula.returns_tuple or any(node.op == "index" or formula.reduction(x) for x, node in enumerate(formula.nodes)):
+        raise TypeError(f"activation: {activation!r} must give one value for each element, from that element alone")
+    if arrays:
+        raise TypeError(
+            f"activation: {activation!r} reads a tensor; pass it to tilewright.torch.matmul as the epilogue"
+        )
+    if formula.results == (0,):
+        return None
+    if torch.compiler.is_dynamo_compiling():  # The numbers become part of the text, so the graph must guard on them.
+        scalars = tuple(map(torch.fx.experimental.symbolic_shapes.guard_scalar, scalars))
+    return _with_numbers(scalars, text_of(formula))
+
+
+@constant_when_compiled
+def _with_numbers(scalars: tuple[Any, ...], formula: str) -> str:
+    return json.dumps([scalars, formula])

@@ -1,22 +1,40 @@
-"""The operators' gradients, as further products.
+"""The product's gradients, as further products, and how an operator gets its gradient.
 
 `torch.library.register_autograd` would add several times a launch's cost to each call, and cannot keep a second
 result of the kernel, as the activation's derivative needs.
 """
 
 from collections.abc import Callable
-from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from tilewright.api.arrays.torch_kind import has_tangent
 from tilewright.torch import kernels
-from tilewright.torch.activations import ACTIVATIONS
-from tilewright.torch.functions import is_unobserved, matmul
-from tilewright.torch.operators import LIBRARY, LINEAR, LINEAR_WITH_PREACTIVATION, MATMUL, Multiply
+from tilewright.torch.autocast import autocast_inputs
+from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming
+from tilewright.torch.operators import LIBRARY, MATMUL, Multiply
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, by the shortest route that all who are watching can follow."""
+    if is_transforming():
+        import tilewright.torch.transforms as transforms
+
+        return transforms.matmul(a, b)
+    if not is_direct(a, b):
+        return MATMUL(a, b)
+    if _is_any_autocast_enabled():
+        a, b = autocast_inputs(a, b, names=("a", "b"))
+    return _record_matmul(a, b) if is_recorded(a, b) else kernels.matmul(a, b)
+
+
+def recorder(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the Python around it. That is for `torch.func`, and costs as much as a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 class _Layout(NamedTuple):
@@ -75,62 +93,19 @@ class _Matmul(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.layouts = layouts_of(a, b)
         ctx.save_for_backward(*needed_operands(ctx, a, b))
-        return matmul(a, b)
+        return kernels.matmul(a, b) if is_direct(a, b) else MATMUL(a, b)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        return operand_gradients(matmul, gradient, ctx.layouts, *ctx.saved_tensors)
-
-
-class _Linear(torch.autograd.Function):  # type: ignore[misc]
-    """Gives the result, and the preactivation or None. As an output, the preactivation has a second derivative."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, activation, residual, _, with_preactivation = arguments
-        if is_unobserved(x, weight, bias, residual):
-            outputs = kernels.linear(*arguments)
-        else:
-            outputs = (LINEAR_WITH_PREACTIVATION if with_preactivation else LINEAR)(*arguments[:-1])
-        result, preactivation = outputs if with_preactivation else (outputs, None)
-        ctx.layouts, ctx.activation, ctx.dtype = layouts_of(x, weight.t()), activation, x.dtype
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*needed_operands(ctx, x, weight), preactivation)
-        return result, preactivation
-
-    @staticmethod
-    def backward(ctx: Any, grad_result: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, preactivation = ctx.saved_tensors
-        if grad_result is not None and any(ctx.needs_input_grad[:3]):
-            passed = ACTIVATIONS[ctx.activation].backward(grad_result.to(ctx.dtype), preactivation)
-            grad_pre = passed if grad_pre is None else grad_pre + passed
-        grad_x = grad_b = None
-        if grad_pre is not None:
-            grad_x, grad_b = operand_gradients(matmul, grad_pre, ctx.layouts, x, None if weight is None else weight.t())
-        # Autograd sums an addend's gradient over the axes along which it was broadcast.
-        gradients = (grad_x, None if grad_b is None else grad_b.t(), grad_pre, None, grad_result, None, None)
-        return tuple(each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=True))
-
-
-def _record_linear(
-    gives_both: bool,
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    activation: str | None = None,
-    residual: Any = None,
-    batch_invariant: bool = False,
-) -> Any:
-    with_preactivation = gives_both or activation is not None
-    outputs = _Linear.apply(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
-    return outputs if gives_both else outputs[0]
+        return operand_gradients(product, gradient, ctx.layouts, *ctx.saved_tensors)
 
 
 def register_gradient(operator: Any, record: Callable[..., Any]) -> None:
     def record_if_needed(*arguments: Any) -> Any:
-        records = torch.is_grad_enabled()
+        flat = [x for each in arguments for x in (each if isinstance(each, list) else (each,))]
+        tensors = [x for x in flat if isinstance(x, Tensor)]
         # A Function refuses a tangent, which would be lost below autograd.
-        if any(isinstance(x, Tensor) and ((records and x.requires_grad) or has_tangent(x)) for x in arguments):
+        if is_recorded(*tensors) or any(map(has_tangent, tensors)):
             return record(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
@@ -138,6 +113,5 @@ def register_gradient(operator: Any, record: Callable[..., Any]) -> None:
     LIBRARY.impl(operator, record_if_needed, "Autograd")
 
 
+_record_matmul = recorder(_Matmul)
 register_gradient(MATMUL, _Matmul.apply)
-register_gradient(LINEAR, partial(_record_linear, False))
-register_gradient(LINEAR_WITH_PREACTIVATION, partial(_record_linear, True))

@@ -1,42 +1,75 @@
-"""tilewright.torch.matmul and tilewright.torch.linear.
+"""tilewright.torch.matmul, tilewright.torch.gated_matmul and tilewright.torch.linear."""
 
-They bypass PyTorch's dispatcher when it would only pass the call to its kernel. That detour costs more than a launch.
-"""
-
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _functorch,
-    _has_storage,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import _profiler_enabled, forward_ad
+from torch._C import _is_any_autocast_enabled
 
 from tilewright.api.arrays.packed import Packed
-from tilewright.api.arrays.torch_kind import PLAIN_TYPES
+from tilewright.gemm.epilogue.activations import NAMED, unknown
+from tilewright.gemm.epilogue.operations import silu
 from tilewright.torch import kernels
-from tilewright.torch.activations import name_of
-from tilewright.torch.operators import LINEAR, MATMUL
+from tilewright.torch.activations import known_name, name_of
+from tilewright.torch.autocast import autocast_inputs
+from tilewright.torch.autograd import product
+from tilewright.torch.dispatch import is_direct, is_recorded
+from tilewright.torch.dispatch import is_transforming as is_transforming
+from tilewright.torch.dispatch import is_unobserved as is_unobserved
+from tilewright.torch.dispatch import needs_pytorchs_operators as needs_pytorchs_operators
+from tilewright.torch.fused.autograd import fused
+from tilewright.torch.fused.tracing import as_argument, text_of, traced
+from tilewright.torch.linear_gradient import record_linear
+from tilewright.torch.operators import LINEAR
 from tilewright.torch.rules import is_plain
 
 _NO_PACKED = "this takes no tw.Packed; use tw.matmul, or accelerate(model, weights=...) for layers with gradients"
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`torch.matmul(a, b)` on Tilewright's kernels, as are its gradients."""
+def matmul(a: Tensor, b: Tensor, epilogue: Callable[..., Any] | None = None, operands: Sequence[Any] = ()) -> Any:
+    """Computes `epilogue(torch.matmul(a, b), *operands)` in one kernel, and records it for autograd.
+
+    Args:
+        a, b: Of one type: f64, f32, f16 or bf16.
+        epilogue: As for `tw.matmul`. It may return a tuple, and a result may end in a reduction.
+        operands: Tensors or numbers, which broadcast to the product. Tensors get gradients, as do those that the
+            epilogue captures.
+    """
     if type(a) is Packed or type(b) is Packed:
         raise TypeError(f"{'a' if type(a) is Packed else 'b'}: {_NO_PACKED}")
-    if is_transforming():
-        import tilewright.torch.transforms as transforms
+    if epilogue is None and type(operands) is tuple and not operands:
+        return product(a, b)
+    return _with_epilogue({"a": a, "b": b}, epilogue, operands)
 
-        return transforms.matmul(a, b)
-    return kernels.matmul(a, b) if is_unobserved(a, b) else MATMUL(a, b)
+
+def gated_matmul(
+    a: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    activation: Any = silu,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+) -> Any:
+    """Computes `activation(a @ gate) * (a @ up)` in one kernel, and records it for autograd.
+
+    `activation` is as for `linear`, and may also capture tensors. `epilogue` and `operands` are as for `matmul`, with
+    the gated value in the place of the product.
+    """
+    activation = NAMED.get(known_name(activation) or "", activation)
+    if not callable(activation):
+        raise unknown(activation)
+    return _with_epilogue({"a": a, "gate": gate, "up": up}, epilogue, operands, activation)
+
+
+def _with_epilogue(multiplied: dict[str, Any], epilogue: Any, operands: Sequence[Any], activation: Any = None) -> Any:
+    for name, each in multiplied.items():
+        if not isinstance(each, Tensor):
+            reason = f": {_NO_PACKED}" if type(each) is Packed else f" must be a tensor, but is a {type(each).__name__}"
+            raise TypeError(name + reason)
+    a, b, up = (*multiplied.values(), None)[:3]
+    formula, arrays, _, scalars = traced(epilogue, operands, activation)
+    return formula.returned(tuple(fused(a, b, up, list(arrays), text_of(formula), as_argument(scalars), [])))
 
 
 def linear(
@@ -54,8 +87,8 @@ def linear(
         x: Of shape (..., K), in f64, f32, f16 or bf16.
         weight: Of shape (N, K), and of `x`'s type.
         bias: Of `x`'s type. It broadcasts to the result.
-        activation: "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function or
-            module that means one of them, such as `tw.gelu`, `F.gelu` or `nn.GELU()`.
+        activation: A name, such as "gelu" or "silu"; or an elementwise function or module of Tilewright's, PyTorch's,
+            Hugging Face's or your own.
         residual: It broadcasts to the result, whose type it widens if it is wider than `x`.
         batch_invariant: As for `tw.matmul`. It holds for the result, and not for the gradients.
     """
@@ -67,9 +100,12 @@ def linear(
 
         refuse_transform(batch_invariant)
         return transforms.linear(x, weight, bias, name, residual)
-    if is_unobserved(x, weight, bias, residual):
-        return kernels.linear(x, weight, bias, name, residual, batch_invariant)
-    return LINEAR(x, weight, bias, name, residual, batch_invariant)
+    if not is_direct(x, weight, bias, residual):
+        return LINEAR(x, weight, bias, name, residual, batch_invariant)
+    if _is_any_autocast_enabled():
+        x, weight, bias = autocast_inputs(x, weight, bias, names=("x", "weight", "bias"))
+    run = record_linear if is_recorded(x, weight, bias, residual) else kernels.linear
+    return run(x, weight, bias, name, residual, batch_invariant)
 
 
 def refuse_transform(batch_invariant: bool) -> None:
@@ -81,35 +117,3 @@ def require_plain(*tensors: Any) -> None:
     """For a batch-invariant layer, which cannot leave a product to PyTorch."""
     if others := [type(each).__name__ for each in tensors if each is not None and not is_plain(each)]:
         raise TypeError(f"batch_invariant: it needs plain, dense tensors of floats, and this {others[0]} is not one")
-
-
-def is_transforming() -> bool:
-    """Whether this is inside a function of `torch.func`, or forward-mode differentiation."""
-    return bool(_are_functorch_transforms_active() or forward_ad._current_level >= 0)
-
-
-def needs_pytorchs_operators() -> bool:
-    """ONNX's exporters know no others, and `torch.func.functionalize` takes no autograd Function."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if (_is_tracing() or torch.compiler.is_exporting()) and torch.onnx.is_in_onnx_export():
-        return True
-    transforms = _functorch.get_interpreter_stack() if _are_functorch_transforms_active() else None
-    return transforms is not None and _functorch.TransformType.Functionalize in [each.key() for each in transforms]
-
-
-def is_unobserved(*tensors: Any) -> bool:
-    """Whether these are plain tensors or None, and nothing is recording, converting or compiling their operators."""
-    if torch.compiler.is_compiling():
-        return False
-    records = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        # Those that vmap makes are of the plain type, but have no storage.
-        if type(tensor) not in PLAIN_TYPES or (records and tensor.requires_grad) or not _has_storage(tensor):
-            return False
-    if tensors[0].is_meta:  # The kernels refuse any other that is not on its device.
-        return False
-    has_mode = _is_torch_function_mode_enabled() or _len_torch_dispatch_stack()
-    return not (has_mode or _is_any_autocast_enabled() or _is_tracing() or _profiler_enabled())

@@ -3,7 +3,7 @@
 Their plans have keys of their own in the cache, so a call finds only layouts that have passed the operators' rules.
 """
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.api.request import Request, make_request
 from tilewright.torch import rules
-from tilewright.torch.activations import ACTIVATIONS, unknown
+from tilewright.torch.activations import ACTIVATIONS
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def linear_call(
     )
 
 
-@cache
+@lru_cache(1024)
 def trace_linear(
     has_bias: bool,
     activation: str | None,
@@ -88,8 +88,6 @@ def trace_linear(
         result = result + addends[-1] if has_residual else result
         return (result, preactivation) if with_preactivation else result
 
-    if activation not in ACTIVATIONS:
-        raise unknown(activation)
     addends = [name for name, is_given in (("bias", has_bias), ("residual", has_residual)) if is_given]
     fused = epilogue if addends or activation or with_preactivation else None
     request = make_request(None, None, epilogue=fused, operands=[object() for _ in addends], precision=precision)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tilewright.api.arrays.torch_kind import PLAIN_TYPES, require_fit
 from tilewright.torch import kernels, rules
+from tilewright.torch.autocast import autocast_input as autocast_input
+from tilewright.torch.autocast import autocast_inputs as autocast_inputs
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 LIBRARY = torch.library.Library("tilewright", "DEF")
@@ -50,26 +51,10 @@ def _flops(a: Tensor, *_: Any, out_val: Any) -> Any:
     return 2 * prod(result.shape) * a.shape[-1]
 
 
-def autocast_input(tensor: Any, device_type: str) -> Any:
-    """As autocast converts an argument of `F.linear`."""
-    eligible = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
-
-
-def autocast_inputs(*tensors: Any) -> Any:
-    """For a call that does not pass through an operator's own rule."""
-    device_type = tensors[0].device.type
-    enabled = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
-    return [autocast_input(each, device_type) for each in tensors] if enabled else tensors
-
-
 def _autocast(operator: Any, device_type: str, *arguments: Any) -> Any:
-    for argument, each in zip(operator._schema.arguments, arguments[:3], strict=False):
-        is_dense = type(each) in PLAIN_TYPES and torch._C._has_storage(each) and not each.is_nested
-        if is_dense and not torch._C._is_tracing():  # PyTorch would convert it without looking.
-            require_fit(each, argument.name)
     # torch.library.register_autocast would fix the type for good, and narrow the residual.
-    arguments = (*(autocast_input(each, device_type) for each in arguments[:3]), *arguments[3:])
+    named = zip(arguments[:3], operator._schema.arguments, strict=False)
+    arguments = (*(autocast_input(each, device_type, argument.name) for each, argument in named), *arguments[3:])
     torch.set_autocast_enabled(device_type, False)
     try:
         return operator(*arguments)

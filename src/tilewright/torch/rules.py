@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES
-from tilewright.torch.activations import ACTIVATIONS, unknown
+from tilewright.torch.activations import ACTIVATIONS
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
@@ -48,7 +48,7 @@ def batch_rank(a: Tensor, b: Tensor) -> int:
     return int(max(a.ndim, b.ndim, 2) - 2)
 
 
-def operand_names(operands: Sequence[Tensor]) -> list[str]:
+def operand_names(operands: Sequence[Any]) -> list[str]:
     return [f"operands[{number}]" for number in range(len(operands))]
 
 
@@ -71,8 +71,7 @@ def linear_shape(
 ) -> tuple[int, ...]:
     """Checks the arguments too."""
     check_tensors(x=x, weight=weight, bias=bias, residual=residual)
-    if activation not in ACTIVATIONS:
-        raise unknown(activation)
+    ACTIVATIONS[activation]  # It refuses an unknown one.
     return _linear_shape(x, tuple(weight.shape), bias=bias, residual=residual)
 
 

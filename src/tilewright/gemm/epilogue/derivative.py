@@ -26,7 +26,7 @@ def with_slope(function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
 
 def record_expanded(tracer: Tracer, node: Node, args: Sequence[Traced]) -> Traced:
     """Records an operation in the form that can be differentiated."""
-    expansion = OPERATIONS[node.op].expansion
+    expansion = OPERATIONS[node.op].expansion if args else None
     return expansion(*args) if expansion else tracer.record(node.op, args, node.detail)
 
 
@@ -36,7 +36,7 @@ def gradients(seeds: Iterable[tuple[Traced, Any]], inputs: Sequence[Traced], fir
     The inputs are floats, and the other nodes before `first` count as constants.
     """
     tracer = inputs[0].tracer
-    path = _dependents(tracer.nodes, {each.node for each in inputs}, first)
+    path = dependents(tracer.nodes, {each.node for each in inputs}, first)
     totals: dict[int, Any] = {}
 
     def add(number: int, gradient: Any) -> None:
@@ -56,7 +56,7 @@ def gradients(seeds: Iterable[tuple[Traced, Any]], inputs: Sequence[Traced], fir
     return [totals.get(each.node) for each in inputs]
 
 
-def _dependents(nodes: Sequence[Node], inputs: set[int], first: int) -> list[int]:
+def dependents(nodes: Sequence[Node], inputs: set[int], first: int = 0) -> list[int]:
     """The floats that vary with the inputs, in order. A bool or an integer ends a path."""
     varying = set(inputs)
     for number, node in enumerate(nodes[first:], first):

@@ -76,7 +76,7 @@ class Symbolic:
             return self.tracer.record("pow", (self, exponent))
         base: Any = self.tracer.record("float", (self,)) if isinstance(power, float) or power < 0 else self
         product = base
-        for bit in bin(abs(int(power)))[3:]:  # Square and multiply, after the leading one.
+        for bit in f"{abs(int(power)):b}"[1:]:  # Square and multiply, after the leading one.
             product = product * product * base if bit == "1" else product * product
         return product if power > 0 else 1 / product
 

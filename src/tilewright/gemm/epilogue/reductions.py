@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tilewright.gemm.epilogue.operations import Symbolic, has_tensor
+from tilewright.gemm.epilogue.operations import Symbolic, exp, has_tensor
 
 AxisArgument: TypeAlias = int | tuple[int, ...] | None
 
@@ -58,6 +58,10 @@ class Reduction(NamedTuple):
     cost: int
     """Roughly, in instructions for each element."""
     has_identity: bool = False
+    derivative: Callable[[Any, Any, Any], Any] | None = None
+    """From the result's gradient, the result and an element, to that element's gradient, in traced arithmetic."""
+    chooser: str | None = None
+    """If it chooses elements, the reduction that gives their indices. Its gradient is first scattered to those."""
 
 
 class TopK(NamedTuple):
@@ -195,6 +199,10 @@ def _top_values(x: Any, along: Along) -> Any:
     return np.take_along_axis(x, _top_indices(x, along), -1)
 
 
+def _passed_on(gradient: Any, result: Any, x: Any) -> Any:
+    return gradient
+
+
 def _numpy(function: Callable[..., Any]) -> Callable[[Any, Along], Any]:
     return lambda x, _: function(x, axis=-1)
 
@@ -202,13 +210,15 @@ def _numpy(function: Callable[..., Any]) -> Callable[[Any, Along], Any]:
 REDUCTIONS = {
     each.name: each
     for each in (
-        Reduction("sum", "total", _sum, cost=1, has_identity=True),
-        Reduction("max", "element", _numpy(np.max), cost=2),
-        Reduction("min", "element", _numpy(np.min), cost=2),
-        Reduction("logsumexp", "real", _logsumexp, cost=6, has_identity=True),
+        Reduction("sum", "total", _sum, cost=1, has_identity=True, derivative=_passed_on),
+        Reduction("max", "element", _numpy(np.max), cost=2, derivative=_passed_on, chooser="argmax"),
+        Reduction("min", "element", _numpy(np.min), cost=2, derivative=_passed_on, chooser="argmin"),
+        Reduction(
+            "logsumexp", "real", _logsumexp, cost=6, has_identity=True, derivative=lambda g, r, x: g * exp(x - r)
+        ),
         Reduction("argmax", "index", _numpy(np.argmax), cost=6),
         Reduction("argmin", "index", _numpy(np.argmin), cost=6),
-        Reduction("topk", "element", _top_values, cost=3),
+        Reduction("topk", "element", _top_values, cost=3, derivative=_passed_on, chooser="topk_indices"),
         Reduction("topk_indices", "index", _top_indices, cost=3),
     )
 }

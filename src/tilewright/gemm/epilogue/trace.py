@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tilewright.errors import warn
 from tilewright.gemm.epilogue.formula import Formula, Node, flattened
+from tilewright.gemm.epilogue.from_torch import TORCH_FUNCTIONS, torch_name
 from tilewright.gemm.epilogue.operations import FUNCTIONS, OPERATIONS, UFUNCS, Symbolic, as_scalar, clip, where
 from tilewright.gemm.epilogue.reductions import REDUCING_FUNCTIONS, REDUCTIONS, TopK
 
@@ -192,7 +194,9 @@ class Traced(Symbolic):
     def __divmod__(self: Any, other: Any) -> tuple[Traced, Traced]:
         return self // other, self % other
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if name in TORCH_FUNCTIONS and name != "where":  # As a method, that takes its condition second.
+            return partial(TORCH_FUNCTIONS[name], self)
         if name.startswith("_") or name == "shape":
             raise AttributeError(f"a traced value has no {name}: it stands for one element at a time")
         raise _no_mean("x.mean") if name == "mean" else _unsupported(f"x.{name}")
@@ -214,13 +218,12 @@ class Traced(Symbolic):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # `tensor + acc` arrives here as a method of the tensor.
-        name = function.__name__.strip("_")
-        op = {"truediv": "div", "floor_divide": "floordiv", "remainder": "mod"}.get(name, name)
-        is_binary = op in OPERATIONS and OPERATIONS[op].arity == len(args) == 2
-        if kwargs or not is_binary or type(args[1]) is not Traced:
+        name, options = torch_name(function), kwargs or {}
+        if name not in TORCH_FUNCTIONS:
             raise _unsupported(f"torch.{name}")
-        return args[1].tracer.record(op, args)
+        if refused := [key for key in options if key in ("out", "rounding_mode", "decimals")]:
+            raise _unsupported(f"torch.{name} with {refused[0]}=")
+        return TORCH_FUNCTIONS[name](*args, **options)
 
 
 def _add_operator(op: str, stem: str, arity: int) -> None:
@@ -285,8 +288,8 @@ def trace(
         return tracer.finish(value, activation is not None)
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function, but is {epilogue!r}")
-    stand_ins = [
-        tracer.array(operand, f"operands[{number}]") if (scalar := as_scalar(operand)) is None else scalar
-        for number, operand in enumerate(operands)
-    ]
+    stand_ins = []
+    for number, operand in enumerate(operands):
+        scalar = as_scalar(operand)
+        stand_ins.append(tracer.array(operand, f"operands[{number}]") if scalar is None else scalar)
     return tracer.finish(epilogue(value, *stand_ins), True)

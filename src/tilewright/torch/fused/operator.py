@@ -19,16 +19,17 @@ from tilewright.api.call import Call
 from tilewright.api.reduction_rules import reduced_axes, result_shapes
 from tilewright.api.request import Options, Request
 from tilewright.api.rules import result_types
-from tilewright.compiler.ir.types import I64
+from tilewright.compiler.ir.types import DTYPES, I64, as_dtype
 from tilewright.gemm.epilogue.encoding import decode
 from tilewright.gemm.epilogue.encoding import encode as encode
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.gemm.formats import element_type
 from tilewright.torch import rules
 from tilewright.torch.kernels import precision_for
 from tilewright.torch.operators import define, register_autocast
 
 decoded = lru_cache(1024)(decode)
+_BY_NUMBER = {torch.ops.prim.dtype(torch.empty(0, dtype=torch_dtype(each))): torch_dtype(each) for each in DTYPES}
+"""PyTorch 2.11 hands an operator a list of types as their numbers."""
 
 
 def kernel(
@@ -44,14 +45,19 @@ def kernel(
     inputs = (a, b, up, *operands) if is_gated else (a, b, *operands)
     key = formula, dtypes, len(scalars), is_gated, precision
     if (results := PLANS.run(key, inputs, scalars, None, is_gated)) is None:
-        _result_shapes(a, b, up, operands, formula, scalars, dtypes)
-        options = Options(dtypes or None, precision=precision, formula=decoded(formula), is_gated=is_gated)
+        checked_shape(a, b, up, operands, formula, scalars, dtypes)
+        options = Options(
+            result_dtypes(a, operands, formula, dtypes),
+            precision=precision,
+            formula=decoded(formula),
+            is_gated=is_gated,
+        )
         names = (*(("a", "gate", "up") if is_gated else ("a", "b")), *rules.operand_names(operands))
         results = Call(Request(options, inputs, names, scalars), None).run(key)
     return list(results)
 
 
-def _result_shapes(
+def checked_shape(
     a: Tensor,
     b: Tensor,
     up: Tensor | None,
@@ -59,8 +65,8 @@ def _result_shapes(
     text: str,
     scalars: Sequence[Scalar],
     dtypes: Sequence[Any],
-) -> list[tuple[int, ...]]:
-    """Checks the arguments too."""
+) -> tuple[int, ...]:
+    """That of the product."""
     formula, shape = decoded(text), rules.fused_shape(a, b, up, operands)
     given = {"product": 1 if up is None else 2, "array": len(operands), "scalar": len(scalars)}
     for op, _, detail in formula.nodes:
@@ -69,23 +75,28 @@ def _result_shapes(
     if dtypes and len(dtypes) != len(formula.results):
         raise ValueError(f"dtypes: there are {len(formula.results)} results, but {len(dtypes)} types")
     reduced_axes(formula, shape, rules.batch_rank(a, b))
-    return result_shapes(formula, shape)
+    return shape
 
 
-def accumulator_dtype(a: Tensor) -> Any:
-    return torch.float64 if a.dtype is torch.float64 else torch.float32
+def accumulator_dtype(dtype: Any) -> Any:
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def result_dtypes(a: Tensor, operands: Sequence[Tensor], formula: str, dtypes: Sequence[Any]) -> list[Any]:
-    request = Request(Options(tuple(dtypes) or None, formula=decoded(formula)), (), ())
-    names = rules.operand_names(operands)
-    arrays = [element_type(operand.dtype, name) for name, operand in zip(names, operands, strict=True)]
-    usual, acc = element_type(a.dtype, "a"), element_type(accumulator_dtype(a), "a")
-    return [torch_dtype(each) for each in result_types(request, usual, acc, arrays, None, I64)]
+def result_dtypes(a: Tensor, operands: Sequence[Tensor], formula: str, dtypes: Sequence[Any]) -> tuple[Any, ...]:
+    return _result_dtypes(a.dtype, tuple([each.dtype for each in operands]), formula, tuple(dtypes))
+
+
+@lru_cache(1024)
+def _result_dtypes(usual: Any, operands: tuple[Any, ...], formula: str, stated: tuple[Any, ...]) -> tuple[Any, ...]:
+    stated = tuple(_BY_NUMBER.get(each, each) for each in stated)
+    request = Request(Options(stated or None, formula=decoded(formula)), (), ())
+    arrays = [as_dtype(dtype, name) for name, dtype in zip(rules.operand_names(operands), operands, strict=True)]
+    acc = as_dtype(accumulator_dtype(usual), "a")
+    return tuple(map(torch_dtype, result_types(request, as_dtype(usual, "a"), acc, arrays, None, I64)))
 
 
 def _fake(a: Tensor, b: Tensor, up: Tensor | None, operands: list[Tensor], formula: str, *others: Any) -> list[Tensor]:
-    shapes = _result_shapes(a, b, up, operands, formula, *others)
+    shapes = result_shapes(decoded(formula), checked_shape(a, b, up, operands, formula, *others))
     dtypes = result_dtypes(a, operands, formula, others[-1])
     return [a.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tilewright.api.arrays.packed import Packed
-from tilewright.torch.activations import ACTIVATIONS, name_of, unknown
+from tilewright.gemm.epilogue.activations import unknown
+from tilewright.torch.activations import ACTIVATIONS, name_of
 from tilewright.torch.functions import is_transforming, is_unobserved
 from tilewright.torch.moe import rules
 from tilewright.torch.moe.operators import contract, expand, route
@@ -71,8 +72,7 @@ def _experts(
     gate_up_description: str | None = None,
     down_description: str | None = None,
 ) -> Tensor:
-    if activation not in ACTIVATIONS:
-        raise unknown(activation)
+    function = ACTIVATIONS[activation].unfused
     rules.check_weight(x, "gate_up", gate_up, gate_up_description)
     rules.check_weight(x, "down", down, down_description)
     rules.check_shapes(x, shape := shape_of(gate_up, gate_up_description), shape_of(down, down_description))
@@ -80,7 +80,7 @@ def _experts(
 
         def gated(preactivation: Tensor) -> Tensor:
             gate, up = preactivation.chunk(2, 1)
-            return ACTIVATIONS[activation].unfused(gate) * up
+            return function(gate) * up
 
         descriptions = gate_up_description, down_description
         return unfused_experts(x, gate_up, down, ids, weights, gated, descriptions=descriptions)
