@@ -1,4 +1,4 @@
-"""Fits the constants of the cost models in `schedules.hopper.heuristics` and `schedules.mma.quantised.costs`.
+"""Fits the constants of the cost models in `schedules.hopper.costs` and `schedules.mma.quantised.costs`.
 
 python benchmarks/fit_hopper_costs.py measure times.json drawn|bytes|quantised [SHAPES] [SEED]   on a card, with PyTorch
 python benchmarks/fit_hopper_costs.py fit times.json[,more.json] hopper|mma [NAME ...]   anywhere, with SciPy
@@ -34,7 +34,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import COARSE_GROUP, PANEL_ROWS
 from tilewright.planner.choose import choose
 from tilewright.runtimes.registry import get_device
-from tilewright.schedules.hopper.heuristics import FITTED_COSTS
+from tilewright.schedules.hopper.costs import FITTED_COSTS
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma.quantised.costs import H100_COSTS

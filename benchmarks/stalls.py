@@ -1,7 +1,7 @@
 """What `tw.prepare` takes for Llama-3-8B's five weights with a cold cache, and the host's time for each later call.
 
 python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--model]
-                            [--unprepared] [--freeze-first]
+                            [--unprepared] [--freeze]
 """
 
 import argparse
@@ -68,8 +68,6 @@ def main(options: argparse.Namespace) -> None:
     # As a server does, it keeps PyTorch from asking the driver for memory.
     for rows in (1, 2 * options.max_m):
         torch.empty(rows, max(n for n, _ in WEIGHTS), **where)
-    if options.freeze_first:
-        gc.freeze()
     wait()
 
     times = [time.perf_counter()]
@@ -77,8 +75,8 @@ def main(options: argparse.Namespace) -> None:
         prepare(max_m=options.max_m)
         times.append(time.perf_counter())
     print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
-    if not options.freeze_first:
-        gc.freeze()  # Or a full collection would walk every module, and all that was prepared.
+    if options.freeze:
+        gc.freeze()
 
     calls, events = [], watch_collections()
     for m in sizes(options.max_m, options.draws):
@@ -104,7 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--model", action="store_true", help="As accelerated layers, in one call.")
     parser.add_argument("--unprepared", action="store_true")
-    parser.add_argument("--freeze-first", action="store_true", help="gc.freeze() before preparing, and not after.")
+    parser.add_argument("--freeze", action="store_true", help="gc.freeze() after preparing.")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TILEWRIGHT_CACHE=folder, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own.
         main(parser.parse_args())

@@ -23,13 +23,13 @@ from tilewright.schedules.hopper.schedule import Hopper
 
 HOPPER_KINDS = {
     "deferred, multicast": Hopper(128, 192, cluster_m=2, deferred=True),
-    "odd width": Hopper(128, 208, cluster_n=2, deferred=True),
+    "odd width": Hopper(128, 200, cluster_n=2, deferred=True),
     "pingpong": Hopper(128, 160, pingpong=True),
     "three consumers": Hopper(192, 128, 3, store_slots=1),
     "one consumer": Hopper(64, 96, 1, prefetch_steps=4),
     "cluster split-K": Hopper(128, 64, cluster_k=2),
     "split-K in the ring's memory, multicast": Hopper(128, 96, cluster_n=2, cluster_k=2),
-    "stored by columns": Hopper(128, 80, pingpong=True, swapped=True, stages_columns=True),
+    "stored by columns": Hopper(128, 88, pingpong=True, swapped=True, stages_columns=True),
     "swapped": Hopper(64, 24, 1, cluster_k=2, blocks_per_sm=2, swapped=True, prefetch_steps=4),
 }
 """Between them, every piece of the Hopper kernel."""

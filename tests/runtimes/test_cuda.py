@@ -80,6 +80,21 @@ def test_graph_capture(torch, tensors, k):
         assert_equal(other, 3 * product(a, b) + integers(776))
 
 
+def test_a_captured_launch_is_programmatic_only_after_one_of_ours(torch, tensors):
+    from tilewright.runtimes.cuda.driver import checked, cu
+
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this GPU has no PDL")
+    x, w = tensors(a := integers((136, 256), F16), np.roll(np.eye(256, dtype=F16), 1, axis=1))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+        result = tw.matmul(tw.matmul(tw.matmul(-x, w), w).neg(), w)
+    edges = cu.cuGraphGetEdges(graph.raw_cuda_graph(), 4)
+    checked(edges)
+    assert sorted(int(each.type) for each in edges[3]) == [0, 0, 0, 1]
+    graph.replay()
+    assert_equal(result, np.roll(a, 3, axis=1))
+
+
 @pytest.mark.parametrize("k", [64, 100], ids=["direct", "repacked"])
 @pytest.mark.usefixtures("torch")
 def test_a_first_call_under_capture(k, tmp_path):

@@ -17,7 +17,7 @@ from tilewright.schedules.mma.quantised.schedule import QuantisedMma
 from tilewright.schedules.portable.skinny import Skinny
 
 _NOT_SYNCHRONISING = {
-    *("hint", "elect", "shuffle_from_lane_0", "address_of", "shuffle_xor", "round_pairs"),
+    *("hint", "elect", "shuffle_from_lane_0", "address_of", "shuffle_xor", "round_pairs", "l2_policy"),
     *("lop3", "permute_bytes", "fma_pairs", "widen_e4m3", "round_e4m3"),
     *("spread_half", "shuffle_indexed", "load_streaming", "bulk_prefetch", "extreme_or_nan"),
     *("mma", "wgmma", "tma_load", "tma_store", "st_async", "cp_async", "ldmatrix", "stmatrix"),

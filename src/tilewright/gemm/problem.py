@@ -189,13 +189,13 @@ class Problem(_Product[Operand]):
         return (1 if self.groups else self.batches) * self.products * self.m * self.n * self.k
 
     @property
-    def typical(self) -> tuple[Problem, ...]:
+    def typical(self) -> dict[Problem, float]:
         """What a grouped product is priced as, since only its kernels see the offsets: plain batches of groups that
-        are all small, all middling or all large. Any other product is its own."""
-        return self._typical_batches if self.groups else (self,)
+        are all small, all middling or all large, each with its weight. Any other product is its own."""
+        return self._typical_batches if self.groups else {self: 1}
 
     @cached_property
-    def _typical_batches(self) -> tuple[Problem, ...]:
+    def _typical_batches(self) -> dict[Problem, float]:
         axis = self.grouped_axis
         assert self.groups and axis
         share = self.extent(axis) / self.groups.total
@@ -204,7 +204,10 @@ class Problem(_Product[Operand]):
         batch, mean = (max(1, round(self.batches * busy_share)),), share / busy_share
         spread = sqrt(mean) + _GROUP_SPREAD * mean
         lengths = mean - spread, mean, max(mean + spread, _LARGE_GROUP)
-        return tuple(self._as_batch(axis, batch, max(1, min(round(x), self.extent(axis)))) for x in lengths)
+        # Where rows are scarce, few groups can be large.
+        weights = 1, 1, ((mean + spread) / lengths[-1]) ** 2
+        batches = (self._as_batch(axis, batch, max(1, min(round(x), self.extent(axis)))) for x in lengths)
+        return {each: weight / sum(weights) for each, weight in zip(batches, weights, strict=True)}
 
     def _as_batch(self, axis: Axis, batch: tuple[int], length: int) -> Problem:
         def stacked(operand: Operand) -> Operand:
@@ -311,7 +314,7 @@ class Problem(_Product[Operand]):
     @property
     def sample(self) -> Problem:
         """What a CPU's tasks are sized for: the largest M of its range, or large groups."""
-        return self.typical[-1].largest
+        return list(self.typical)[-1].largest
 
     @cached_property
     def transposed(self) -> Problem:

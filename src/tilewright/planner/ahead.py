@@ -1,5 +1,6 @@
 """Loads programs ahead of their calls. One thread plans and writes, which is Python's work, while others compile."""
 
+import gc
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,3 +30,5 @@ def load_ahead(work: Iterable[tuple[Planner, range]]) -> None:
     # A kernel that failed fails again here, where the planner may know of another.
     for planner, m in to_keep:
         planner.keep(m)
+    # So many new objects make a full collection due. It takes 0.1 s, and would otherwise fall in a later call.
+    gc.collect()

@@ -83,7 +83,7 @@ class Schedule(ABC, Generic[_Target]):
 
     def expected_cost(self, problem: Problem, target: _Target) -> float:
         """The `cost` of any product, grouped ones too."""
-        return sum(self.cost(each, target) for each in problem.typical) / len(problem.typical)
+        return sum(weight * self.cost(each, target) for each, weight in problem.typical.items())
 
     @abstractmethod
     def build(self, builder: ProgramBuilder, problem: Problem, target: _Target) -> None:

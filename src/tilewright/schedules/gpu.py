@@ -6,7 +6,7 @@ from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem
 from tilewright.schedules.base import Schedule
 from tilewright.schedules.batched.schedule import Batched
-from tilewright.schedules.hopper import heuristics as hopper
+from tilewright.schedules.hopper import costs as hopper
 from tilewright.schedules.hopper.quantised import QuantisedHopper
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.mma import schedule as mma

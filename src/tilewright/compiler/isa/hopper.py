@@ -118,6 +118,13 @@ BULK_PREFETCH = ptx(
 FENCE_PROXY_ASYNC = ptx(
     "fence_proxy_async()", "Makes this thread's shared-memory stores visible to TMA.", "fence.proxy.async.shared::cta;"
 )
+L2_POLICY = ptx(
+    "l2_policy(out u64 policy, i32 is_streamed)",
+    "A policy for loads. What is streamed leaves L2 first, and so pushes nothing else out.",
+    "{\n.reg .pred p;\n.reg .b64 first, usual;\nsetp.ne.s32 p, $is_streamed, 0;\n"
+    "createpolicy.fractional.L2::evict_first.b64 first;\ncreatepolicy.fractional.L2::evict_unchanged.b64 usual;\n"
+    "selp.b64 $policy, first, usual, p;\n}",
+)
 TMA_STORE_COMMIT = ptx("tma_store_commit()", "Commits this thread's stores as a group.", "cp.async.bulk.commit_group;")
 tma_store_wait = partial(
     wait_group, "tma_store_wait", "cp.async.bulk.wait_group.read", "TMA store groups still read shared memory"
@@ -134,13 +141,13 @@ def _box(rank: int) -> tuple[str, str]:
 def tma_load(rank: int, multicast: bool) -> Instruction:
     formals, box = _box(rank)
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    signature = f"tma_load_{rank}d(shared target, shared mbarrier, {formals})"
+    signature = f"tma_load_{rank}d(shared target, shared mbarrier, u64 policy, {formals})"
     summary = "Starts to copy a box, zero past the edges, into shared memory. The mbarrier counts its bytes."
-    text = f"{opcode}\n[$target], {box}, [$mbarrier];"
+    text = f"{opcode}.L2::cache_hint\n[$target], {box}, [$mbarrier], $policy;"
     if multicast:
-        signature = f"tma_multicast_{rank}d(shared target, shared mbarrier, {formals}, u16 blocks)"
+        signature = f"tma_multicast_{rank}d(shared target, shared mbarrier, u64 policy, {formals}, u16 blocks)"
         summary = "Starts to copy a box, zero past the edges, to each block of the cluster whose bit is set."
-        text = f"{opcode}.multicast::cluster\n[$target], {box}, [$mbarrier], $blocks;"
+        text = f"{opcode}.multicast::cluster.L2::cache_hint\n[$target], {box}, [$mbarrier], $blocks, $policy;"
     return ptx(signature, summary, text, effect=("tma_load",))
 
 
@@ -176,11 +183,11 @@ STMATRIX_TRANSPOSED = ptx(
 
 
 @cache
-def round_pairs(dtype: DType) -> Instruction:
+def round_pairs(dtype: DType, pairs: int) -> Instruction:
     return ptx(
-        f"round_pairs_{dtype}(out u32x4 pairs, f32x8 values)",
-        f"Rounds eight values to {dtype}, two to a register.",
-        "\n".join(f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(4)),
+        f"round_{pairs}_pairs_{dtype}(out u32x{pairs} pairs, f32x{2 * pairs} values)",
+        f"Rounds values to {dtype}, two to a register.",
+        "\n".join(f"cvt.rn.{dtype}x2.f32 $pairs[{i}], $values[{2 * i + 1}], $values[{2 * i}];" for i in range(pairs)),
         effect=("round_pairs", dtype),
     )
 

@@ -10,7 +10,8 @@ from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.program import Launch, Program, TensorShape
 from tilewright.compiler.sizes import evaluate
 from tilewright.runtimes.base import ArgumentWords, BoundedDict, Launcher
-from tilewright.runtimes.cuda.driver import Context, checked, cu, handle
+from tilewright.runtimes.cuda.driver import LEGACY_STREAM, Context, checked, cu, handle
+from tilewright.runtimes.cuda.pdl import may_be_capturing, pdl_pays
 from tilewright.runtimes.cuda.tensor_map import SETTINGS, data_type
 
 _MAP_BYTES = 128
@@ -50,8 +51,25 @@ class CudaLaunch:
                 with context.current():
                     checked((cu.CUresult(tensor_map.encode(address, words, size)),))
         grid = stream, evaluate(self._launch.blocks, size), evaluate(self._launch.layers, size)
-        config = self._configs.get(grid) or self._configs.put(grid, self._config(*grid))
-        arguments = map(c_void_p.from_param, (config.getPtr(), self._function, start + self._pointers_at, None))
+        launcher, uses_pdl = partial(self._launcher, block, start + self._pointers_at), self._launch.kernel.uses_pdl
+        launch = launcher((*grid, uses_pdl))
+        if not uses_pdl or handle(stream) == LEGACY_STREAM:
+            return launch
+
+        def perhaps_captured() -> None:
+            if not may_be_capturing(stream):
+                return launch()
+            with context.current(), pdl_pays(stream) as pays:
+                return launch() if pays else launcher((*grid, False))()
+
+        return perhaps_captured
+
+    def _launcher(self, block: object, pointers: int, settings: tuple[int, int, int, bool]) -> Launcher:
+        context, config = (
+            self._context,
+            self._configs.get(settings) or self._configs.put(settings, self._config(*settings)),
+        )
+        arguments = map(c_void_p.from_param, (config.getPtr(), self._function, pointers, None))
         launch_kernel = partial(_launch_kernel(), *arguments)
 
         def in_context(_alive: object = (block, config, self)) -> None:
@@ -68,12 +86,12 @@ class CudaLaunch:
 
         return at_once if context.is_only_gpu else checking
 
-    def _config(self, stream: int, blocks: int, layers: int) -> Any:
+    def _config(self, stream: int, blocks: int, layers: int, uses_pdl: bool) -> Any:
         kernel, config = self._launch.kernel, cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, self._launch.height, layers
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, cu.CUstream(handle(stream))
-        if kernel.uses_pdl:
+        if uses_pdl:
             config.attrs, config.numAttrs = [_PDL], 1
         return config
 

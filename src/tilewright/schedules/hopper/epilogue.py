@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.types import BF16, F16, F32, I32, U32, Type
@@ -17,7 +17,7 @@ from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.tiles import Tile, View
-from tilewright.compiler.writer.values import Value, clamp, constant
+from tilewright.compiler.writer.values import Value, clamp, constant, join
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.problem import Problem, Signature
 from tilewright.schedules.gemm import Gemm, Group
@@ -48,7 +48,7 @@ def staged_outputs(signature: Signature, tiling: Tiling) -> dict[int, OperandTyp
     Aligned results may also leave by columns, as a swapped product's do.
     """
     width = tiling.tile_n // signature.products
-    if signature.epilogue.real is not F32 or width < CHUNK or width % _STMATRIX_COLUMNS or tiling.cluster_k > 1:
+    if signature.epilogue.real is not F32 or width < CHUNK or tiling.cluster_k > 1:
         return {}
     narrow = {number: each for number, each in enumerate(signature.outputs) if each.dtype in (F16, BF16)}
     if _clips_at_groups(signature):  # Only TMA knows how.
@@ -152,7 +152,7 @@ class Epilogue:
                 w.assign(upper, lower)
 
     def _finish_chunks(self, tile: WarpTile, accumulators: Sequence[Value]) -> None:
-        packed: dict[tuple[int, int, int], Value] = {}
+        packed: Rounded = {}
         cell = warp_cell(self.tiling, self.gemm.signature.products)
         for row, chunks in groupby(enumerate(self.chunks), key=lambda each: each[1][ROWS]):
             with tile.output.at(row, 0).in_cell(cell) as output:
@@ -207,6 +207,10 @@ class StoreChunk(NamedTuple):
     column: int
 
 
+Rounded: TypeAlias = dict[StoreChunk, Value]
+"""A tile's rounded results, in runs of 16 columns."""
+
+
 class StagedStores:
     """Rounds results, stages them by stmatrix, and copies them out: by TMA if the rows are aligned, or else by lanes.
 
@@ -229,18 +233,16 @@ class StagedStores:
         if self.deferred:
             w.comment("The previous tile's results, and their place. Its row is negative until there is one.")
             self.held_corner = [w.variable("held_at", constant(-1, I32)) for _ in range(2 + signature.batch_rank)]
-            self.held = {
-                place: w.variable("held", Type(U32, 4)) for each in self.chunks for place in self._new_in(each)
-            }
+            self.held = {place: self._registers("held", place) for each in self.chunks for place in self._new_in(each)}
 
-    def round(self, chunk: StoreChunk, result: Tile, packed: dict[tuple[int, int, int], Value]) -> None:
-        """`packed` gathers the tile's rounded results, by output, row and column."""
+    def round(self, chunk: StoreChunk, result: Tile, packed: Rounded) -> None:
         w, values = self.w, self.w.let("result", convert(self.w, result.joined(), F32))
         for first, place in zip(range(0, values.lanes, 8), self._new_in(chunk), strict=True):
-            packed[place] = self.held[place] if self.deferred else w.variable("pairs", Type(U32, 4))
-            w.call(isa.round_pairs(self.outputs[chunk.output].dtype), packed[place], values[first : first + 8])
+            packed[place] = self.held[place] if self.deferred else self._registers("pairs", place)
+            round_pairs = isa.round_pairs(self.outputs[chunk.output].dtype, packed[place].lanes)
+            w.call(round_pairs, packed[place], values[first : first + 2 * packed[place].lanes])
 
-    def store(self, chunk: StoreChunk, corner: Sequence[Value], packed: dict[tuple[int, int, int], Value]) -> None:
+    def store(self, chunk: StoreChunk, corner: Sequence[Value], packed: Rounded) -> None:
         """Sends a rounded chunk, or defers it."""
         if not self.deferred:
             self._send(chunk, packed, corner)
@@ -264,11 +266,15 @@ class StagedStores:
             self.w.comment("Shared memory must outlive the copies that read it.")
             self.w.call(isa.tma_store_wait(0))
 
-    def _new_in(self, chunk: StoreChunk) -> list[tuple[int, int, int]]:
+    def _new_in(self, chunk: StoreChunk) -> list[StoreChunk]:
         columns = range(chunk.column, min(chunk.column + CHUNK, self.width), _STMATRIX_COLUMNS)
-        return [(chunk.output, chunk.row, column) for column in columns]
+        return [chunk._replace(column=column) for column in columns]
 
-    def _send(self, chunk: StoreChunk, packed: dict[tuple[int, int, int], Value], corner: Sequence[Value]) -> None:
+    def _registers(self, name: str, place: StoreChunk) -> Value:
+        """For the 16 columns from there, or a tile's last 8."""
+        return self.w.variable(name, Type(U32, min(_STMATRIX_COLUMNS, self.width - place.column) // 4))
+
+    def _send(self, chunk: StoreChunk, packed: Rounded, corner: Sequence[Value]) -> None:
         """A narrow last chunk reaches back into the one before it, whose results it stores a second time."""
         w, number = self.w, self.chunks.index(chunk)
         chunk = chunk._replace(column=min(chunk.column, self.width - CHUNK))
@@ -279,7 +285,7 @@ class StagedStores:
             w.call(isa.tma_store_wait(self.slots - 1 if number else 0))
             self._synchronise()
         for count, place in enumerate(self._new_in(chunk)):
-            self._stage(slot, count, packed[place])
+            self._stage(slot, count, _sixteen_columns(packed, place))
         column, row, *batch = corner
         if not self.maps:
             self._copy_by_lanes(self.outputs[chunk.output], slot, row + chunk.row, column + chunk.column, batch)
@@ -334,6 +340,14 @@ class StagedStores:
             rows = target.at(first, 0)
             for place, result in zip(places, results, strict=True):
                 rows.write(*place, result.bitcast(output.dtype))
+
+
+def _sixteen_columns(packed: Rounded, place: StoreChunk) -> Value:
+    """Those of a chunk that has reached back may straddle two runs."""
+    if place in packed:
+        return packed[place]
+    left, right = (packed[place._replace(column=place.column + shift)] for shift in (-8, 8))
+    return join([left[2:4], right[0:2]])
 
 
 def _swizzled(row: Value, piece: Value) -> Value:

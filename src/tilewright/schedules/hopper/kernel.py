@@ -136,6 +136,7 @@ def _produce(block: _Block, leads: Value) -> None:
     same_columns = ((1 << tiling.cluster_m) - 1) << scheduler.rank_n * tiling.cluster_m
     layer = scheduler.rank_k * tiling.multicast_blocks
     cursor, sharers = ring.start(), {Role.A: same_rows << layer, Role.B: same_columns << layer}
+    routes = {loader: loader.route(sharers[loader.role]) for loader in block.loaders}
     with scheduler.tiles() as number:
         work = scheduler.tile(number)
         origins = {loader: loader.origins(work) for loader in block.loaders}
@@ -146,7 +147,7 @@ def _produce(block: _Block, leads: Value) -> None:
             with w.when(leads) if gatherer else nullcontext():
                 w.call(isa.MBARRIER_EXPECT, barrier, block.shared.stage_bytes)
                 for loader in block.loaders:
-                    loader.load(origins[loader], ks[loader.role], stage, barrier, sharers[loader.role])
+                    loader.load(origins[loader], ks[loader.role], stage, barrier, routes[loader])
             if gatherer:
                 gatherer.copy(ks[gatherer.loader.role], stage)
                 w.call(isa.MBARRIER_ARRIVE_AFTER_COPIES, barrier)

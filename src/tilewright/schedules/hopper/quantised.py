@@ -12,7 +12,7 @@ from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.gemm.quantised.format import PANEL_ROWS
-from tilewright.schedules.hopper.heuristics import max_active_clusters
+from tilewright.schedules.hopper.grid import max_active_clusters
 from tilewright.schedules.hopper.schedule import Hopper
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling
 from tilewright.schedules.quantised.activations import code_type

@@ -12,19 +12,21 @@ from tilewright.compiler.isa.hopper import WGMMA_M
 from tilewright.compiler.program import ProgramBuilder
 from tilewright.compiler.sizes import ceil_div, derive, round_up
 from tilewright.compiler.target import GpuTarget
+from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
 from tilewright.schedules.base import Schedule, Summation, splits_to_fill, why_not_sizes
 from tilewright.schedules.groups import list_group_tiles
-from tilewright.schedules.hopper import heuristics
+from tilewright.schedules.hopper import configs, grid
 from tilewright.schedules.hopper.cluster_reduction import MAX_SPLIT_TILE
+from tilewright.schedules.hopper.costs import FITTED_COSTS, Costs, seconds
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, output_shapes, warp_cell
 from tilewright.schedules.hopper.gather import ROWS_AT_A_TIME
-from tilewright.schedules.hopper.heuristics import Prepared, arithmetic_for, max_active_clusters, prepare
 from tilewright.schedules.hopper.kernel import hopper_kernel
 from tilewright.schedules.hopper.panels import panel_maps, scale_map
+from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for, prepare
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import dense_maps, ragged_map
+from tilewright.schedules.hopper.tma import STREAMED, dense_maps, ragged_map
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.reduction.launches import Arguments, launches
 from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, num_tiles
@@ -63,23 +65,24 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             yield cls(64, 64, 1)  # It says why there is none.
             return
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-        yield from cls._of(heuristics.fullest_narrow(tall, target), plain, swapped, prefetches=True)
-        yield from cls._of(heuristics.usual(plain, target), plain)
-        fitted = cls._of(heuristics.fitted(prepare(problem, True)), plain, swapped=True)
-        yield from fitted or cls._of(heuristics.fitted_pairs(tall), plain, swapped)
+        yield from cls._of(configs.fullest_narrow(tall, target), plain, swapped, prefetches=True)
+        yield from cls._of(configs.usual(plain, target), plain)
+        yield from cls._of(configs.one_wave(plain, target), plain)
+        transposed = prepare(problem, True)
+        fitted = cls._of([*configs.fitted(transposed), *configs.one_wave(transposed, target)], plain, True)
+        yield from fitted or cls._of(configs.fitted_pairs(tall), plain, swapped)
         if _has_bytes_to_decode(problem.transposed if swapped else problem):
             raw = cls(64, 64, swapped=swapped, register_a=True)._prepared(problem)
-            for each in cls._of(heuristics.decoding(raw, target), raw, swapped, prefetches=True):
+            for each in cls._of(configs.decoding(raw, target), raw, swapped, prefetches=True):
                 yield replace(each, register_a=True)
 
     @classmethod
     def tuning_configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         if target.capability == 90 and arithmetic_for(problem):
             plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
-            tilings = *heuristics.narrow(tall, target), *heuristics.fitted_alone(tall), *heuristics.fitted_pairs(tall)
+            tilings = *configs.narrow(tall, target), *configs.fitted_alone(tall), *configs.fitted_pairs(tall)
             others = cls._of(tilings, plain, swapped)
-            others += cls._of(heuristics.fitted(prepare(problem, True), finely=True), plain, swapped=True)
-            others += cls._of(heuristics.tuning_only(plain, target), plain)
+            others += cls._of(configs.tuning_only(plain, target), plain)
             yield from others
             yield from (each._with_other_prefetch() for each in (*others, *cls.configs(problem, target)))
 
@@ -191,7 +194,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         return num_tiles(problem.transposed if self.swapped else problem, self.tile_m * self.cluster_m, width)
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
-        return splits_to_fill(problem.k, max_active_clusters(self, target) / self._tiles(problem))
+        return splits_to_fill(problem.k, grid.max_active_clusters(self, target) / self._tiles(problem))
 
     def summation(self, problem: Problem, target: GpuTarget) -> Summation | None:
         """A wgmma's sums depend neither on its width, nor on which operand is its A, nor on where that lies."""
@@ -204,10 +207,10 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         cuts = tuple(steps * rank // blocks * arithmetic.depth for rank in range(1, blocks))
         return Summation(("wgmma", frozenset((arithmetic.a, arithmetic.b)), promotion), cuts)
 
-    def cost(self, problem: Problem, target: GpuTarget, costs: heuristics.Costs = heuristics.FITTED_COSTS) -> float:
+    def cost(self, problem: Problem, target: GpuTarget, costs: Costs = FITTED_COSTS) -> float:
         prepared = self._prepared(problem)
         repacking_seconds = prepared.repacking.seconds(target)
-        return repacking_seconds + heuristics.seconds(self, self._tiles(problem), prepared, target, costs)
+        return repacking_seconds + seconds(self, self._tiles(problem), prepared, target, costs)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         oriented, cell = problem.transposed if self.swapped else problem, warp_cell(self, problem.products)
@@ -216,7 +219,10 @@ class Hopper(Tiling, Schedule[GpuTarget]):
 
     def _launch(self, builder: ProgramBuilder, prepared: Prepared, arguments: Arguments, target: GpuTarget) -> None:
         problem = prepared.problem
-        tiles, active = self._tiles(problem.transposed if self.swapped else problem), max_active_clusters(self, target)
+        tiles, active = (
+            self._tiles(problem.transposed if self.swapped else problem),
+            grid.max_active_clusters(self, target),
+        )
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
         if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
@@ -225,15 +231,18 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             side = rows if axis == "m" else columns
             raster_group = ceil_div(min(problem.sample.extent(axis), self.raster_rows), side)
         else:
-            grid = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+            counts = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
             b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
             for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
-            raster_group = heuristics.raster_group(*grid, for_each_matrix, tallest, b_tile_bytes)
+            raster_group = grid.raster_group(*counts, for_each_matrix, tallest, b_tile_bytes)
 
         prepared.repacking.launch(target)
         arguments |= list_group_tiles(builder, problem, target, (rows, columns))
         tile = self.tile_m, self.tile_n // problem.products
         arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
+        weights, tokens = (Role.A, Role.B) if self.swapped else (Role.B, Role.A)
+        streams = grid.streams_b(problem.transposed if self.swapped else problem)
+        arguments |= {STREAMED[weights]: streams, STREAMED[tokens]: 0}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
         arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, raster_group, grains)

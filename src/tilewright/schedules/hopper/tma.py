@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilewright.compiler.ir import nodes as ir
-from tilewright.compiler.ir.types import F32, I64, U16, U32, DType
+from tilewright.compiler.ir.types import F32, I32, I64, U16, U32, DType
 from tilewright.compiler.isa import hopper as isa
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import TensorShape
@@ -22,11 +22,20 @@ from tilewright.schedules.tile_scheduler import WorkTile
 
 _SLAB = isa.SWIZZLE_BYTES // 2
 """Only 16-bit elements can be MN-major, and this many fill a swizzled row."""
+STREAMED = {Role.A: "a_is_streamed", Role.B: "b_is_streamed"}
+"""The kernel's arguments that say whether an operand is read only once."""
 
 Origins: TypeAlias = list[tuple[Value, ...]]
 """For each operand of a loader, a tile's first row or column. Then its batch index, or its group's range of K."""
 Box: TypeAlias = tuple[Index, ir.TensorMap, tuple[Index, ...]]
 """Its place in a stage, its map and its corner."""
+
+
+class Route(NamedTuple):
+    """How an operand passes through L2, and the mask of its receivers if it is multicast."""
+
+    policy: Value
+    multicast: list[Value]
 
 
 def suits_tma(operand: Operand, axis: int) -> bool:
@@ -102,12 +111,17 @@ class Loader(ABC):
         for _, tensor_map, corner in self._boxes(origins, k):
             self.w.call(isa.tma_prefetch(len(corner)), tensor_map, *corner)
 
-    def load(self, origins: Origins, k: Value, stage: Value, barrier: ir.Element, block_mask: Value) -> None:
-        """Starts the copies, to every block of the cluster that has a bit in the mask."""
-        multicast = [block_mask.cast(U16)] if self.sharers > 1 else []
+    def route(self, block_mask: Value) -> Route:
+        """For loads that go to every block of the cluster that has a bit in the mask."""
+        is_streamed = self.w.scalar(STREAMED[self.role], I32)
+        return Route(self.w.result("policy", isa.L2_POLICY, is_streamed), [block_mask.cast(U16)] * (self.sharers > 1))
+
+    def load(self, origins: Origins, k: Value, stage: Value, barrier: ir.Element, route: Route) -> None:
+        """Starts the copies."""
         for place, tensor_map, corner in self._boxes(origins, k):
             target = element(self.stages, stage * self.stage_length + place)
-            self.w.call(isa.tma_load(len(corner), bool(multicast)), target, barrier, tensor_map, *corner, *multicast)
+            tma_load = isa.tma_load(len(corner), bool(route.multicast))
+            self.w.call(tma_load, target, barrier, route.policy, tensor_map, *corner, *route.multicast)
 
     @abstractmethod
     def _boxes(self, origins: Origins, first_k: Value) -> Iterator[Box]:

@@ -10,7 +10,7 @@ from tilewright.compiler.emulator.findings import Array, FindingError
 from tilewright.compiler.emulator.memory import Region, Tensor
 from tilewright.compiler.emulator.rules import mbarriers
 from tilewright.compiler.emulator.team import Team
-from tilewright.compiler.ir.nodes import Element, Expr, TensorMap
+from tilewright.compiler.ir.nodes import Element, Expr, TensorMap, Var
 from tilewright.compiler.isa.arithmetic import rounded_to_tf32
 
 
@@ -47,7 +47,11 @@ def _in_shared(team: Team, element: Element, count: int) -> tuple[Region, Array]
     return region, swizzled(region, region.addresses(first + np.arange(count)))
 
 
-def tma_load(team: Team, target: Element, barrier: Element, tensor_map: TensorMap, *rest: Expr) -> None:
+def l2_policy(team: Team, policy: Var, is_streamed: Expr) -> None:
+    team.give(policy, team.each(is_streamed).astype(np.uint64))
+
+
+def tma_load(team: Team, target: Element, barrier: Element, _policy: Expr, tensor_map: TensorMap, *rest: Expr) -> None:
     corner, multicast = rest[: len(tensor_map.box)], rest[len(tensor_map.box) :]
     for thread in _each_thread(team):
         source, indices, inside = _box(team, tensor_map, corner)

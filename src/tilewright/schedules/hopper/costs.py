@@ -1,241 +1,24 @@
-"""Which tilings are worth considering, and how long each should take."""
+"""How long a tiling should take: waves of tiles, each of steps, each as slow as its slowest resource."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
 
-from tilewright.compiler.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8
 from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WGMMA_M
 from tilewright.compiler.layout import ROWS
-from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
-from tilewright.gemm.formats import compute_types
 from tilewright.gemm.operand import Operand
-from tilewright.gemm.problem import Problem, accumulator_type
+from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import Quantisation
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, stores_by_tma
+from tilewright.schedules.hopper.grid import max_active_clusters
 from tilewright.schedules.hopper.panels import Strip
+from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import suits_tma, swizzled_rows
+from tilewright.schedules.hopper.tma import swizzled_rows
 from tilewright.schedules.portable.costs import slowest
-from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.quantised.fragments import scale_parts
-from tilewright.schedules.repack import SPLIT_PAIRS, Packing, Repacking
-
-_L2_RESIDENT_BYTES = 40 << 20
-
-# ---- What the kernel is given
-
-_WGMMA_TYPES = {
-    I32: [(a, b) for a in (I8, U8) for b in (I8, U8)],
-    F32: [(a, b) for a in (E4M3, E5M2) for b in (E4M3, E5M2)] + [(F16, F16), (BF16, BF16)],
-}
-_BY_PRECISION = {"tf32": Arithmetic(F32, F32), "split": Arithmetic(BF16, BF16, promotes=True, pairs=SPLIT_PAIRS)}
-
-
-@lru_cache(64)
-def arithmetic_for(problem: Problem) -> Arithmetic | None:
-    if problem.precision in _BY_PRECISION:
-        return _BY_PRECISION[problem.precision]
-    types = compute_types(*problem.input_types, _WGMMA_TYPES.get(accumulator_type(problem.acc), ()))
-    return types and Arithmetic(*types, promotes=types[0] in (E4M3, E5M2))
-
-
-class Prepared:
-    """A problem as the kernel sees it. An operand that TMA cannot read, or wgmma cannot take, is repacked first."""
-
-    def __init__(self, problem: Problem, arithmetic: Arithmetic, builder: ProgramBuilder | None = None) -> None:
-        self.arithmetic = arithmetic
-        self.repacking: Repacking | Quantising
-        if arithmetic.is_scaled:
-            self.repacking = Quantising(problem, arithmetic.b, builder)
-        else:
-            self.repacking = Repacking(problem, self._packings(problem), builder)
-        self.problem, self.signature = self.repacking.problem, self.repacking.problem.signature
-        self.num_steps = ceil_div(self.problem.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs)
-
-    def _packings(self, problem: Problem) -> dict[str, Packing]:
-        arithmetic, packings = self.arithmetic, dict[str, Packing]()
-        staged_types = problem.a[0].dtype if arithmetic.register_a else arithmetic.a, arithmetic.b
-        for operands, dtype in zip((problem.a, problem.b), staged_types, strict=True):
-            if operands[0].quantisation:
-                continue
-            # Two As, or two Bs, share a stage, so they must be contiguous along the same axis.
-            may_be_mn_major = dtype.size == 2 and arithmetic.parts == 1
-            axis = operands[0].nearest_axis if may_be_mn_major else operands[0].role.k_axis
-            unfit = (each for each in operands if each.dtype is not dtype or not suits_tma(each, axis))
-            packings |= {each.name: Packing(axis, dtype, arithmetic.parts) for each in unfit}
-            # cp.async copies whole vectors along K, and does not round to tf32.
-            if (only := operands[0]).gather and (only.type.vector == 1 or not only.is_k_major or dtype is F32):
-                packings[only.name] = Packing(axis, dtype, arithmetic.parts)
-        return packings
-
-    @cached_property
-    def read_bytes(self) -> int:
-        inputs = (each for each in self.problem.arrays if not each.role.is_result)
-        return sum(each.distinct_bytes(self.problem.batch) for each in inputs)
-
-
-@lru_cache(64)
-def prepare(problem: Problem, swapped: bool, arithmetic: Arithmetic | None = None) -> Prepared:
-    """Once, for all the tilings that are ranked."""
-    problem = problem.transposed if swapped else problem
-    arithmetic = arithmetic or arithmetic_for(problem)
-    assert arithmetic
-    return Prepared(problem, arithmetic)
-
-
-def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
-    """With an SM for each block. A cluster lies within one GPC, which leaves some SMs over."""
-    usable_share = {1: 1, 2: 1, 3: 0.9}.get(tiling.cluster, 0.91)
-    return max(1, int(target.num_sms * usable_share) // tiling.cluster)
-
-
-def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile_bytes: int) -> int:
-    """How many rows of tiles are visited together. Neighbouring blocks should share the operand that has more tiles,
-    which is the one that streams from memory. The counts may be expressions in M."""
-    kept_tiles = max(8, _L2_RESIDENT_BYTES // 4 // b_tile_bytes)
-    # In a single wave there is no L2 to keep warm.
-    single = derive(lambda across, most: min(most, 2 if across <= 3 else 4), tiles_n, tallest)
-    several = derive(
-        lambda down, across: min(tallest, 2) if across <= min(down, kept_tiles) else tallest, tiles_m, tiles_n
-    )
-    is_single = derive(lambda tiles, clusters: int(tiles <= clusters), tiles_m * tiles_n, clusters)
-    group: int = is_single * single + (1 - is_single) * several
-    return group
-
-
-# ---- Configs. The usual ones are few, since each that a program meets is a kernel to compile.
-
-_NARROW_WIDTHS = (8, 16, 32, 48)
-_FEWEST_SPLIT_STEPS = 12
-_FITTED_STEP, _WIDEST_FITTED = 16, 224
-_FITTED = (
-    Tiling(64, 96, 1),
-    Tiling(64, 96, 1, cluster_m=4, cluster_n=2),
-    Tiling(128, 96, cluster_m=2, cluster_n=2, cluster_k=2),
-    *(Tiling(128, width, cluster_k=4) for width in (64, 112)),
-    *(Tiling(128, width, stages_columns=True) for width in (64, 80)),
-    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (144, 160, 208)),
-    Tiling(128, 224, deferred=True, stages_columns=True),
-    *(Tiling(192, width, 3, stages_columns=True) for width in (96, 144)),
-    *(Tiling(256, width, store_slots=1, stages_columns=True) for width in (144, 160)),
-)
-"""Those that gained most on drawn shapes."""
-_FITTED_FINELY = (
-    Tiling(64, 80, 1),
-    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (96, 112, 176)),
-    Tiling(128, 240, deferred=True, stages_columns=True),
-)
-"""Unless an operand streams from memory, they gain too little to be worth their kernels."""
-
-
-def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
-    """For a result with few columns, with ever larger clusters. Memory is the limit, so blocks are small."""
-    problem, clusters = prepared.problem, [blocks for blocks in (1, 2, 3, 4, 8) if blocks <= target.max_cluster]
-    widths = [width * problem.products for width in _NARROW_WIDTHS if width >= problem.n]
-    return [Tiling(64, width, 1, cluster_k=blocks, blocks_per_sm=2) for width in widths[:1] for blocks in clusters]
-
-
-def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
-    """The one with the most blocks that have an SM and two steps each. A short K does not repay a cluster's launch."""
-    tilings, tiles = narrow(prepared, target), prepared.problem.batches * ceil_div(prepared.problem.m, 64)
-    most_blocks = prepared.num_steps // 2 if prepared.num_steps >= _FEWEST_SPLIT_STEPS else 1
-    fitting = [x for x in tilings if tiles <= max_active_clusters(x, target) and x.cluster_k <= most_blocks]
-    return fitting[-1:] or tilings[:1]
-
-
-def fitted(prepared: Prepared, finely: bool = False) -> Iterator[Tiling]:
-    """For a swapped product. Its M is then a wgmma's width, whose fine steps can fill the last wave."""
-    problem = prepared.problem
-    has_only_vectors = all(0 in each.steps for each in prepared.signature.epilogue_operands)
-    if problem.products > 1 or problem.reduced or prepared.arithmetic.promotes or problem.n <= _NARROW_WIDTHS[-1]:
-        return
-    if not (_has_lean_epilogue(problem) and has_only_vectors and staged_outputs(prepared.signature, _FITTED[-1])):
-        return
-    most_registers = 256 if problem.epilogue.work <= 1 else 160
-    streams = any(each.distinct_bytes(problem.batch) > _L2_RESIDENT_BYTES for each in problem.a + problem.b)
-    tilings = (x for x in _FITTED + _FITTED_FINELY * (finely or streams) if x.accumulator_registers <= most_registers)
-    # Of those that are alike and take as many tiles, only the narrowest.
-    widest_first = sorted(tilings, key=lambda each: -each.tile_n)
-    yield from {(x.tile_m, x.cluster, x.cluster_k, ceil_div(problem.n, x.tile_n)): x for x in widest_first}.values()
-
-
-def fitted_pairs(prepared: Prepared) -> Iterator[Tiling]:
-    """For a result of up to some hundreds of columns: pairs of blocks that share A, and take half of those each.
-
-    A tile of the usual kind would reach past the edge, or several low ones would each fetch the large operand.
-    """
-    problem, width = prepared.problem, _fitted_width(prepared.problem, 2)
-    # Unless one operand streams from memory, they gain too little to be worth a kernel for every few sizes.
-    if 64 < problem.n <= problem.m // 4 and prepared.read_bytes > _L2_RESIDENT_BYTES and width <= _WIDEST_FITTED:
-        yield from (Tiling(64, width, 1, cluster_n=2), Tiling(128, width, cluster_n=2))
-        if width <= 128:
-            yield Tiling(192, width, 3, cluster_n=2)
-
-
-def fitted_alone(prepared: Prepared) -> Iterator[Tiling]:
-    """As wide as the whole result. They sometimes win, but the cost model cannot tell when."""
-    if prepared.problem.n > _NARROW_WIDTHS[-1] and (width := _fitted_width(prepared.problem, 1)) <= _WIDEST_FITTED:
-        yield from (Tiling(rows, width, rows // 64, cluster_k=blocks) for rows in (64, 128) for blocks in (1, 2, 3, 4))
-
-
-def decoding(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
-    """For an A that is decoded in registers. The wider the tile, the more each decoded element is used."""
-    yield from (*narrow(prepared, target), *fitted_pairs(prepared), *fitted_alone(prepared))
-    if _fitted_width(prepared.problem, 1) > _WIDEST_FITTED:
-        yield from (Tiling(128, 128), Tiling(128, 192))
-
-
-def _fitted_width(problem: Problem, parts: int) -> int:
-    return ceil_div(problem.n, parts * _FITTED_STEP) * _FITTED_STEP * problem.products
-
-
-def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
-    problem = prepared.problem
-    yield from (Tiling(64, width, 1) for width in (64, 96, 128))
-    yield from (Tiling(64, 128, 1, cluster_m=2), Tiling(64, 128, 1, cluster_m=2, cluster_n=4))
-    yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
-    yield from (Tiling(64, width, 1, cluster_m=2, cluster_k=4) for width in (64, 96))
-    if problem.products > 1:
-        yield Tiling(64, 256, 1)
-    if problem.n <= 64:
-        yield from (Tiling(128, 64), Tiling(128, 64, cluster_k=4))
-    yield Tiling(256, 128)
-    if prepared.arithmetic.promotes:
-        yield from (Tiling(128, 64), Tiling(128, 128))
-        return
-    yield Tiling(192, 64, 3)
-    yield Tiling(128, 128, pingpong=True)
-    yield Tiling(192, 128, 3)
-    if _has_lean_epilogue(problem):
-        yield from (Tiling(128, width, pingpong=True) for width in (144, 160, 192))
-        yield from (Tiling(192, 192, 3, store_slots=1), Tiling(256, 160, store_slots=1))
-    else:
-        yield Tiling(128, 192, deferred=True)
-    yield Tiling(128, 256, deferred=True)
-
-
-def tuning_only(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
-    yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
-    yield from (Tiling(64, 32, 1, blocks_per_sm=2), Tiling(128, 64), Tiling(128, 64, cluster_k=4))
-    yield from (Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=4))
-    whole_k = (replace(each, cluster_m=1, cluster_n=1) for each in usual(prepared, target) if each.cluster_k == 1)
-    for tiling in (*whole_k, Tiling(128, 96, pingpong=True)):
-        yield from (tiling, replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
-
-
-def _has_lean_epilogue(problem: Problem) -> bool:
-    """Whether it fits the few registers that the largest tiles leave."""
-    operands = problem.signature.epilogue_operands
-    simple = len(operands) <= 2 and all(each.vector > 1 or 0 in each.steps for each in operands)
-    return simple and len(problem.outputs) <= 1 and problem.epilogue.work <= 24
-
-
-# ---- The cost model: waves of tiles, each of steps, each as slow as its slowest resource
 
 _CYCLES_PER_SECOND = 1.83e9
 _RESULTS_PER_CYCLE = 32
@@ -244,13 +27,12 @@ _RESULTS_PER_CYCLE = 32
 
 @dataclass(frozen=True)
 class Costs:
-    """Fitted in context on an H100, to 2,300 timings of drawn shapes: half of the estimates are within 4%, and nine in
-    ten within 12%. Those for edges, stores, promotion and power are an H200's.
-    benchmarks/fit_hopper_costs.py fits them."""
+    """Between two fits to drawn shapes in context: 2,300 timings on an H100, and 4,000 on an H200. In each, half
+    of the estimates were within 5%, and nine in ten within 12%. benchmarks/fit_hopper_costs.py fits them."""
 
     launch_cycles: float = 3300
     second_block_saves_cycles: float = 120
-    cluster_launch_cycles: float = 530
+    cluster_launch_cycles: float = 350
     next_turn_cycles: float = 440
     next_tile_cycles: float = 100
     ramp_cycles: float = 700
@@ -259,14 +41,14 @@ class Costs:
     # A step
     load_latency_cycles: float = 1600
     tma_cycles_per_line: float = 1.3
-    tma_cycles_per_empty_line: float = 6.5
-    multicast_cycles: float = 43
-    l2_cycles_per_line: float = 1.8
+    tma_cycles_per_empty_line: float = 6.1
+    multicast_cycles: float = 50
+    l2_cycles_per_line: float = 1.6
     l2_cycles_per_empty_line: float = 11
-    l2_cycles_per_multicast_line: float = 2.5
+    l2_cycles_per_multicast_line: float = 2.4
     """All are for when every SM asks for as much. An empty line lies past the edge. Neighbouring SMs that want the same
     line are served together, but not if they multicast it."""
-    unshared_extra_share: float = 0.8
+    unshared_extra_share: float = 0.88
     """In a cluster, an SM's neighbours want other lines."""
     straddling_extra_lines: float = 0.76
     tall_extra_share: float = 0.046
@@ -288,18 +70,18 @@ class Costs:
     cycles_per_scaling_instruction: float = 1.45
     cycles_per_shared_line: float = 0.97
     """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
-    throttling_extra_share: float = 0.27
+    throttling_extra_share: float = 0.24
 
-    # The epilogue. A stored result counts once for each 16 bits.
+    # The epilogue. A staged result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
     tma_store_cycles: float = 0.039
     lane_store_cycles: float = 0.085
-    direct_store_cycles: float = 0.12
+    direct_store_cycles: float = 0.17
     column_store_cycles: float = 0.042
-    direct_column_store_cycles: float = 0.19
+    direct_column_store_cycles: float = 0.22
     deferred_exposed_share: float = 0.37
     cluster_reduction_cycles: float = 110
-    cluster_reduction_cycles_per_result: float = 0.33
+    cluster_reduction_cycles_per_result: float = 0.35
 
     # Memory and power
     bandwidth_share: float = 0.88
@@ -336,7 +118,7 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
         store_cycles = costs.column_store_cycles if by_columns else costs.tma_store_cycles
         store_cycles = store_cycles if stores_by_tma(staged) else costs.lane_store_cycles
     computing_cycles = tiling.tile_m * width * problem.epilogue.work * costs.cycles_per_operation
-    storing_cycles = tiling.tile_m * width * bytes_per_result / 2 * store_cycles
+    storing_cycles = tiling.tile_m * width * (bytes_per_result / 2 if staged else len(problem.outputs)) * store_cycles
 
     # From one tile to the next, and after the last one's main loop.
     tail_cycles = computing_cycles + storing_cycles

@@ -1,0 +1,44 @@
+"""How a launch meets the card: how many clusters run at once, in which order, and what they leave in L2."""
+
+from __future__ import annotations
+
+from tilewright.compiler.sizes import derive
+from tilewright.compiler.target import GpuTarget
+from tilewright.gemm.problem import Problem
+from tilewright.schedules.hopper.tiling import Tiling
+
+L2_RESIDENT_BYTES = 40 << 20
+_FEWEST_STREAMED_BYTES, _MOST_STREAMING_ROWS = 2 << 20, 512
+
+
+def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
+    """With an SM for each block. A cluster lies within one GPC, which leaves some SMs over."""
+    usable_share = {1: 1, 2: 1, 3: 0.9}.get(tiling.cluster, 0.91)
+    return max(1, int(target.num_sms * usable_share) // tiling.cluster)
+
+
+def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile_bytes: int) -> int:
+    """How many rows of tiles are visited together. Neighbouring blocks should share the operand that has more tiles,
+    which is the one that streams from memory. The counts may be expressions in M."""
+    kept_tiles = max(8, L2_RESIDENT_BYTES // 4 // b_tile_bytes)
+    # In a single wave there is no L2 to keep warm.
+    single = derive(lambda across, most: min(most, 2 if across <= 3 else 4), tiles_n, tallest)
+    several = derive(
+        lambda down, across: min(tallest, 2) if across <= min(down, kept_tiles) else tallest, tiles_m, tiles_n
+    )
+    is_single = derive(lambda tiles, clusters: int(tiles <= clusters), tiles_m * tiles_n, clusters)
+    group: int = is_single * single + (1 - is_single) * several
+    return group
+
+
+def streams_b(problem: Problem) -> int:
+    """Whether all the blocks that want a line of a large B want it at once, so that L2 need not keep it.
+
+    A and the results then stay there, which gains up to 5% where memory is the limit. It may be an expression in M.
+    """
+    b, rows = problem.b[0], problem.m // problem.groups.total if problem.groups else problem.m
+    is_shared = problem.batches > 1 and 0 in b.batch_strides
+    if is_shared or problem.grouped_axis == "k" or b.distinct_bytes(problem.batch) < _FEWEST_STREAMED_BYTES:
+        return 0
+    streams: int = derive(lambda m, n: int(m <= min(n, _MOST_STREAMING_ROWS)), rows, problem.n)
+    return streams
