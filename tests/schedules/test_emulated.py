@@ -129,6 +129,19 @@ def test_matrix_core_schedules_take_products_with_nothing_to_multiply(schedule):
     assert_equal(tw.matmul(a, b, c=c, alpha=0, device="emulator:sm_90", schedule=schedule), c)
 
 
+@pytest.mark.parametrize("n", [257, 1100])
+def test_an_empty_k_with_long_rows_in_place(anywhere, n):
+    """Each warp then takes a span of a row, and the last of those is cut short."""
+    (a, b), c, scale = operand_pair(3, n, 0, F32), integers((2, 3, n), F32), integers((3, 1), F32, 1)
+    out = tw.to_device(c.copy(), anywhere)
+
+    def epilogue(acc, c, scale):
+        return c * scale + tw.column_index(acc)
+
+    tw.matmul(np.stack([a, a]), b, epilogue=epilogue, operands=(out, scale), out=out, device=anywhere)
+    assert_equal(out.numpy(), (c * scale + np.arange(n)).astype(c.dtype))
+
+
 def test_f32_is_never_given_to_tf32():
     with pytest.raises(ValueError, match="no full-precision matrix instruction"):
         tw.plan(*operand_pair(), device="emulator:sm_90", schedule="mma")

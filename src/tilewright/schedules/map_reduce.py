@@ -11,7 +11,7 @@ from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.program import WORKSPACE, ProgramBuilder, Slot
-from tilewright.compiler.sizes import ceil_div, derive, divisor, most, round_up
+from tilewright.compiler.sizes import bounds, ceil_div, derive, divisor, most, round_up
 from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
@@ -33,6 +33,7 @@ _MOST_BLOCKS_A_THREAD = 16
 """With more, a CPU's threads spend their time claiming blocks."""
 _LOADS_IN_FLIGHT = 8
 """A thread starts so many before it adds the first. Few results leave nothing else to hide their latency."""
+_WARP_LANES = 32
 _ROW_CYCLES = 40
 """On a CPU, mostly for the masked end."""
 _ROUND_TRIP_SECONDS = 0.3e-6
@@ -89,13 +90,17 @@ def launch_map_reduce(builder: ProgramBuilder, problem: Problem, target: Target,
         threads = cpu.useful_threads(_cpu_cycles(problem.largest, splits), target)
     else:
         signature, lanes, threads = problem.signature, widest_run(divisor(problem.n), acc), 1
-    padded = problem.batches * round_up(problem.n, lanes) * problem.m
-    per_block = VECTORS_PER_BLOCK * lanes
+    span = _WARP_LANES * _LOADS_IN_FLIGHT * lanes
+    in_spans = isinstance(target, GpuTarget) and not (splits or problem.reduced) and bounds(problem.n)[0] >= span
+    padded = problem.batches * round_up(problem.n, span if in_spans else lanes) * problem.m
+    per_block = VECTORS_PER_BLOCK * lanes * (_LOADS_IN_FLIGHT if in_spans else 1)
     if threads > 1:  # Even few results may have many partial sums each, so every thread gets a share.
         share = ceil_div(most(padded), threads)
         per_block = round_up(min(share, max(per_block, share // _MOST_BLOCKS_A_THREAD)), lanes)
-    kernel, blocks = _kernel(signature, lanes, splits > 0, target), ceil_div(padded, per_block)
+    kernel = _span_kernel(signature, lanes, target) if in_spans else _kernel(signature, lanes, splits > 0, target)
+    blocks = ceil_div(padded, per_block)
     sizes = {"splits": splits, "results": _results(problem), "padded_results": padded, "per_block": per_block}
+    sizes["spans"] = padded // span
     with partial_states(builder, problem, target, Cell(1, lanes)) as arguments:
         if most(blocks):
             workers = derive(min, threads, blocks)
@@ -149,3 +154,27 @@ def _kernel(signature: Signature, lanes: int, reduces: bool, target: Target) -> 
             output(own // (gemm.m * gemm.n)).at(own // gemm.n % gemm.m, own % gemm.n).finish(totals)
     method = f"It adds the partial sums of {lanes} results at a time, in order." if reduces else "K is empty."
     return w.finish(gemm.name("reduce" if reduces else "map", f"1x{lanes}"), gemm.summary(method), uses_pdl)
+
+
+@lru_cache(KERNELS_KEPT)
+def _span_kernel(signature: Signature, lanes: int, target: Target) -> Kernel:
+    """For long rows on a GPU. With one vector for each thread, finding its place would cost more than moving it."""
+    w, step = KernelWriter(target, VECTORS_PER_BLOCK), _WARP_LANES * lanes
+    uses_pdl = begin_with_pdl(w)
+    gemm, span, layout = Gemm(w, signature, I32), step * _LOADS_IN_FLIGHT, Layout((), (), lanes)
+    own = w.let("span", w.block_id * (VECTORS_PER_BLOCK // _WARP_LANES) + w.thread_id // _WARP_LANES)
+    with w.when(own < w.scalar("spans", I32)):
+        across = w.let("across", ceil_div(gemm.n, span))
+        row, column = (
+            w.let("row", own // across),
+            w.let("column", own % across * span + w.thread_id % _WARP_LANES * lanes),
+        )
+        line = Output.open(gemm, batch_indices(w, row // gemm.m, signature.batch_rank)).at(row % gemm.m, column)
+        vectors = [line.inside(ROWS).at(0, offset) for offset in range(0, span, step)]
+        fetched = [each.fetch(layout) for each in vectors]  # A result may overwrite an operand, so no load can pass it.
+        zeros = [Tile(layout, (constant(0, gemm.acc, lanes),)) for _ in signature.b]
+        for vector, operands in zip(vectors, fetched, strict=True):
+            for number, result in enumerate(vector.evaluate(zeros, operands)):
+                vector.store(number, result)
+    method = f"K is empty. Each warp takes {span} results of a row."
+    return w.finish(gemm.name("map", f"1x{span}"), gemm.summary(method), uses_pdl)

@@ -428,6 +428,7 @@ define(
     _activation("sigmoid", _sigmoid, elementary.sigmoid, minimum_at=None, function=sigmoid)._replace(
         derivative=lambda g, r, x: g * (r * (1.0 - r))
     ),
+    _activation("exp2", np.exp2, elementary.exp2, minimum_at=None, derivative=lambda g, r, x: g * r * math.log(2)),
     _activation("normal_cdf", _normal_cdf, elementary.normal_cdf, minimum_at=None)._replace(
         derivative=lambda g, r, x: g * _ONE_OVER_ROOT_TWO_PI * exp(-0.5 * (x * x))
     ),

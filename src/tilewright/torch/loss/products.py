@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from math import inf
+from math import e, inf, log2
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.api.request import Request, make_request
+from tilewright.gemm.epilogue.operations import call
 from tilewright.torch.kernels import precision_for
 
 
@@ -39,7 +40,8 @@ class LogitsGradient:
 
     def __call__(self, acc: Any, target: Any, normaliser: Any, at_target: Any, scale: Any, last: Any = None) -> Any:
         logits = last if self.is_stored else acc if last is None else acc + last
-        return tw.where(tw.column_index(acc) == target, at_target, tw.exp(logits - normaliser)) * scale
+        softmax = call("exp2", (logits - normaliser) * log2(e))  # One instruction on a GPU, where `tw.exp` is twenty.
+        return tw.where(tw.column_index(acc) == target, at_target, softmax) * scale
 
 
 def add(acc: Any, earlier: Any) -> Any:
