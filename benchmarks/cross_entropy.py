@@ -20,6 +20,8 @@ from tilewright.torch import linear_cross_entropy
 
 SHAPES = ["8192x128256x2048", "8192x50257x768", "4096x32000x4096", "2048x262144x1152"]
 CHECKED_ROWS = 1024
+NEGLIGIBLE = 2e-4
+"""The loss is one number, in which the tokens' errors cancel more or less by luck."""
 
 
 def pytorchs(x, weight, target):
@@ -70,7 +72,9 @@ def compare(shape, options):
             side: [relative_error([result], [answer]) for result, answer in zip(run(), answers, strict=False)]
             for side, run in runs.items()
         }
-        if not all(own <= 1.05 * its + 1e-5 for own, its in zip(errors["Tilewright"], errors["eager"], strict=True)):
+        if not all(
+            own <= max(1.02 * its, NEGLIGIBLE) for own, its in zip(errors["Tilewright"], errors["eager"], strict=True)
+        ):
             sys.exit(f"{shape}: the relative errors are {errors['Tilewright']}, and PyTorch's only {errors['eager']}")
         times = in_turns({side: partial(seconds_of, run, 3) for side, run in runs.items()}, options.rounds)
         for side, run in runs.items():

@@ -182,6 +182,11 @@ def test_the_logits_can_be_read_even_after_an_optimisers_step(read):
     assert_same(program)
 
 
+def test_a_read_that_bypasses_the_dispatcher_is_an_error():
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(run(fused(build())).logits)
+
+
 def test_printing():
     logits = run(fused(build())).logits
     assert str(logits.detach()) == f"{logits.detach()}" == str(logits.detach() + 0) and "grad_fn" in repr(logits)

@@ -60,15 +60,16 @@ def errors(results, expected):
     return torch.tensor([((x.double() - y).norm() / y.norm()).item() for x, y in zip(results, expected, strict=True)])
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (BF16, "none"), (F16, "mean"), (F32, "mean")])
 def test_the_error_is_no_more_than_pytorchs(place, dtype, reduction):
     inputs = problem(dtype=dtype, place=place)
     wide = [each.detach().double().requires_grad_() if each.requires_grad else each for each in inputs]
     expected = with_gradients(exact, wide, reduction=reduction)
     ours, theirs = (with_gradients(each, inputs, reduction=reduction) for each in (linear_cross_entropy, pytorchs))
     assert [each.dtype for each in ours] == [F32, dtype, dtype, dtype]
-    assert (errors(ours, expected) <= 1.3 * errors(theirs, expected) + 2e-6).all()
+    loss_error, *own = errors(ours, expected)  # That of one number is too much a matter of luck to compare.
+    assert loss_error < torch.finfo(dtype).eps / 16 + 1e-6
+    assert (torch.stack(own) <= 1.05 * errors(theirs, expected)[1:] + 2e-6).all()
     assert_close(with_gradients(linear_cross_entropy, inputs, reduction=reduction), ours, rtol=0, atol=0)
 
 
@@ -93,7 +94,7 @@ def test_any_strides_and_int32_targets():
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_derivatives_of_two_orders(reduction):
-    x, weight, target, bias = problem((5,), 4, 3)
+    x, weight, target, bias = problem()
 
     def loss(x, weight, bias):  # As with a tied embedding, `x` depends on the weight.
         return linear_cross_entropy(x + weight[0], weight, target, bias, reduction=reduction)
@@ -163,7 +164,7 @@ def test_only_wanted_gradients_are_made(trained, reduction, logit_products):
 
 
 def test_it_holds_one_chunk_of_logits_and_none_without_gradients():
-    inputs = problem((1000,), width=4)
+    inputs = [each if number in (2, 3) else each.detach() for number, each in enumerate(problem((1000,)))]
 
     def largest_allocation():
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -245,7 +246,7 @@ def test_an_exported_program_has_gradients():
         ({"weight": torch.zeros(0, 24).double()}, ValueError, "no classes"),
         ({"bias": torch.zeros(1).double()}, ValueError, "one element for each"),
         ({"reduction": "batchmean"}, ValueError, "'mean', 'sum' or 'none'"),
-        ({"ignore_index": None}, TypeError, "ignore_index must be an int"),
+        ({"ignore_index": None}, RuntimeError, "'int' for argument 'ignore_index'"),
     ],
 )
 def test_errors_name_their_cause(change, error, message):

@@ -40,8 +40,6 @@ def linear_cross_entropy(
     for name, tensor in (("x", x), ("weight", weight), ("target", target), ("bias", x if bias is None else bias)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, but is {ignore_index!r}")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if is_transforming():

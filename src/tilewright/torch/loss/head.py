@@ -91,7 +91,7 @@ def _why_not_head(head: Any) -> str | None:
     if isinstance(head, Quantised):
         return "it is quantised"
     if not isinstance(head, nn.Linear):
-        return f"it is a {type(head).__name__}, and not a linear layer"
+        return f"it is a {type(head).__module__}.{type(head).__name__}, and not an nn.Linear"
     if getattr(head, "_is_fsdp_managed_module", False) or not all(map(_is_whole, head.parameters())):
         return "its weight is sharded, or not a plain tensor"
     if parametrize.is_parametrized(head):

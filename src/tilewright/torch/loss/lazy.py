@@ -106,6 +106,7 @@ class LazyLogits(Tensor):  # type: ignore[misc]
     def __new__(cls, call: HeadCall, memory: _Memory, shape: tuple[int, ...], device: Any) -> Any:
         logits = Tensor._make_wrapper_subclass(cls, shape, dtype=memory.dtype, device=device)
         logits._call, logits._memory = call, memory
+        torch._C._set_throw_on_mutable_data_ptr(logits)  # Or a C++ extension would get a null pointer.
         return logits
 
     @classmethod
