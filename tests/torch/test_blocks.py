@@ -490,7 +490,8 @@ def test_quantised_blocks_are_fused_in_inference(make, place):
 def test_a_gate_and_an_up_of_two_formats_are_not_one_product():
     model, x = twt.accelerate(Gated(), "int8", lambda name, _: name == "gate"), tokens()
     twt.accelerate(model)
-    assert blocks_of(model) == ["it has a gate and an up of different formats", "silu(up(x)), in inference"]
+    whole, gate_alone = blocks_of(model)
+    assert "differ in their formats" in whole and gate_alone == "silu(up(x)), in inference"
     assert_close(torch.no_grad()(model)(x), model(x))
 
 

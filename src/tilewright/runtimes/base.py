@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -51,7 +52,7 @@ def keeping_loaded(load: Callable[..., _Value]) -> Callable[..., _Value]:
 
 
 class BoundedDict(dict[Hashable, _Value]):
-    """The oldest entry goes first, however often it is used. That costs a hit nothing, and needs no lock."""
+    """The oldest entries go first, however often they are used. That costs a hit nothing, and needs no lock."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -59,9 +60,10 @@ class BoundedDict(dict[Hashable, _Value]):
     def put(self, key: Hashable, value: _Value) -> _Value:
         self[key] = value
         if len(self) > self.limit:
-            with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread may be changing it too.
-                while len(self) > self.limit:
-                    del self[next(iter(self))]
+            with contextlib.suppress(KeyError, RuntimeError):  # Another thread may be changing it too.
+                # Finding the oldest means walking past all that have gone before it, so many go at a time.
+                for oldest in list(islice(self, len(self) - self.limit + self.limit // 16)):
+                    del self[oldest]
         return value
 
 

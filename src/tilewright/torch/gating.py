@@ -3,15 +3,13 @@
 The hidden value is `activation(gate) * up`, or `activation(gate)` if there is no up. Those two are its preactivations.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.gemm.epilogue.derivative import with_slope
 from tilewright.torch.activations import ACTIVATIONS
 
 
-@dataclass(frozen=True)
-class Hidden:
+class Hidden(NamedTuple):
     """Gives the hidden value. If it `keeps` them, the preactivations come first. Its operands are their biases."""
 
     activation: str
@@ -19,20 +17,16 @@ class Hidden:
     is_gated: bool = True
 
     def options(self) -> dict[str, Any]:
-        gates = []
-
-        def keep(gate: Any) -> int:
-            gates.append(gate)
-            return 1  # So the epilogue gets the up alone.
+        function = ACTIVATIONS[self.activation].fused
 
         def epilogue(acc: Any, *biases: Any) -> Any:
-            products = [*gates, acc]
+            # A gated `acc` has already multiplied the two products, so it goes unused.
+            products = [acc.tracer.record("product", (), each) for each in (0, 1)] if self.is_gated else [acc]
             gate, *up = [each + bias for each, bias in zip(products, biases, strict=True)] if biases else products
-            activated = ACTIVATIONS[self.activation].fused(gate)
-            hidden = activated * up[0] if up else activated
+            hidden = function(gate) * up[0] if up else function(gate)
             return (gate, *up, hidden) if self.keeps else hidden
 
-        return {"activation": keep if self.is_gated else None, "epilogue": epilogue}
+        return {"activation": (lambda gate: gate) if self.is_gated else None, "epilogue": epilogue}
 
 
 def through_gate(activation: str, gradient: Any, gate: Any, up: Any = None) -> tuple[list[Any], Any]:

@@ -10,7 +10,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES
-from tilewright.torch.functions import is_transforming
+from tilewright.torch.dispatch import is_transforming
 from tilewright.torch.rules import is_plain
 
 

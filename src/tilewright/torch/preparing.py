@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from tilewright.api.call import Call
 from tilewright.api.prepare import checked_range, prepare_calls
 from tilewright.torch import kernels
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.blocks import kernels as block_kernels
 from tilewright.torch.blocks.fusion import operands_of
 from tilewright.torch.blocks.members import block_at, down_after
@@ -20,7 +21,6 @@ from tilewright.torch.blocks.program import Frame
 from tilewright.torch.gating import Hidden
 from tilewright.torch.layers import is_accelerated, weight_of, why_left
 from tilewright.torch.models import require_module
-from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.quantised.operators import quantised_call
 
@@ -56,11 +56,10 @@ def _layer_call(layer: Any) -> Call:
 def _block_calls(site: Site, frame: Frame, records: bool) -> Iterator[Call]:
     if isinstance(block := block_at(site, frame), str) or isinstance(operands := operands_of(block), str):
         return
-    weights, biases, description = operands
-    (x,), is_gated = autocast_inputs(_example_input(block.layers[0])), len(weights) == 2
-    yield block_kernels.hidden_call(x, weights, biases, Hidden(block.activation, False, is_gated), description)
-    if records and description is None:
-        yield block_kernels.hidden_call(x, weights, biases, Hidden(block.activation, True, is_gated), None)
+    (x,) = autocast_inputs(_example_input(block.layers[0]))
+    yield block_kernels.hidden_call(x, operands, Hidden(block.activation, False, site.is_gated))
+    if records and operands.description is None:
+        yield block_kernels.hidden_call(x, operands, Hidden(block.activation, True, site.is_gated))
         if (down := down_after(site, frame)[0]) is not None:
             hidden, weight, bias = autocast_inputs(_example_input(down), weight_of(down), down.bias)
             yield block_kernels.down_call(hidden.new_empty(len(hidden), len(weight)), hidden, weight, bias)

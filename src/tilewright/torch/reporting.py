@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import nn
 
@@ -125,9 +125,8 @@ def _is_mlp(site: Site, frame: Frame) -> bool:
 
 
 def _formula(block: Block, site: Site, frame: Frame) -> str:
-    is_gated = len(block.layers) == 2 or block.halves
-    hidden = f"{block.activation}(gate(x)) * up(x)" if is_gated else f"{block.activation}(up(x))"
+    hidden = f"{block.activation}(gate(x)) * up(x)" if site.is_gated else f"{block.activation}(up(x))"
     if isinstance(block.layers[0], Quantised):
         return f"{hidden}, in inference"
-    down: Any = down_after(site, frame)[0]
+    down = down_after(site, frame)[0]
     return hidden if down is None else f"down({hidden})"

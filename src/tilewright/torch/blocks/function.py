@@ -3,7 +3,6 @@
 It keeps only the preactivations. The hidden value, which the down layer's gradient needs, is made again from them.
 """
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -17,17 +16,9 @@ from tilewright.torch.gating import Hidden
 from tilewright.torch.observers import is_eager, is_real
 
 
-def recorded(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    activation: str,
-    down: Tensor | None,
-    down_bias: Tensor | None,
-) -> Tensor:
-    """The down layer's result, or with no such layer the hidden value."""
-    fused = Hidden(activation, keeps=True, is_gated=len(weights) == 2)
-    result, hidden, *_ = _Block.apply(fused, x, down, down_bias, *weights, *biases)
+def recorded(x: Tensor, operands: kernels.Operands, fused: Hidden, down: Any, down_bias: Any) -> Tensor:
+    """The down layer's result, or if `down` is None the hidden value."""
+    result, hidden, *_ = _Block.apply(fused, x, down, down_bias, *operands.weights, *operands.biases)
     if down is not None:
         # Checkpointing stops its second run once the last tensor is saved. So, as in PyTorch, it skips this product.
         with torch.no_grad():
@@ -44,8 +35,8 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, fused: Hidden, x: Tensor, down: Any, down_bias: Any, *parameters: Tensor) -> Any:
         count = 1 + fused.is_gated
-        weights, biases = parameters[:count], parameters[count:]
-        *preactivations, hidden = kernels.hidden(x, weights, biases, fused)
+        weights, biases = [*parameters[:count]], [*parameters[count:]]
+        *preactivations, hidden = kernels.hidden(x, kernels.Operands(weights, biases), fused)
         for_x, for_weights = ctx.needs_input_grad[1], any(ctx.needs_input_grad[4 : 4 + count])
         ctx.save_for_backward(x if for_weights else None, down, *preactivations, *(weights if for_x else ()))
         ctx.fused, ctx.x_shape, ctx.strides = fused, x.shape, [x.stride(0) for x in (*weights, down) if x is not None]

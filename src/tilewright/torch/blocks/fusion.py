@@ -1,73 +1,88 @@
 """Runs a block as fused kernels, if its tensors allow."""
 
+from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import _profiler_enabled
 
+from tilewright.api.arrays.torch_kind import PLAIN_TYPES
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.blocks import kernels
 from tilewright.torch.blocks.function import recorded
+from tilewright.torch.blocks.kernels import Operands
 from tilewright.torch.blocks.members import Block, block_at, down_after
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame
+from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.gating import Hidden
 from tilewright.torch.layers import weight_of
 from tilewright.torch.observers import is_real
-from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.quantised.words import Description
-
-
-class Operands(NamedTuple):
-    """Of the first product. The gate's come before the up's."""
-
-    weights: list[Tensor]
-    biases: list[Tensor]
-    description: str | None
-    """If the weights are quantised words."""
 
 
 def fuse(site: Site, frame: Frame) -> None:
     """If it does nothing, the site's steps run one by one."""
     x = frame.look_up(site.layers[0].argument)
-    if not is_real(x) or isinstance(block := block_at(site, frame), str):
+    if type(x) not in PLAIN_TYPES or isinstance(block := block_at(site, frame), str):
         return
-    if isinstance(operands := operands_of(block), str):
+    fused, stored = Hidden(block.activation, False, site.is_gated), _as_stored(block)
+    if isinstance(stored, str):
         return
-    (weights, biases, description), (x,) = operands, _converted(x)
-    if not (torch.is_grad_enabled() and any(each.requires_grad for each in (x, *weights, *biases))):
-        arguments = x, weights, biases, Hidden(block.activation, False, len(weights) == 2), description
-        frame.skip(site.steps, _profiled(*arguments) if _profiler_enabled() else kernels.hidden(*arguments))
-    elif description is None:
+    # Layouts that ran before have passed the later checks, and the cache refuses what autograd must record.
+    is_as_stored = not (block.halves or _is_any_autocast_enabled() or _profiler_enabled())
+    if is_as_stored and (hidden := kernels.hidden(x, stored, fused, only_cached=True)) is not None:
+        frame.skip(site.steps, hidden)
+    elif is_real(x) and not isinstance(operands := _for_the_kernel(stored, block.halves), str):
+        _run(site, frame, *autocast_inputs(x), operands, fused)
+
+
+def _run(site: Site, frame: Frame, x: Tensor, operands: Operands, fused: Hidden) -> None:
+    if not is_recorded(x, *operands.weights, *operands.biases):
+        with torch.profiler.record_function("tilewright::block") if _profiler_enabled() else nullcontext():
+            frame.skip(site.steps, kernels.hidden(x, operands, fused))
+    elif operands.description is None:
         down, steps = down_after(site, frame)
-        parameters = (None, None) if down is None else _converted(weight_of(down), down.bias)
-        frame.skip(steps, recorded(x, weights, biases, block.activation, *parameters))
+        parameters = (None, None) if down is None else autocast_inputs(weight_of(down), down.bias)
+        frame.skip(steps, recorded(x, operands, fused._replace(keeps=True), *parameters))
 
 
 def operands_of(block: Block) -> Operands | str:
     """Or why one kernel cannot take them. That follows the words "it has"."""
-    descriptions = {layer.description_text if isinstance(layer, Quantised) else None for layer in block.layers}
-    description = descriptions.pop()
-    if descriptions:
-        return "a gate and an up of different formats"
-    weights = [layer.words if description else weight_of(layer) for layer in block.layers]
-    biases = [bias for layer in block.layers if (bias := layer.bias) is not None]
+    stored = _as_stored(block)
+    return stored if isinstance(stored, str) else _for_the_kernel(stored, block.halves)
+
+
+def _as_stored(block: Block) -> Operands | str:
+    weights, biases, descriptions = [], [], set()
+    for layer in block.layers:
+        is_quantised = isinstance(layer, Quantised)
+        weights.append(layer.words if is_quantised else weight_of(layer))
+        descriptions.add(layer.description_text if is_quantised else None)
+        if (bias := layer.bias) is not None:
+            biases.append(bias)
+    if len(descriptions) > 1 or 0 < len(biases) < len(weights):
+        return "a gate and an up that differ in their formats, or in having a bias"
+    return Operands(weights, biases, *descriptions)
+
+
+def _for_the_kernel(stored: Operands, halves: tuple[int, ...]) -> Operands | str:
+    weights, biases, description = stored
     if not all(map(is_real, biases if description else weights + biases)):
         return "weights that are not plain tensors in memory"
-    if len(biases) not in (0, len(weights)) or weights[0].shape != weights[-1].shape or weights[0].ndim != 2:
+    if weights[0].shape != weights[-1].shape or weights[0].ndim != 2:
         return "a gate and an up of different shapes"
-    if _is_any_autocast_enabled():
-        converted = autocast_inputs(*weights, *biases)
-        weights, biases = converted[: len(weights)], converted[len(weights) :]
-    if not block.halves:
-        return Operands(list(weights), list(biases), description)
+    converted = list(autocast_inputs(*weights, *biases))
+    weights, biases = converted[: len(weights)], converted[len(weights) :]
+    if not halves:
+        return Operands(weights, biases, description)
     half = _halved(description) if description else None
     if len(weights[0]) % 2 or (description and not half):
         return "a weight that cannot be cut in halves"
-    return Operands(_halves(weights, block.halves), _halves(biases, block.halves), half)
+    return Operands(_halves(weights, halves), _halves(biases, halves), half)
 
 
 def _halves(tensors: list[Tensor], order: tuple[int, ...]) -> list[Tensor]:
@@ -78,12 +93,3 @@ def _halves(tensors: list[Tensor], order: tuple[int, ...]) -> list[Tensor]:
 def _halved(description: str) -> str | None:
     half = Description.parse(description).half
     return half.text if half else None
-
-
-def _converted(*tensors: Any) -> Any:
-    return autocast_inputs(*tensors) if _is_any_autocast_enabled() else tensors
-
-
-def _profiled(*arguments: Any) -> Any:
-    with torch.profiler.record_function("tilewright::block"):
-        return kernels.hidden(*arguments)

@@ -1,9 +1,8 @@
 """A block's fused products, on tensors that have memory. Weights are [N, K]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,8 +16,16 @@ from tilewright.torch.kernels import linear_call, precision_for
 from tilewright.torch.quantised.words import Description
 
 
-@dataclass(frozen=True)
-class Backward:
+class Operands(NamedTuple):
+    """Of the first product. The gate's come before the up's."""
+
+    weights: list[Tensor]
+    biases: list[Tensor]
+    description: str | None = None
+    """If the weights are quantised words."""
+
+
+class Backward(NamedTuple):
     """For `dy @ down`, with the preactivations as its operands. With no down layer, K is 0 and `dy` comes before them.
 
     It gives their gradients; those summed over the rows, `for_biases`; and the hidden value, `for_down`.
@@ -38,23 +45,20 @@ class Backward:
         return {"epilogue": epilogue}
 
 
-def hidden(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], fused: Hidden, description: str | None = None
-) -> Any:
-    """With a `description`, the weights are quantised words."""
-    key, inputs = (fused, len(biases), precision_for(x), description), (x, *weights, *biases)
-    result = PLANS.run(key, inputs, _trace(fused, fused.is_gated, *key[1:3]).scalars, None, fused.is_gated)
-    if result is not None:
+def hidden(x: Tensor, operands: Operands, fused: Hidden, only_cached: bool = False) -> Any:
+    """With `only_cached`, it gives None for layouts that it has not run before."""
+    (weights, biases, description), precision = operands, precision_for(x)
+    key, inputs = (fused, len(biases), precision, description), (x, *weights, *biases)
+    result = PLANS.run(key, inputs, _trace(fused, len(biases), precision).scalars, None, fused.is_gated)
+    if result is not None or only_cached:
         return result
-    call = hidden_call(x, weights, biases, fused, description)
+    call = hidden_call(x, operands, fused)
     call.arrays = inputs  # The cache is to know the weights as they come, neither transposed nor wrapped.
     return call.run(key)
 
 
-def hidden_call(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], fused: Hidden, description: str | None
-) -> Call:
-    matrices: list[Any] = []
+def hidden_call(x: Tensor, operands: Operands, fused: Hidden) -> Call:
+    (weights, biases, description), matrices = operands, list[Any]()
     for weight, bias in zip(weights, biases or [None] * len(weights), strict=True):
         if description is None:
             rules.linear_shape(x, weight, bias, None, None)
@@ -62,7 +66,7 @@ def hidden_call(
         else:
             rules.quantised_linear_shape(x, weight, Description.parse(description).shape, bias)
             matrices.append(Description.parse(description).packed(weight).T)
-    request = _trace(fused, fused.is_gated, len(biases), "full" if description else precision_for(x))
+    request = _trace(fused, len(biases), "full" if description else precision_for(x))
     return Call(request.with_options(out_dtype=x.dtype)._replace(inputs=(x, *matrices, *biases)), None)
 
 
@@ -80,14 +84,15 @@ def down_call(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 def backward(dy: Tensor, down: Tensor | None, preactivations: Sequence[Tensor], fused: Backward) -> tuple[Tensor, ...]:
-    inputs = (dy[:, :0], dy[:0], dy, *preactivations) if down is None else (dy, down, *preactivations)
+    multiplied = (dy.new_empty(len(dy), 0), dy.new_empty(0, dy.shape[1]), dy) if down is None else (dy, down)
+    inputs = (*multiplied, *preactivations)
     key = fused, len(inputs) - 2, precision_for(dy)
-    request = _trace(fused, False, *key[1:])
+    request = _trace(*key)
     results: tuple[Tensor, ...] | None = PLANS.run(key, inputs, request.scalars, None)
     return results or Call(request.with_options(out_dtype=dy.dtype)._replace(inputs=inputs), None).run(key)
 
 
-@cache
-def _trace(fused: Hidden | Backward, has_up: bool, operands: int, precision: str) -> Request:
-    up, arrays = object() if has_up else None, [object() for _ in range(operands)]
+@lru_cache(1024)
+def _trace(fused: Hidden | Backward, operands: int, precision: str) -> Request:
+    up, arrays = object() if isinstance(fused, Hidden) and fused.is_gated else None, [object() for _ in range(operands)]
     return make_request(None, None, up=up, operands=arrays, precision=precision, **fused.options())

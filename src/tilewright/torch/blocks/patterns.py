@@ -34,6 +34,10 @@ class Site(NamedTuple):
     tail: tuple[Link, ...]
     """The calls that come next, each the only reader of the one before."""
 
+    @property
+    def is_gated(self) -> bool:
+        return len(self.layers) == 2 or bool(self.halves)
+
 
 def sites_of(graph: Graph, start: int) -> list[Site]:
     """Those that begin at step `start` or later."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from tilewright.torch.blocks.dataflow import Constant, Graph, chain_of, graph_of, is_lookup, parameter
+from tilewright.torch.blocks.dataflow import Call, Constant, Graph, chain_of, graph_of, is_lookup, parameter
 from tilewright.torch.blocks.patterns import Site, sites_of
 
 _PENDING: Any = object()
@@ -35,7 +36,13 @@ class Program:
         for value, readers in enumerate(graph.readers(start)):
             last_reads.setdefault(readers[-1] if readers else value, []).append(value)
         self.instructions = [
-            Instruction(number, *step, [x for x in self.sites if x.steps[0] == number], last_reads.get(number, []))
+            Instruction(
+                number,
+                _quickest(step.function),
+                step.arguments,
+                [x for x in self.sites if x.steps[0] == number],
+                last_reads.get(number, []),
+            )
             for number, step in enumerate(graph.steps[start:], start)
             if step.function is not parameter and type(step.function) is not Constant
         ]
@@ -84,6 +91,10 @@ class Frame:
         for number in steps:
             self.values[number] = None
         self.values[steps[-1]] = result
+
+
+def _quickest(function: Callable[..., Any]) -> Callable[..., Any]:
+    return operator.call if function == Call() else function
 
 
 def program_of(module: nn.Module, forward: Any) -> tuple[Program | None, tuple[Any, ...]]:

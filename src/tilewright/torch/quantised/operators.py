@@ -8,9 +8,11 @@ from torch import Tensor
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.torch import kernels, rules
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.autograd import register_gradient
-from tilewright.torch.functions import is_transforming, is_unobserved, refuse_transform
-from tilewright.torch.operators import autocast_inputs, define, define_product
+from tilewright.torch.dispatch import is_transforming, is_unobserved
+from tilewright.torch.functions import refuse_transform
+from tilewright.torch.operators import define, define_product
 from tilewright.torch.quantised.words import Description
 
 
