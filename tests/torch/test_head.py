@@ -50,9 +50,7 @@ def build(name="LlamaForCausalLM"):
 
 def fused(model, **options):
     """Only the head is accelerated, so that any product of ours is its."""
-    accelerate(model, filter=lambda _, layer: layer is model.get_output_embeddings(), **options)
-    head.fuse(model)
-    return model
+    return accelerate(model, filter=lambda _, layer: layer is model.get_output_embeddings(), **options)
 
 
 def run(model, **named):
@@ -120,6 +118,7 @@ def test_the_losss_arguments(named):
         lambda logits, labels: functional.cross_entropy(logits, labels, label_smoothing=0.1),
         lambda logits, labels: functional.cross_entropy(logits, labels, torch.linspace(1, 2, CLASSES)),
         lambda logits, labels: functional.cross_entropy(logits, torch.full(logits.shape, 1 / CLASSES)),
+        torch.autocast("cpu", BF16)(functional.cross_entropy),
         lambda logits, labels: functional.cross_entropy(logits.div_(2), labels),
         lambda logits, labels: functional.cross_entropy(logits.bfloat16().float(), labels),
         lambda logits, labels: functional.cross_entropy(logits.detach(), labels) + logits.mean(),

@@ -195,7 +195,8 @@ def _fused_loss(
     has_classes = type(target) is Tensor and target.dtype is torch.int64 and target.device == x.device
     if has_options or not has_classes or target.ndim != 1 or logits.shape != (len(target), len(weight)):
         return None
-    loss = linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, bias, ignore_index, reduction)
+    with torch.autocast(x.device.type, enabled=False):  # The head may have run outside it.
+        loss = linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, bias, ignore_index, reduction)
     loss = loss if torch.is_autocast_enabled(x.device.type) else loss.to(logits.dtype)
     call.has_fused = True
     return _EitherWay.apply(loss, logits.clone(), target, {"ignore_index": ignore_index, "reduction": reduction})
