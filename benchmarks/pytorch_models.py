@@ -11,10 +11,10 @@ import copy
 import statistics
 import sys
 import timeit
+from functools import partial
 
 import torch
 from torch.nn import functional
-from transformers import GPT2Config, GPT2LMHeadModel
 
 import tilewright as tw
 import tilewright.torch
@@ -25,6 +25,8 @@ TURN_SECONDS = 0.04
 
 
 def gpt2(small):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
     config = GPT2Config(n_layer=1, n_embd=96, n_positions=16) if small else GPT2Config()
     with torch.device(DEVICE):
         model = GPT2LMHeadModel(config).bfloat16().eval()
@@ -86,16 +88,78 @@ def compare(name, exact, theirs, ours, rounds):
     print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f}× | {errors[0]:.1e}, {errors[1]:.1e} |", flush=True)
 
 
+def training_steps(small):
+    """Forward and backward, through epilogues that PyTorch runs as kernels of their own."""
+    tokens, width, hidden = (16, 64, 96) if small else (8192, 1024, 4096)
+    x, bias, upstream = (torch.randn(x, device=DEVICE).bfloat16() for x in [(tokens, width), hidden, (tokens, hidden)])
+    weight, up = (torch.randn(2, hidden, width, device=DEVICE) / width**0.5).bfloat16()
+
+    def snake(acc, bias):
+        return acc + torch.sin(acc * bias) ** 2
+
+    def total(acc, bias):
+        return tw.logsumexp(acc + bias, -1, keepdims=True)
+
+    def with_epilogue(epilogue):
+        return (
+            lambda x, weight, up, bias: epilogue(x @ weight.T, bias),
+            lambda x, weight, up, bias: tilewright.torch.matmul(x, weight.T, epilogue, (bias,)),
+        )
+
+    def step(function, dtype=torch.bfloat16):
+        inputs = [each.detach().to(dtype).requires_grad_() for each in (x, weight, up, bias)]
+
+        def run():
+            result = function(*inputs)
+            gradient = upstream[:, : result.shape[1]].to(dtype)
+            return torch.autograd.grad(result, inputs, gradient, allow_unused=True)[1]
+
+        return run
+
+    cases = {
+        "`linear` with a bias and GELU": (
+            lambda x, weight, up, bias: functional.gelu(functional.linear(x, weight, bias)),
+            lambda x, weight, up, bias: tilewright.torch.linear(x, weight, bias, "gelu"),
+        ),
+        "`gated_matmul`": (
+            lambda x, weight, up, bias: functional.silu(x @ weight.T) * (x @ up.T),
+            lambda x, weight, up, bias: tilewright.torch.gated_matmul(x, weight.T, up.T),
+        ),
+        "`acc + sin(acc * scale) ** 2`": with_epilogue(snake),
+        "`logsumexp(acc + bias, -1)`": with_epilogue(total),
+    }
+    for name, (theirs, ours) in cases.items():
+        yield f"{name}, {tokens}×{hidden}×{width}", step(theirs, torch.float32), step(theirs), step(ours)
+
+
 def host_costs():
     """Eager calls that are too small to keep the device busy."""
     x, weight, bias = (torch.randn(shape, device=DEVICE).bfloat16() for shape in [(16, 64), (64, 64), 64])
+    wide = [torch.nn.Parameter(each.float()) for each in (weight, bias)]
     weight.requires_grad_()
-    print("\n| eager call, 16×64×64 | PyTorch | Tilewright |\n|---|---|---|")
-    plain = [lambda linear=linear: linear(x, weight, bias) for linear in (functional.linear, tilewright.torch.linear)]
+
+    def ten_layers(linear):
+        y = x
+        for _ in range(10):
+            y = linear(y, weight, bias)
+        torch.autograd.grad(y, weight, x)
+
+    def both(call):
+        return [partial(call, linear) for linear in (functional.linear, tilewright.torch.linear)]
+
+    plain = both(lambda linear: linear(x, weight, bias))
     fused = [lambda: functional.gelu(plain[0]()), lambda: tilewright.torch.linear(x, weight, bias, "gelu")]
-    for name, sides, records in [("linear", plain, False), ("with GELU", fused, False), ("recorded", plain, True)]:
-        with torch.set_grad_enabled(records):
-            turns = [[timeit.timeit(side, number=200) / 200 for side in sides] for _ in range(9)]
+    print("\n| eager call, 16×64×64 | PyTorch | Tilewright |\n|---|---|---|")
+    for name, sides, records, autocasts in [
+        ("linear", plain, False, False),
+        ("with GELU", fused, False, False),
+        ("under autocast", both(lambda linear: linear(x, *wide)), False, True),
+        ("recorded", plain, True, False),
+        ("recorded, with GELU", fused, True, False),
+        ("ten layers, forward and backward", both(ten_layers), True, False),
+    ]:
+        with torch.set_grad_enabled(records), torch.autocast(DEVICE, torch.bfloat16, enabled=autocasts):
+            turns = [[timeit.timeit(side, number=50) / 50 for side in sides] for _ in range(15)]
         cells = [f"{statistics.median(each) * 1e6:.0f} µs" for each in zip(*turns, strict=True)]
         print(f"| {name} | {cells[0]} | {cells[1]} |")
 
@@ -114,6 +178,13 @@ def main():
         for tokens in (16, 4096):
             compare(*llama_mlp(tokens, options.small), options.rounds)
         compare(*gpt2(options.small), options.rounds)
+    print(
+        "\n| forward and backward | PyTorch | Tilewright | ratio | error of the weight's gradient |\n"
+        + "|---" * 5
+        + "|"
+    )
+    for case in training_steps(options.small):
+        compare(*case, options.rounds)
     host_costs()
 
 

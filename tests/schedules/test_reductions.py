@@ -255,6 +255,14 @@ def test_empty_axes(quick):
         require_same(a, b, lambda acc: (acc, tw.sum(acc + 1, -1), tw.logsumexp(acc, 0), tw.sum(acc)), device=quick)
 
 
+def test_an_empty_k_reduces_whole_cells_and_cut_ones(anywhere):
+    def epilogue(acc, x):
+        return acc + x, tw.sum(acc + x, -2), tw.argmin(acc + x, -1)
+
+    x = np.random.default_rng(0).integers(-3, 4, (2, 37, 1028 if anywhere.is_host else 12)).astype(np.float32)
+    require_same(x[..., :0], x[0, :0], epilogue, (x,), device=anywhere)
+
+
 def test_results_repeat_to_the_bit(quick):
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((300, 40), np.float32), rng.standard_normal((40, 700), np.float32)

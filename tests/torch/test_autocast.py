@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tilewright.torch as twt
-from tilewright.torch.autocast import autocast_input
+from tilewright.torch.autocast import autocast_inputs
 
 
 @pytest.fixture
@@ -24,6 +24,10 @@ def repeated(linear, x, weight):
     for _ in range(4):
         x = linear(x, weight).tanh()
     return x
+
+
+def converted(tensor):
+    return autocast_inputs(tensor)[0]
 
 
 def gradient(result, weight):
@@ -48,9 +52,9 @@ def test_a_copy_lives_until_the_outermost_block_ends(place, layer, mode):
     weight = layer[1]
     with mode(), torch.autocast(place, BF16):
         with torch.autocast(place, BF16):
-            copy = weakref.ref(autocast_input(weight, place))
-        assert autocast_input(weight, place) is copy()
-        assert (autocast_input(weight.T, place).data_ptr() == copy().data_ptr()) != torch.is_grad_enabled()
+            copy = weakref.ref(converted(weight))
+        assert converted(weight) is copy()
+        assert (converted(weight.T).data_ptr() == copy().data_ptr()) != torch.is_grad_enabled()
     assert copy() is None
 
 
@@ -58,7 +62,7 @@ def test_only_a_leaf_that_needs_gradients_is_cached(place, layer):
     x, weight = layer
     with torch.autocast(place, BF16):
         for other in (x, weight * 2, weight[:4]):
-            assert autocast_input(other, place) is not autocast_input(other, place)
+            assert converted(other) is not converted(other)
 
 
 def test_a_copy_is_never_stale(place, layer):
@@ -74,7 +78,7 @@ def test_a_copy_is_never_stale(place, layer):
         weight.data = weight.data * 2
         assert_close(twt.linear(x, weight), 4 * first)
         with torch.autocast(place, F16):
-            assert autocast_input(weight, place).dtype == F16
+            assert converted(weight).dtype == F16
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -82,7 +82,8 @@ class PlanCache:
                 if (plan := self._for_new_m(Key(*key), len(inputs), len(outs), is_gated)) is None:
                     return None
             elif plain and kind.recognises and not key[2]:
-                plan.recognise = plan.recognise or kind.recogniser(arrays)
+                if plan is latest or not plan.recognise:  # It also tells apart training, inference and autocast.
+                    plan.recognise = kind.recogniser(arrays)
                 self._entries.put(shortcut, plan)
         try:
             if plan.default_device and plan.default_device != default_device():

@@ -20,10 +20,11 @@ from tilewright.gemm.problem import Problem, Signature, accumulator_type
 from tilewright.schedules.base import KERNELS_KEPT, Schedule
 from tilewright.schedules.cpu import costs as cpu
 from tilewright.schedules.gemm import Gemm, begin_with_pdl
+from tilewright.schedules.map_cells import finish_vectors, launch_cells
 from tilewright.schedules.output import Output
 from tilewright.schedules.portable.costs import bandwidth
 from tilewright.schedules.portable.patch import widest_run
-from tilewright.schedules.reduction.launches import partial_states, within_budget
+from tilewright.schedules.reduction.launches import partial_states
 from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import MAX_INDEX, batch_indices
 
@@ -57,8 +58,10 @@ class Map(Schedule[Any]):
         return map_reduce_seconds(problem, 0, target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: Target) -> None:
-        for piece in within_budget(problem, target, Cell(1, 1)):
-            launch_map_reduce(builder, piece, target, Slot(WORKSPACE), 0)
+        if not problem.reduced:
+            launch_map_reduce(builder, problem, target, Slot(WORKSPACE), 0)
+        else:
+            launch_cells(builder, problem, target, _useful_threads(problem, 0, target))
 
 
 def _results(problem: Problem) -> int:
@@ -71,6 +74,10 @@ def partial_bytes(problem: Problem, splits: int) -> int:
 
 def _cpu_cycles(problem: Problem, splits: int) -> float:
     return (partial_bytes(problem, splits) if splits else problem.distinct_bytes) * cpu.CACHE_CYCLES_PER_BYTE
+
+
+def _useful_threads(problem: Problem, splits: int, target: Target) -> int:
+    return cpu.useful_threads(_cpu_cycles(problem.largest, splits), target) if isinstance(target, CpuTarget) else 1
 
 
 def map_reduce_seconds(problem: Problem, splits: int, target: Target) -> float:
@@ -87,11 +94,11 @@ def launch_map_reduce(builder: ProgramBuilder, problem: Problem, target: Target,
     acc = accumulator_type(problem.acc)
     if isinstance(target, CpuTarget):
         signature, lanes = problem.unaligned_signature, target.vector_bytes // acc.size
-        threads = cpu.useful_threads(_cpu_cycles(problem.largest, splits), target)
     else:
-        signature, lanes, threads = problem.signature, widest_run(divisor(problem.n), acc), 1
+        signature, lanes = problem.signature, widest_run(divisor(problem.n), acc)
+    threads = _useful_threads(problem, splits, target)
     span = _WARP_LANES * _LOADS_IN_FLIGHT * lanes
-    in_spans = isinstance(target, GpuTarget) and not (splits or problem.reduced) and bounds(problem.n)[0] >= span
+    in_spans = isinstance(target, GpuTarget) and not splits and bounds(problem.n)[0] >= span
     padded = problem.batches * round_up(problem.n, span if in_spans else lanes) * problem.m
     per_block = VECTORS_PER_BLOCK * lanes * (_LOADS_IN_FLIGHT if in_spans else 1)
     if threads > 1:  # Even few results may have many partial sums each, so every thread gets a share.
@@ -161,7 +168,7 @@ def _span_kernel(signature: Signature, lanes: int, target: Target) -> Kernel:
     """For long rows on a GPU. With one vector for each thread, finding its place would cost more than moving it."""
     w, step = KernelWriter(target, VECTORS_PER_BLOCK), _WARP_LANES * lanes
     uses_pdl = begin_with_pdl(w)
-    gemm, span, layout = Gemm(w, signature, I32), step * _LOADS_IN_FLIGHT, Layout((), (), lanes)
+    gemm, span = Gemm(w, signature, I32), step * _LOADS_IN_FLIGHT
     own = w.let("span", w.block_id * (VECTORS_PER_BLOCK // _WARP_LANES) + w.thread_id // _WARP_LANES)
     with w.when(own < w.scalar("spans", I32)):
         across = w.let("across", ceil_div(gemm.n, span))
@@ -170,11 +177,6 @@ def _span_kernel(signature: Signature, lanes: int, target: Target) -> Kernel:
             w.let("column", own % across * span + w.thread_id % _WARP_LANES * lanes),
         )
         line = Output.open(gemm, batch_indices(w, row // gemm.m, signature.batch_rank)).at(row % gemm.m, column)
-        vectors = [line.inside(ROWS).at(0, offset) for offset in range(0, span, step)]
-        fetched = [each.fetch(layout) for each in vectors]  # A result may overwrite an operand, so no load can pass it.
-        zeros = [Tile(layout, (constant(0, gemm.acc, lanes),)) for _ in signature.b]
-        for vector, operands in zip(vectors, fetched, strict=True):
-            for number, result in enumerate(vector.evaluate(zeros, operands)):
-                vector.store(number, result)
+        finish_vectors([line.inside(ROWS).at(0, offset) for offset in range(0, span, step)], lanes)
     method = f"K is empty. Each warp takes {span} results of a row."
     return w.finish(gemm.name("map", f"1x{span}"), gemm.summary(method), uses_pdl)

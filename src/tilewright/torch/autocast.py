@@ -6,8 +6,7 @@ makes PyTorch's its only owner: whatever clears that one clears both.
 
 import threading
 import weakref
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,51 +21,60 @@ class _Copy(NamedTuple):
     tensor: Tensor
     weight: Tensor
     """Held, so that no other tensor takes its id."""
-    state: tuple[Any, ...]
-    """What the copy depends on."""
+    version: int
+    address: int
+
+    def is_good_as(self, dtype: Any) -> bool:
+        tensor, weight, version, address = self
+        # One that was made without gradients does not lead back to its weight.
+        is_linked = not torch.is_grad_enabled() or tensor.requires_grad == weight.requires_grad
+        return is_linked and tensor.dtype is dtype and weight._version == version and weight.data_ptr() == address
 
 
 class _Copies(dict[int, _Copy]):
     """By each weight's id. Unlike a plain dict, it can have weak references."""
 
 
-_UNNAMED = "an input under autocast"
-_THREAD = threading.local()
+class _Thread(threading.local):
+    copies: Callable[[], _Copies | None] = staticmethod(lambda: None)
+    """A weak reference, once there have been any."""
+
+
+_THREAD = _Thread()
 
 
 def autocast_inputs(*tensors: Any, names: Sequence[str] = ()) -> Any:
-    """For a call that does not pass through an operator's own rule. `names` are for errors."""
+    """As autocast would convert the arguments of `F.linear`, if it is on. `names` are for errors."""
     device_type = "cuda" if tensors[0].is_cuda else "cpu" if tensors[0].is_cpu else None
     if device_type is None or not torch.is_autocast_enabled(device_type):
         return tensors
-    return [autocast_input(x, device_type, name) for x, name in zip_longest(tensors, names, fillvalue=_UNNAMED)]
+    dtype, converted = torch.get_autocast_dtype(device_type), list(tensors)
+    is_traced = torch.compiler.is_compiling() or _is_tracing()
+    # Whatever watches operators must see each conversion.
+    may_cache = (
+        not (is_traced or _len_torch_dispatch_stack() or is_transforming()) and torch.is_autocast_cache_enabled()
+    )
+    copies = _THREAD.copies() if may_cache else None
+    for place, tensor in enumerate(tensors):
+        if copies and (copy := copies.get(id(tensor))) and copy.is_good_as(dtype):
+            converted[place] = copy.tensor
+        elif isinstance(tensor, Tensor) and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point():
+            is_in_memory = (
+                not is_traced and type(tensor) in PLAIN_TYPES and _has_storage(tensor) and not tensor.is_nested
+            )
+            if is_in_memory:  # PyTorch would convert it without looking.
+                require_fit(tensor, names[place] if names else "an input under autocast")
+            converted[place] = _converted(tensor, dtype) if is_in_memory and may_cache else tensor.to(dtype)
+    return converted
 
 
-def autocast_input(tensor: Any, device_type: str, name: str = _UNNAMED) -> Any:
-    """As autocast converts an argument of `F.linear`."""
-    dtype = torch.get_autocast_dtype(device_type)
-    if not isinstance(tensor, Tensor) or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
-        return tensor
-    if not _is_in_memory(tensor):
-        return tensor.to(dtype)
-    if tensor.requires_grad and tensor.dtype is torch.float32 and _may_cache():
+def _converted(tensor: Tensor, dtype: Any) -> Tensor:
+    if tensor.requires_grad and tensor.dtype is torch.float32:
         if (base := tensor._base) is None and tensor.is_leaf:
-            return _cached(tensor, dtype, name)
+            return _cached(tensor, dtype)
         if not torch.is_grad_enabled() and _is_weight_transposed(tensor, base):  # Else the view needs its gradient.
-            return _cached(base, dtype, name).t()
-    require_fit(tensor, name)  # PyTorch would convert it without looking.
+            return _cached(base, dtype).t()
     return tensor.to(dtype)
-
-
-def _is_in_memory(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or _is_tracing():
-        return False
-    return type(tensor) in PLAIN_TYPES and _has_storage(tensor) and not tensor.is_nested
-
-
-def _may_cache() -> bool:
-    """A tracer must see each conversion."""
-    return bool(torch.is_autocast_cache_enabled()) and not (_len_torch_dispatch_stack() or is_transforming())
 
 
 def _is_weight_transposed(view: Tensor, base: Any) -> bool:
@@ -76,15 +84,11 @@ def _is_weight_transposed(view: Tensor, base: Any) -> bool:
     return has_its_layout and view.storage_offset() == base.storage_offset()
 
 
-def _cached(weight: Tensor, dtype: Any, name: str) -> Tensor:
-    copies = getattr(_THREAD, "copies", lambda: None)()
-    if copies is None:
+def _cached(weight: Tensor, dtype: Any) -> Tensor:
+    if (copies := _THREAD.copies()) is None:
         _THREAD.copies = weakref.ref(copies := _new_copies(weight, dtype))
-    copy, state = copies.get(id(weight)), (weight._version, weight.data_ptr(), dtype)
-    # One that was made without gradients does not lead back to its weight.
-    if copy is None or copy.state != state or (torch.is_grad_enabled() and not copy.tensor.requires_grad):
-        require_fit(weight, name)
-        copy = copies[id(weight)] = _Copy(weight.to(dtype), weight, state)
+    if (copy := copies.get(id(weight))) is None or not copy.is_good_as(dtype):
+        copy = copies[id(weight)] = _Copy(weight.to(dtype), weight, weight._version, weight.data_ptr())
     return copy.tensor
 
 

@@ -102,6 +102,13 @@ def linear(
         return transforms.linear(x, weight, bias, name, residual)
     if not is_direct(x, weight, bias, residual):
         return LINEAR(x, weight, bias, name, residual, batch_invariant)
+    return direct_linear(x, weight, bias, name, residual, batch_invariant)
+
+
+def direct_linear(
+    x: Tensor, weight: Tensor, bias: Any, name: str | None = None, residual: Any = None, batch_invariant: bool = False
+) -> Tensor:
+    """Does what the dispatcher would for autocast and autograd."""
     if _is_any_autocast_enabled():
         x, weight, bias = autocast_inputs(x, weight, bias, names=("x", "weight", "bias"))
     run = record_linear if is_recorded(x, weight, bias, residual) else kernels.linear

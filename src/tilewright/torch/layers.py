@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from tilewright.torch import kernels
-from tilewright.torch.functions import is_transforming, is_unobserved, linear, needs_pytorchs_operators, require_plain
+from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming, needs_pytorchs_operators
+from tilewright.torch.functions import direct_linear, linear, require_plain
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.rules import is_plain
 
@@ -23,12 +25,16 @@ from tilewright.torch.rules import is_plain
 def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It hands PyTorch what we do not support: a model that worked must go on working."""
     if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
-        if is_unobserved(x, weight, bias) and not is_transforming():
+        direct = is_direct(x, weight, bias) and not is_transforming()
+        if direct and not (is_recorded(x, weight, bias) or _is_any_autocast_enabled()):
             result = kernels.linear(x, weight, bias, only_cached=True)  # Layouts that ran before are of plain tensors.
             if result is not None:
                 return result
-        if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)) and not needs_pytorchs_operators():
-            return linear(x, weight, bias)
+        if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)):
+            if direct:
+                return direct_linear(x, weight, bias)
+            if not needs_pytorchs_operators():
+                return linear(x, weight, bias)
     return functional.linear(x, weight, bias)
 
 

@@ -1,6 +1,7 @@
 """The gradients of `linear`."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -12,10 +13,27 @@ from tilewright.gemm.epilogue.encoding import encode
 from tilewright.gemm.epilogue.trace import Scalar, trace
 from tilewright.torch import kernels
 from tilewright.torch.activations import ACTIVATIONS
-from tilewright.torch.autograd import layouts_of, needed_operands, operand_gradients, product, register_gradient
+from tilewright.torch.autograd import product, recorder, register_gradient
 from tilewright.torch.dispatch import is_direct
 from tilewright.torch.fused.autograd import fused, without_k
 from tilewright.torch.operators import LINEAR, LINEAR_WITH_PREACTIVATION
+
+
+class _Affine(torch.autograd.Function):  # type: ignore[misc]
+    """A layer's own call, with no activation or residual. It is the commonest by far, so it does the least."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.weight_strides = weight.stride()
+        return kernels.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = _through_product(gradient, x, weight, ctx.weight_strides)
+        return grad_x, grad_weight, gradient if ctx.needs_input_grad[2] else None  # Autograd sums the bias's rows.
 
 
 class _Linear(torch.autograd.Function):  # type: ignore[misc]
@@ -29,16 +47,17 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
         else:
             outputs = (LINEAR_WITH_PREACTIVATION if with_preactivation else LINEAR)(*arguments[:-1])
         result, preactivation = outputs if with_preactivation else (outputs, None)
-        ctx.layouts, ctx.activation, ctx.dtype = layouts_of(x, weight.t()), activation, x.dtype
-        ctx.bias_shape = tuple(bias.shape) if ctx.needs_input_grad[2] else None
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None, preactivation)
+        ctx.weight_strides, ctx.activation, ctx.dtype = weight.stride(), activation, x.dtype
+        ctx.bias_shape = bias.shape if for_bias else None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*needed_operands(ctx, x, weight), preactivation)
         return result, preactivation
 
     @staticmethod
     def backward(ctx: Any, grad_result: Tensor | None, grad_pre: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight, preactivation = ctx.saved_tensors
-        grad_bias = None
+        grad_x = grad_weight = grad_bias = None
         if grad_result is not None and any(ctx.needs_input_grad[:3]):
             if ctx.activation is None:
                 passed = grad_result.to(ctx.dtype)
@@ -46,15 +65,26 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
                 bias_shape = ctx.bias_shape if grad_pre is None else None
                 passed, grad_bias = through_activation(ctx.activation, grad_result, preactivation, bias_shape)
             grad_pre = passed if grad_pre is None else grad_pre + passed
-        grad_x = grad_b = None
         if grad_pre is not None:
-            grad_x, grad_b = operand_gradients(
-                product, grad_pre, ctx.layouts, x, None if weight is None else weight.t()
-            )
+            grad_x, grad_weight = _through_product(grad_pre, x, weight, ctx.weight_strides)
         # Autograd sums an addend's gradient over the axes along which it was broadcast.
-        grad_bias = grad_pre if grad_bias is None else grad_bias
-        gradients = (grad_x, None if grad_b is None else grad_b.t(), grad_bias, None, grad_result, None, None)
-        return tuple(each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=True))
+        gradients = (grad_x, grad_weight, grad_pre if grad_bias is None else grad_bias, None, grad_result, None, None)
+        return tuple([each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=True)])
+
+
+def _through_product(gradient: Tensor, x: Any, weight: Any, weight_strides: tuple[int, ...]) -> tuple[Any, Any]:
+    """The gradients of `x` and `weight`. Each is computed if the other is given."""
+    if len(weight_strides) == 1:
+        grad_x, grad_weight = _through_product(gradient[..., None], x, None if weight is None else weight[None], (0, 1))
+        return grad_x, None if grad_weight is None else grad_weight[0]
+    grad_x = None if weight is None else product(gradient, weight)
+    if x is None:
+        return grad_x, None
+    if x.ndim != 2:
+        rows = prod(x.shape[:-1])
+        gradient, x = gradient.reshape(rows, gradient.shape[-1]), x.reshape(rows, x.shape[-1])
+    # Autograd would copy a gradient whose layout is not its parameter's.
+    return grad_x, product(gradient.t(), x) if weight_strides[1] == 1 else product(x.t(), gradient).t()
 
 
 def through_activation(
@@ -79,18 +109,20 @@ def _backward_formula(activation: str, summed: tuple[int, ...]) -> tuple[str, tu
     return encode(found.formula), found.scalars
 
 
+record_affine, _record_any = recorder(_Affine), recorder(_Linear)
+
+
 def record_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    activation: str | None = None,
-    residual: Any = None,
-    batch_invariant: bool = False,
+    x: Tensor, weight: Tensor, bias: Any, activation: str | None, residual: Any, batch_invariant: bool
 ) -> Tensor:
-    return _Linear.apply(x, weight, bias, activation, residual, batch_invariant, activation is not None)[0]
+    """For a call that skips the dispatcher."""
+    if activation is None and residual is None and not batch_invariant:
+        return record_affine(x, weight, bias)
+    return _record_any(x, weight, bias, activation, residual, batch_invariant, activation is not None)[0]
 
 
-def _record_both(
+def _record_operator(
+    gives_both: bool,
     x: Tensor,
     weight: Tensor,
     bias: Any = None,
@@ -98,8 +130,10 @@ def _record_both(
     residual: Any = None,
     batch_invariant: bool = False,
 ) -> Any:
-    return _Linear.apply(x, weight, bias, activation, residual, batch_invariant, True)
+    with_preactivation = gives_both or activation is not None
+    outputs = _Linear.apply(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
+    return outputs if gives_both else outputs[0]
 
 
-register_gradient(LINEAR, record_linear)
-register_gradient(LINEAR_WITH_PREACTIVATION, _record_both)
+register_gradient(LINEAR, partial(_record_operator, False))
+register_gradient(LINEAR_WITH_PREACTIVATION, partial(_record_operator, True))

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tilewright.torch import kernels, rules
-from tilewright.torch.autocast import autocast_input as autocast_input
 from tilewright.torch.autocast import autocast_inputs as autocast_inputs
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
@@ -53,8 +52,8 @@ def _flops(a: Tensor, *_: Any, out_val: Any) -> Any:
 
 def _autocast(operator: Any, device_type: str, *arguments: Any) -> Any:
     # torch.library.register_autocast would fix the type for good, and narrow the residual.
-    named = zip(arguments[:3], operator._schema.arguments, strict=False)
-    arguments = (*(autocast_input(each, device_type, argument.name) for each, argument in named), *arguments[3:])
+    names = [argument.name for argument in operator._schema.arguments]
+    arguments = (*autocast_inputs(*arguments[:3], names=names), *arguments[3:])
     torch.set_autocast_enabled(device_type, False)
     try:
         return operator(*arguments)
