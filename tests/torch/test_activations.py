@@ -55,7 +55,7 @@ def test_the_spellings_of_each_name():
 
 def test_each_module_of_pytorchs_and_hugging_faces():
     x = torch.linspace(-12, 12, 97, dtype=torch.float64, requires_grad=True)  # It meets every kink.
-    activations = [ACTIVATIONS[known_name(module) or "unknown"] for module in MODULES.values()]
+    activations = [ACTIVATIONS[name_of(module)] for module in MODULES.values()]
     ones = torch.ones_like(x)
     fused = tw.matmul(
         ones[None, :1].detach(), x.detach()[None], epilogue=lambda x: tuple(y.fused(x) for y in activations)

@@ -237,6 +237,7 @@ def test_errors_name_the_argument(where, grad):
         (ValueError, "is on meta", lambda: twt.matmul(a.to("meta"), b.to("meta"), add, (torch.ones(4),))),
         (TypeError, "torch.softmax cannot be fused", lambda: twt.matmul(a, b, lambda acc: torch.softmax(acc, -1))),
         (ValueError, "cannot be fused", lambda: twt.matmul(a[None], b, lambda acc: tw.sum(acc, 0))),
+        (TypeError, "torch.jit.trace cannot", lambda: torch.jit.trace(lambda a: twt.matmul(a, b, tw.relu), a)),
         (ValueError, "K is 4", lambda: twt.matmul(b, b, tw.relu)),
         (TypeError, "^up must be a tensor", lambda: twt.gated_matmul(a, b, None)),
         (ValueError, r"up has shape \(5, 3\)", lambda: twt.gated_matmul(a, b, b[:, 1:])),

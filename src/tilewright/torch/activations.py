@@ -13,7 +13,9 @@ import tilewright as tw
 from tilewright.gemm.epilogue.activations import ALIASES, NAMED, unknown
 from tilewright.gemm.epilogue.derivative import with_slope
 from tilewright.gemm.epilogue.encoding import decode
+from tilewright.gemm.epilogue.formula import Formula, Node
 from tilewright.gemm.epilogue.from_torch import constant_when_compiled
+from tilewright.gemm.epilogue.operations import OPERATIONS
 from tilewright.gemm.epilogue.rewriting import replay
 from tilewright.gemm.epilogue.trace import trace
 from tilewright.torch.fused.tracing import text_of, traced
@@ -42,18 +44,25 @@ def _activation(fused: Callable[[Any], Any], unfused: Any = None) -> Activation:
     return Activation(fused, unfused or fused, backward)
 
 
+def _is_pointwise(formula: Formula) -> bool:
+    """Whether it has one result, which only the first product and some numbers decide."""
+    others = [x for x in formula.nodes if x.op not in OPERATIONS and x.op != "scalar" and x != Node("product", (), 0)]
+    return len(formula.results) == 1 and not others
+
+
 @lru_cache(256)
 def _from_text(text: str) -> Activation:
     """It is a JSON list: the numbers, and then an encoded formula of one product."""
     try:
         scalars, encoded = json.loads(text)
-        formula = decode(encoded)
-        (result,) = formula.results
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         raise unknown(text) from None
+    formula = decode(encoded)
+    if not _is_pointwise(formula) or any(number >= len(scalars) for number, _ in formula.leaves("scalar").values()):
+        raise unknown(text)
 
     def fused(x: Any) -> Any:
-        return replay(formula, [x], [], [x.tracer.lift(each) for each in scalars])[result]
+        return replay(formula, [x], [], [x.tracer.lift(each) for each in scalars])[formula.results[0]]
 
     return _activation(fused, partial(_in_pytorch, fused))
 
@@ -87,7 +96,7 @@ _WRAPPERS = {"GELUActivation": "gelu", "GELUTanh": "gelu_tanh", "PytorchGELUTanh
 """Each calls its `act`, which is a function, or else its own method for that activation."""
 _PURE_MODULES = (
     *("LeakyReLU", "ELU", "Hardtanh", "Hardsigmoid", "Softplus", "Softsign", "LogSigmoid"),
-    *("ClippedGELUActivation", "LaplaceActivation", "SqrtSoftplusActivation"),
+    *("LaplaceActivation", "SqrtSoftplusActivation"),
 )
 """Calling these has no other effect, so it is safe to trace them unasked."""
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations")
@@ -133,12 +142,12 @@ def _function_name(function: Any) -> str | None:
 
 def _traced_name(activation: Callable[[Any], Any]) -> str | None:
     formula, arrays, _, scalars = traced(activation, ())
-    if formula.returns_tuple or any(node.op == "index" or formula.reduction(x) for x, node in enumerate(formula.nodes)):
-        raise TypeError(f"activation: {activation!r} must give one value for each element, from that element alone")
     if arrays:
         raise TypeError(
             f"activation: {activation!r} reads a tensor; pass it to tilewright.torch.matmul as the epilogue"
         )
+    if formula.returns_tuple or not _is_pointwise(formula):
+        raise TypeError(f"activation: {activation!r} must give one value for each element, from that element alone")
     if formula.results == (0,):
         return None
     if torch.compiler.is_dynamo_compiling():  # The numbers become part of the text, so the graph must guard on them.

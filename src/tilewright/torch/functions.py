@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
@@ -67,6 +68,8 @@ def _with_epilogue(multiplied: dict[str, Any], epilogue: Any, operands: Sequence
         if not isinstance(each, Tensor):
             reason = f": {_NO_PACKED}" if type(each) is Packed else f" must be a tensor, but is a {type(each).__name__}"
             raise TypeError(name + reason)
+    if torch.jit.is_tracing():
+        raise TypeError("epilogue: torch.jit.trace cannot record one; use torch.export or torch.compile")
     a, b, up = (*multiplied.values(), None)[:3]
     formula, arrays, _, scalars = traced(epilogue, operands, activation)
     return formula.returned(tuple(fused(a, b, up, list(arrays), text_of(formula), as_argument(scalars), [])))

@@ -35,6 +35,8 @@ def gradients(seeds: Iterable[tuple[Traced, Any]], inputs: Sequence[Traced], fir
 
     The inputs are floats, and the other nodes before `first` count as constants.
     """
+    if not inputs:
+        return []
     tracer = inputs[0].tracer
     path = dependents(tracer.nodes, {each.node for each in inputs}, first)
     totals: dict[int, Any] = {}

@@ -36,7 +36,9 @@ class Tracer:
     times_alpha: int | None = None
     times_beta: int | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, subject: str = "it") -> None:
+        self.subject = subject
+        """What an error should call the trace."""
         self.nodes: list[Node] = []
         self.arrays: list[Any] = []
         self.names: list[str] = []
@@ -47,7 +49,9 @@ class Tracer:
     def record(self, op: str, args: Sequence[Any] = (), detail: Any = None) -> Traced:
         node = Node(op, tuple([self.lift(arg).node for arg in args]), detail)
         if len(self.nodes) >= _MAX_NODES:
-            raise ValueError(f"epilogue: it has more than {_MAX_NODES} operations, which is too many to fuse")
+            raise ValueError(
+                f"epilogue: {self.subject} has more than {_MAX_NODES} operations, which is too many to fuse"
+            )
         if self.reduced and (used := next(filter(None, map(self.reduced.get, node.args)), None)):
             if op != "cast" or self.nodes[node.args[0]].op == "cast":
                 raise _used_again(used)

@@ -139,7 +139,7 @@ def _derivative(
     formula: Formula, inputs: Inputs, stand_ins: Sequence[int], present: Sequence[bool], summed: Sequence[Axes]
 ) -> tuple[Formula, list[int], tuple[Scalar, ...]]:
     """The gradients as a formula; the product or operand that each belongs to; and the numbers that it adds."""
-    tracer, count = Tracer(), len(formula.results)
+    tracer, count = Tracer("with its derivative, it"), len(formula.results)
     products = [tracer.record("product", (), number) for number in range(inputs.products)]
     arrays = [tracer.array(None, "") for _ in range(inputs.operands + 2 * count)]
     operands, results, upstream = arrays[: inputs.operands], arrays[inputs.operands : -count], arrays[-count:]
