@@ -75,7 +75,7 @@ def test_one_wave_of_tiles_barely_covers_the_result(shape):
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-@pytest.mark.parametrize(("m", "n", "streams"), [(16, 4096, 1), (512, 4096, 1), (2048, 4096, 0), (16, 64, 0)])
+@pytest.mark.parametrize(("m", "n", "streams"), [(16, 28672, 1), (128, 4096, 1), (256, 4096, 0), (16, 64, 0)])
 def test_only_large_weights_that_are_read_once_leave_l2_first(m, n, streams, swapped):
     (launch,) = Hopper(64, 64, 1, swapped=swapped).program(linear(m, n, 4096), H100).launches
     flags = [launch.arguments[f"{name}_is_streamed"] for name in ("ba" if swapped else "ab")]

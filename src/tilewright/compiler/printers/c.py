@@ -84,7 +84,8 @@ class CPrinter(CStylePrinter):
             return numbers[name][int(lane)] if lane else ", ".join(numbers[name])
 
         text = re.sub(r"\$(\w+)(?:\[(\d+)\])?", numbered, instruction.spellings["ptx"])
-        lines = [f'"{part}\\n"' for line in text.split("\n") for part in textwrap.wrap(line, 96)] or ['""']
+        parts = [part for line in text.split("\n") for part in textwrap.wrap(line, 96, break_long_words=False)]
+        lines = [f'"{part}\\n"' for part in parts] or ['""']
         for group in (outputs, inputs, ['"memory"']):
             lines += textwrap.wrap(f": {', '.join(group)}", 100, subsequent_indent="  ")
         body = " ".join(lines) if sum(map(len, lines)) < 90 else "".join(f"\n  {line}" for line in lines)

@@ -240,9 +240,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         arguments |= list_group_tiles(builder, problem, target, (rows, columns))
         tile = self.tile_m, self.tile_n // problem.products
         arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
-        weights, tokens = (Role.A, Role.B) if self.swapped else (Role.B, Role.A)
-        streams = grid.streams_b(problem.transposed if self.swapped else problem)
-        arguments |= {STREAMED[weights]: streams, STREAMED[tokens]: 0}
+        streams_a = grid.streams_b(problem.transposed, columns, tiles, active) if self.swapped else 0
+        streams_b = 0 if self.swapped else grid.streams_b(problem, rows, tiles, active)
+        arguments |= {STREAMED[Role.A]: streams_a, STREAMED[Role.B]: streams_b}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
         arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, raster_group, grains)

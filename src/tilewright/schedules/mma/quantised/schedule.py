@@ -42,7 +42,7 @@ class QuantisedMma(Tiling, Schedule[GpuTarget]):
     @classmethod
     def configs(cls, problem: Problem, target: GpuTarget) -> Iterator[Self]:
         """Each shape has its cheapest valid step and way of scaling."""
-        warps = _WARPS + _WIDE_WARPS if problem.m > 2 * TOKENS else _WARPS
+        warps = _WARPS + _WIDE_WARPS if problem.m > 2 * TOKENS or problem.batches > 1 else _WARPS
         shapes = list(cls._variants(problem, target, warps))
         for variants in shapes:
             yield min(variants, key=lambda each: each.cost(problem, target))
