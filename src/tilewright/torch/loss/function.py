@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.functions import is_transforming
 from tilewright.torch.loss.operators import cross_entropy, unfused_cross_entropy
-from tilewright.torch.operators import LIBRARY, autocast_inputs, register_autocast
+from tilewright.torch.operators import LIBRARY, register_autocast
 from tilewright.torch.rules import check_tensors
 
 REDUCTIONS = ("mean", "sum", "none")

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree
 
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.loss.function import REDUCTIONS, linear_cross_entropy
-from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.rules import linear_shape
 
 _aten = torch.ops.aten
