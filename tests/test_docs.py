@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tilewright.cli import app
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 every_page = pytest.mark.parametrize("page", [ROOT / "README.md", *DOCS], ids=lambda page: page.name)
 
 
@@ -36,6 +38,18 @@ def links(page):
     return [target for target in targets if not re.match(r"[a-z]+:", target)]
 
 
+def save_a_small_model(folder):
+    """Of the pretrained one's architecture. transformers looks for a folder of that name before it downloads."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 3}
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({"word": 0, "start": 1, "end": 2}, "word"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
 @every_page
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     """A page's examples share their variables, and run in order."""
@@ -46,6 +60,9 @@ def test_the_examples_run(page, request, tmp_path, monkeypatch):
         if any(f'"{runtime}' in block[2] for block in blocks):
             request.getfixturevalue(runtime)
     monkeypatch.chdir(tmp_path)
+    if any(PRETRAINED in block[2] for block in blocks):
+        monkeypatch.setitem(sys.modules, "kernels", None)  # transformers would take our kernels.py for that package.
+        save_a_small_model(tmp_path / PRETRAINED)
     for block in blocks:
         # The padding makes a traceback show the page's own lines.
         exec(compile("\n" * text.count("\n", 0, block.start(2)) + block[2], page, "exec"), namespace)
