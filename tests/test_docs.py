@@ -62,6 +62,7 @@ def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if any(PRETRAINED in block[2] for block in blocks):
         monkeypatch.setitem(sys.modules, "kernels", None)  # transformers would take our kernels.py for that package.
+        monkeypatch.setenv("USE_HUB_KERNELS", "NO")
         save_a_small_model(tmp_path / PRETRAINED)
     for block in blocks:
         # The padding makes a traceback show the page's own lines.

@@ -99,7 +99,9 @@ def test_the_report_says_why():
     hooked, exotic, patched = mlp(), mlp(), nn.Linear(2, 2)
     hooked[0].register_forward_hook(print)
     exotic[1], patched.forward = nn.Softshrink(), print
-    members = [hooked, exotic, patched, nn.LazyLinear(2), nn.MultiheadAttention(2, 1)]
+    wrapped, unwrapped = mlp(), mlp()
+    wrapped.forward, unwrapped[1].forward = print, unwrapped[1].forward
+    members = [hooked, exotic, patched, nn.LazyLinear(2), nn.MultiheadAttention(2, 1), wrapped, unwrapped]
     model = twt.accelerate(nn.ModuleList([*members, nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))]))
     assert {entry.name: entry.detail for entry in twt.report(model) if entry.status == "left"} == {
         "0": "it has a hook or a patch on a layer",
@@ -107,6 +109,7 @@ def test_the_report_says_why():
         "2": "it has a forward of its own",
         "3": "its weights are not plain, dense tensors of floats, on a CPU or an NVIDIA GPU",
         "4.out_proj": "nn.MultiheadAttention reads its weight, and never calls it",
+        "5": "its forward has been replaced",
     }
 
 

@@ -55,10 +55,10 @@ class Linear(nn.Linear):  # type: ignore[misc]
     batch_invariant = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only what this test alone guards)
-            if self.batch_invariant:
-                return invariant_forward(input, self.weight, self.bias)
-        return layer_forward(input, self.weight, self.bias)
+        if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
+            weight, bias = parameters_of(self)
+            return (invariant_forward if self.batch_invariant else layer_forward)(input, weight, bias)
+        return functional.linear(input, self.weight, self.bias)
 
     def _get_name(self) -> str:
         return f"tilewright.{type(self).__name__}"
@@ -70,10 +70,10 @@ class _Conv1D(nn.Module):  # type: ignore[misc]
     batch_invariant = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if self.batch_invariant:
-                return invariant_forward(x, self.weight.t(), self.bias)
-        return layer_forward(x, self.weight.t(), self.bias)
+        if not torch.jit.is_scripting():
+            weight, bias = parameters_of(self)
+            return (invariant_forward if self.batch_invariant else layer_forward)(x, weight, bias)
+        return functional.linear(x, self.weight.t(), self.bias)
 
     def __repr__(self) -> str:
         return f"tilewright.{type(self).__name__}(nf={self.nf}, nx={self.weight.shape[0]})"
@@ -91,9 +91,12 @@ def is_linear(module: Any) -> bool:
     return isinstance(module, (nn.Linear, _conv1d() or nn.Linear))
 
 
-def weight_of(layer: Any) -> Tensor:
-    """A dense accelerated layer's, as [N, K]."""
-    return layer.weight.t() if isinstance(layer, _Conv1D) else layer.weight
+def parameters_of(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """A dense accelerated layer's weight, as [N, K], and its bias."""
+    own = layer._parameters
+    if type(layer) is Linear and "weight" in own and "bias" in own:  # `nn.Module.__getattr__` is a sixth of a call.
+        return own["weight"], own["bias"]
+    return layer.weight.t() if isinstance(layer, _Conv1D) else layer.weight, layer.bias
 
 
 def why_left(layer: nn.Module) -> str | None:

@@ -1,5 +1,6 @@
 """Whether anything would miss the calls and the operators that a fused kernel stands in for."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def is_unwatched(module: nn.Module) -> bool:
         or _global._global_forward_pre_hooks
         or _global._global_backward_hooks
         or _global._global_backward_pre_hooks
-        or "forward" in own
+        or ("forward" in own and own["forward"] != MethodType(type(module).forward, module))
         or own.get("_compiled_call_impl")
         or type(module).__call__ is not nn.Module.__call__
     )

@@ -19,7 +19,7 @@ from tilewright.torch.blocks.module import is_fused, sites_in
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame
 from tilewright.torch.gating import Hidden
-from tilewright.torch.layers import is_accelerated, weight_of, why_left
+from tilewright.torch.layers import is_accelerated, parameters_of, why_left
 from tilewright.torch.models import require_module
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.quantised.operators import quantised_call
@@ -49,7 +49,7 @@ def _layer_call(layer: Any) -> Call:
     if isinstance(layer, Quantised):
         x, bias = autocast_inputs(x, layer.bias)
         return quantised_call(x, layer.words, bias, layer.description_text, False, layer.batch_invariant)
-    x, weight, bias = autocast_inputs(x, weight_of(layer), layer.bias)
+    x, weight, bias = autocast_inputs(x, *parameters_of(layer))
     return kernels.linear_call(x, weight, bias, None, None, layer.batch_invariant)
 
 
@@ -61,11 +61,12 @@ def _block_calls(site: Site, frame: Frame, records: bool) -> Iterator[Call]:
     if records and operands.description is None:
         yield block_kernels.hidden_call(x, operands, Hidden(block.activation, True, site.is_gated))
         if (down := down_after(site, frame)[0]) is not None:
-            hidden, weight, bias = autocast_inputs(_example_input(down), weight_of(down), down.bias)
+            hidden, weight, bias = autocast_inputs(_example_input(down), *parameters_of(down))
             yield block_kernels.down_call(hidden.new_empty(len(hidden), len(weight)), hidden, weight, bias)
 
 
 def _example_input(layer: Any) -> Any:
     if isinstance(layer, Quantised):
         return layer.float_type.new_empty(2, layer.in_features)
-    return layer.weight.new_empty(2, weight_of(layer).shape[1])
+    weight, _ = parameters_of(layer)
+    return weight.new_empty(2, weight.shape[1])

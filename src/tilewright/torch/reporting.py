@@ -112,6 +112,8 @@ def _block(name: str, module: nn.Module, site: Site, frame: Frame) -> Entry:
         return Entry(name, "block", "left", f"it has {block}")
     if isinstance(obstacle := operands_of(block), str):
         return Entry(name, "block", "left", f"it has {obstacle}")
+    if "forward" in vars(module):
+        return Entry(name, "block", "left", "its forward has been replaced")
     if not is_fused(module):
         return Entry(name, "block", "left", "accelerate has not been called on it")
     return Entry(name, "block", "fused", _formula(block, site, frame))

@@ -18,7 +18,7 @@ from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame
 from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.gating import Hidden
-from tilewright.torch.layers import weight_of
+from tilewright.torch.layers import parameters_of
 from tilewright.torch.observers import is_real
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.quantised.words import Description
@@ -46,7 +46,7 @@ def _run(site: Site, frame: Frame, x: Tensor, operands: Operands, fused: Hidden)
             frame.skip(site.steps, kernels.hidden(x, operands, fused))
     elif operands.description is None:
         down, steps = down_after(site, frame)
-        parameters = (None, None) if down is None else autocast_inputs(weight_of(down), down.bias)
+        parameters = (None, None) if down is None else autocast_inputs(*parameters_of(down))
         frame.skip(steps, recorded(x, operands, fused._replace(keeps=True), *parameters))
 
 
@@ -60,9 +60,10 @@ def _as_stored(block: Block) -> Operands | str:
     weights, biases, descriptions = [], [], set()
     for layer in block.layers:
         is_quantised = isinstance(layer, Quantised)
-        weights.append(layer.words if is_quantised else weight_of(layer))
+        weight, bias = (layer.words, layer.bias) if is_quantised else parameters_of(layer)
+        weights.append(weight)
         descriptions.add(layer.description_text if is_quantised else None)
-        if (bias := layer.bias) is not None:
+        if bias is not None:
             biases.append(bias)
     if len(descriptions) > 1 or 0 < len(biases) < len(weights):
         return "a gate and an up that differ in their formats, or in having a bias"
