@@ -118,4 +118,4 @@ def test_the_report_counts_a_quantised_weight_by_its_elements():
     quantised = twt.report(twt.accelerate(mlp(), "int8", batch_invariant=True))
     assert (quantised.reached, quantised.share) == (dense.reached, 1)
     assert [entry.detail for entry in quantised if entry.kind == "layer"] == ["int8, batch-invariant"] * 2
-    assert twt.report(nn.ReLU()).share == 0
+    assert twt.report(nn.ReLU()).share == 0 and twt.report(twt.accelerate(mlp().to("meta"))) == dense

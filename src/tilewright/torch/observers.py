@@ -43,5 +43,5 @@ def is_eager() -> bool:
 
 
 def is_real(tensor: Any) -> bool:
-    """Whether it is a plain tensor with memory, which a kernel can read."""
-    return type(tensor) in PLAIN_TYPES and is_plain(tensor) and not tensor.is_meta and _has_storage(tensor)
+    """Whether it is plain, and no stand-in of a tracer's or of vmap's."""
+    return type(tensor) in PLAIN_TYPES and is_plain(tensor) and _has_storage(tensor)

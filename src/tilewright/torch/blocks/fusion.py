@@ -36,7 +36,7 @@ def fuse(site: Site, frame: Frame) -> None:
     is_as_stored = not (block.halves or _is_any_autocast_enabled() or _profiler_enabled())
     if is_as_stored and (hidden := kernels.hidden(x, stored, fused, only_cached=True)) is not None:
         frame.skip(site.steps, hidden)
-    elif is_real(x) and not isinstance(operands := _for_the_kernel(stored, block.halves), str):
+    elif is_real(x) and not x.is_meta and not isinstance(operands := _for_the_kernel(stored, block.halves), str):
         _run(site, frame, *autocast_inputs(x), operands, fused)
 
 
@@ -73,7 +73,7 @@ def _as_stored(block: Block) -> Operands | str:
 def _for_the_kernel(stored: Operands, halves: tuple[int, ...]) -> Operands | str:
     weights, biases, description = stored
     if not all(map(is_real, biases if description else weights + biases)):
-        return "weights that are not plain tensors in memory"
+        return "weights that are not plain tensors"
     if weights[0].shape != weights[-1].shape or weights[0].ndim != 2:
         return "a gate and an up of different shapes"
     converted = list(autocast_inputs(*weights, *biases))

@@ -25,9 +25,9 @@ def sites_in(module: nn.Module) -> Iterator[tuple[Site, Frame]]:
         frame = Frame(path, parameters)
         for site in path.sites:
             try:
-                for link in (*site.layers, site.activation):
+                for link in (*site.layers, site.activation, *site.tail):
                     frame.look_up(link.callee)
-            except (AttributeError, NameError):  # This module never takes that path.
+            except Exception:  # This module lacks a member, so it cannot take that path yet.
                 continue
             yield site, frame
 
