@@ -37,7 +37,7 @@ def fuse(site: Site, frame: Frame) -> None:
     if is_as_stored and (hidden := kernels.hidden(x, stored, fused, only_cached=True)) is not None:
         frame.skip(site.steps, hidden)
     elif is_real(x) and not x.is_meta and not isinstance(operands := _for_the_kernel(stored, block.halves), str):
-        _run(site, frame, *autocast_inputs(x), operands, fused)
+        _run(site, frame, autocast_inputs(x)[0], operands, fused)
 
 
 def _run(site: Site, frame: Frame, x: Tensor, operands: Operands, fused: Hidden) -> None:
