@@ -148,6 +148,12 @@ def test_two_products_of_one_input_become_one_gated_kernel():
     assert compiled.left() == {"addmm": 1}
 
 
+def test_products_of_one_input_that_never_meet_stay_apart():
+    x, weight, other = inputs((N, K))
+    compiled = infer(lambda: (F.linear(x, weight).relu(), F.linear(x, other).relu()))
+    assert [each.is_gated for each in compiled.calls()] == [False, False]
+
+
 def test_every_pointwise_operator_has_pytorchs_values():
     def function(x, weight, other, mask):
         y = F.linear(x, weight)
@@ -208,6 +214,14 @@ def test_a_reduced_product_is_never_stored(reduce, op):
     assert call.operations[op] == 1
     stored = compiled.graphs[0].find_nodes(op="call_function", target=FUSED)[0].meta["val"]
     assert all(each.numel() <= B * S for each in stored)
+
+
+def test_a_reduction_leaves_out_the_columns_of_padding():
+    (x, weight), target = inputs(), torch.randint(N - 7, (B * S,))
+    weight[-7:] *= 100
+    compiled = infer(lambda: F.cross_entropy(F.linear(x, weight)[..., :-7].flatten(0, 1), target))
+    assert compiled.calls()[0].operations["logsumexp"]
+    assert not infer(lambda: F.linear(x, weight)[..., 7:].argmin(-1)).calls()
 
 
 def test_layers_of_an_accelerated_model_take_what_follows_them():
@@ -273,7 +287,18 @@ def test_results_alias_and_inputs_change_as_in_eager_mode():
 
 def test_the_gradient_of_a_maximum_still_finds_it():
     x, weight = inputs(requires_grad=True)
-    train(lambda x, weight: F.gelu(F.linear(x, weight)).amax(-1), x, weight)
+    train(lambda x, weight: (y := F.gelu(F.linear(x, weight))).amax(-1, True) + y.logsumexp(-1, True), x, weight)
+
+
+def test_a_maximum_is_looked_for_in_the_arithmetic_that_found_it():
+    x, weight, down = inputs((K, N), requires_grad=True)
+
+    def function(x, weight, down):
+        hidden = F.linear(x, weight).sigmoid()
+        return F.linear(hidden, down) + (hidden * 1.1).exp().amax(-1, keepdim=True)
+
+    compiled = train(function, x, weight, down)
+    assert not any(each.operations["eq"] for each in compiled.calls(1))
 
 
 def test_a_row_that_is_masked_whole_keeps_its_loss():

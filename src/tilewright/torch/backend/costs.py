@@ -1,7 +1,4 @@
-"""Estimates of time: the planner's for a kernel of ours, and one from its bytes for a kernel of Inductor's.
-
-A product that stays with Inductor runs in cuBLAS or the like, which is taken to be as fast as our own bare product.
-"""
+"""Estimates of time: the planner's for a kernel of ours, and one from its bytes for a kernel of Inductor's."""
 
 from functools import lru_cache
 from math import inf, prod
@@ -25,14 +22,19 @@ from tilewright.torch.backend.nodes import distinct_bytes, hints, value
 from tilewright.torch.backend.traffic import Traffic
 from tilewright.torch.kernels import precision_for
 
-_GPU_LAUNCH_SECONDS, _GPU_BANDWIDTH_SHARE = 2e-6, 0.85
+_MARGIN = 0.01
+"""For the estimates' errors, as a share of the product's time."""
+_CPU_CALL_SECONDS, _GPU_CALL_SECONDS = 10e-6, 3e-6
+"""For what calling our operator takes the host beyond PyTorch's. A GPU usually has work in its queue meanwhile."""
+
+# From models' profiles on an H200.
+_LAUNCH_SECONDS, _BANDWIDTH_SHARE = 2e-6, 0.85
 """Of Inductor's kernels."""
-_EXPOSED_READ_SHARE = 0.4
-"""Of the time to stream an epilogue's operands. The planner takes it all as hidden, since no tiling avoids it."""
-_CPU_CALL_SECONDS = 10e-6
-"""What calling an operator of ours takes beyond one of PyTorch's. A GPU has work in its queue meanwhile."""
-_LEAST_GAIN = 0.01
-"""As a share of the product's time, for the estimates' errors."""
+_EPILOGUE_READ_FACTOR = 1.25
+"""The least that an epilogue's operands add, over the time to stream them. The planner leaves it out, since no tiling
+avoids it."""
+_CUBLAS_K_MAJOR_FACTOR = 1.03
+"""Its time over ours on Hopper, for 16-bit operands that both run along K. Elsewhere the two count as level."""
 
 
 class _Layout(NamedTuple):
@@ -64,16 +66,21 @@ def gain(kernel: Kernel, before: Traffic, after: Traffic) -> float:
     fused = _planned(options, tuple(layouts), target)
     bare = _planned(Options(first.result.dtype, precision=precision), tuple(layouts[:2]), target)
 
-    saved_bytes: float = before.moved_bytes - after.moved_bytes
-    if isinstance(target, CpuTarget):  # There, arithmetic is not hidden behind memory.
-        vectors = fused.operations / (target.vector_bytes // 4)
-        cycles = saved_bytes * cpu.CACHE_CYCLES_PER_BYTE + vectors
+    saved_bytes = before.moved_bytes - after.moved_bytes
+    ours, theirs = fused.seconds, count * bare.seconds
+    if isinstance(target, CpuTarget):  # There, Inductor's arithmetic is not hidden behind memory.
+        cycles = saved_bytes * cpu.CACHE_CYCLES_PER_BYTE + fused.operations / (target.vector_bytes // 4)
         saved = cycles / cpu.useful_threads(cycles, target) / cpu.CYCLES_PER_SECOND - _CPU_CALL_SECONDS
     else:
-        saved_bytes -= _EXPOSED_READ_SHARE * sum(distinct_bytes(each.node) for each in inputs[1 + count :])
-        saved = saved_bytes / (_GPU_BANDWIDTH_SHARE * target.memory_bandwidth)
-        saved += (before.launches - after.launches) * _GPU_LAUNCH_SECONDS
-    return saved + count * bare.seconds * (1 - _LEAST_GAIN) - fused.seconds
+        bandwidth = _BANDWIDTH_SHARE * target.memory_bandwidth
+        saved = saved_bytes / bandwidth + (before.launches - after.launches) * _LAUNCH_SECONDS - _GPU_CALL_SECONDS
+        read_bytes = sum(distinct_bytes(each.node) for each in inputs[1 + count :])
+        ours = max(ours, theirs + _EPILOGUE_READ_FACTOR * read_bytes / bandwidth)
+        a, b = layouts[:2]
+        is_k_major = a.dtype.itemsize == 2 and a.strides[-1] == b.strides[-2] == 1
+        if target.capability == 90 and is_k_major and first.node.target.namespace == "aten":
+            theirs *= _CUBLAS_K_MAJOR_FACTOR
+    return saved + theirs * (1 - _MARGIN) - ours
 
 
 def _layout(each: Input) -> _Layout:

@@ -48,8 +48,11 @@ class Frame:
         """Whether the product could be computed in that shape."""
         if len(shape) < 2 + self.product.is_batched:
             return False
-        is_stated = all(isinstance(size, int) or size.node.expr in self._sources for size in shape)
-        return is_stated and same_shape(self._extents(shape), self._extents(self.shape))
+        return self.knows(shape) and same_shape(self._extents(shape), self._extents(self.shape))
+
+    def knows(self, shape: Shape) -> bool:
+        """Whether the graph has all of its sizes before the product."""
+        return all(isinstance(size, int) or size.node.expr in self._sources for size in shape)
 
     def _extents(self, shape: Shape) -> Shape:
         return [prod(shape[axis] for axis in group) for group in self.groups(shape)]

@@ -2,14 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from tilewright.torch.backend import costs
-from tilewright.torch.backend.frame import Sources, size_sources
+from tilewright.torch.backend.frame import size_sources
 from tilewright.torch.backend.kernel import Kernel
 from tilewright.torch.backend.nodes import hints, is_mutation, may_precede
 from tilewright.torch.backend.products import Product, product_at
@@ -32,10 +32,9 @@ def fuse_products(graph: Graph) -> None:
         # An earlier rewrite may have replaced its inputs, or taken it whole.
         if not node.users or (product := product_at(node)) is None:
             continue
-        choice = _best([product], sources)
-        if up := _gated_partner(product, siblings.get(node)):
-            gated = _best([product, up], sources)
-            choice = gated if gated.kernel and gated.gain > choice.gain + _best([up], sources).gain else choice
+        up = _gated_partner(product, siblings.get(node))
+        regions = [Region([product], sources), *([Region([product, up], sources)] if up else [])]
+        choice = max((each for region in regions for each in _choices(region)), key=lambda each: each.gain)
         _report(product, choice)
         if choice.kernel:
             choice.kernel.rewrite()
@@ -53,16 +52,14 @@ def _gated_partner(gate: Product, sibling: Node | None) -> Product | None:
     return up if up and all(may_precede(each, gate.node) for each in (up.b, *up.addends)) else None
 
 
-def _best(products: Sequence[Product], sources: Sources) -> _Choice:
-    region, best = Region(products, sources), _Choice()
+def _choices(region: Region) -> Iterator[_Choice]:
+    yield _Choice()
     if region.has_saved_extreme:
-        return best
-    before, *cuts = region.cuts()
-    for after in cuts:
-        kernel = Kernel(region, after.results)
-        if (gain := costs.gain(kernel, before, after)) > best.gain:
-            best = _Choice(gain, kernel)
-    return best
+        return
+    cuts = list(region.cuts())
+    for cut in filter(region.is_connected, cuts):
+        kernel = Kernel(region, cut.results)
+        yield _Choice(costs.gain(kernel, cuts[0], cut), kernel)
 
 
 def _report(product: Product, choice: _Choice) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ from tilewright.torch.backend.nodes import (
 )
 from tilewright.torch.backend.region import Region
 from tilewright.torch.fused.operator import FUSED, encode
+
+_IDENTITIES = {"sum": 0.0, "max": -inf, "argmax": -inf, "logsumexp": -inf, "min": inf, "argmin": inf}
+_EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)
+"""Inductor computes these again in its own arithmetic, in which it found the maximum that they look for."""
 
 
 class Input(NamedTuple):
@@ -52,9 +57,12 @@ class Kernel:
 
     def _elements(self, result: Node) -> Any:
         """Those that it stores or reduces."""
-        if reduction := self.region.reductions.get(result):
-            return self._read(reduction.source, value(reduction.source).shape) * reduction.scale
-        return self._compute(result, value(result).shape)
+        if not (reduction := self.region.reductions.get(result)):
+            return self._compute(result, value(result).shape)
+        elements = self._read(reduction.source, value(reduction.source).shape) * reduction.scale
+        if reduction.columns is None:
+            return elements
+        return tw.where(tw.column_index(elements) < reduction.columns, elements, _IDENTITIES[reduction.op])
 
     def _result(self, result: Node, elements: Any) -> Any:
         if not (reduction := self.region.reductions.get(result)):
@@ -92,11 +100,14 @@ class Kernel:
         is_whole = same_shape(value(node).shape, shape)
         if node.target in RESHAPES and is_whole and self.frame.holds(source_shape := value(node.args[0]).shape):
             return self._read(node.args[0], source_shape)
-        # What Inductor would never have stored, such as an activation in the backward pass, is computed here too.
-        is_inlined = (is_whole or node.target is CONVERT) and self.region.consumers.is_inlined(node)
-        if node in self.region.members or (is_inlined and pointwise.is_translatable(node, self.frame.product.result)):
+        if node in self.region.members or ((is_whole or node.target is CONVERT) and self._recomputes(node)):
             return pointwise.translate(node, lambda each: self._read(each, shape))
         return self._tracer.array((node, shape), node.name)
+
+    def _recomputes(self, node: Node) -> bool:
+        """What Inductor would never have stored, such as an activation in the backward pass, is computed here too."""
+        is_translatable = pointwise.is_translatable(node, self.frame.product.result)
+        return is_translatable and node.target not in _EQUALITIES and self.region.consumers.is_inlined(node)
 
     # ---- The call
 
@@ -131,19 +142,15 @@ class Kernel:
         epilogue = operands, encode(self.trace.formula), list(self.trace.scalars), self.dtypes
         call = insert_call(first.node, FUSED, a, bs[0], bs[1] if count > 1 else None, *epilogue)
         for place, result in enumerate(self.results):
-            result.replace_all_uses_with(
-                self._replacement(result, insert_call(first.node, operator.getitem, call, place))
-            )
+            stored = insert_call(first.node, operator.getitem, call, place)
+            result.replace_all_uses_with(self._replacement(result, stored))
         erase_unused(self.results)
 
     def _replacement(self, result: Node, stored: Node) -> Node:
         reduction = self.region.reductions.get(result)
         if not (reduction and reduction.shift):
             return self.frame.reshape(stored, value(result).shape)
-        kept = [1 if axis in reduction.axes else size for axis, size in enumerate(value(reduction.source).shape)]
         shift = result.args[0].args[0].args[1]  # The maximum that it was may have been replaced by now.
-        excess = insert_call(result, aten.sub.Tensor, self.frame.reshape(stored, kept), shift)
+        excess = insert_call(result, aten.sub.Tensor, self.frame.reshape(stored, value(shift).shape), shift)
         total = insert_call(result, CONVERT, insert_call(result, aten.exp.default, excess), value(result).dtype)
-        return (
-            total if value(result).ndim == len(kept) else insert_call(result, aten.squeeze.dims, total, reduction.axes)
-        )
+        return total if value(total).ndim == value(result).ndim else insert_call(result, aten.squeeze.dim, total, -1)

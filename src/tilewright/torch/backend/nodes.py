@@ -51,8 +51,20 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def is_returned(node: Node) -> bool:
+    """A forward graph also returns what the backward pass needs."""
+    return any(is_returned(user) if is_view(user) else user.op == "output" for user in node.users)
+
+
 def is_widening(node: Node) -> bool:
     return node.target is CONVERT and value(node).itemsize > value(node.args[0]).itemsize
+
+
+def origin(node: Node) -> Node:
+    """The first node that has the same elements in the same order."""
+    while node.target in RESHAPES or node.target is aten.clone.default or is_widening(node):
+        node = node.args[0]
+    return node
 
 
 # ---- Sizes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from tilewright.torch.backend.nodes import argument, aten, equal, is_tensor, value
+from tilewright.torch.backend.nodes import argument, aten, is_tensor, origin, same_shape, value
 
 _OF_AXES = {aten.sum.dim_IntList: "sum", aten.mean.dim: "sum", aten.amax.default: "max", aten.amin.default: "min"}
 _OF_AXES |= {aten.argmax.default: "argmax", aten.argmin.default: "argmin"}
@@ -25,6 +25,8 @@ class Reduction(NamedTuple):
     scale: float = 1.0
     shift: Node | None = None
     """A softmax's `sum(exp(source - shift))` is fused as the log-sum-exp of the source, from which it follows."""
+    columns: int | None = None
+    """If it takes only so many of the source's first columns, as after Inductor has padded a product."""
 
 
 def axes_of(node: Node) -> tuple[int, ...]:
@@ -36,6 +38,11 @@ def axes_of(node: Node) -> tuple[int, ...]:
 
 
 def reduction_at(node: Node) -> Reduction | None:
+    reduction = _as_written(node)
+    return reduction and (_before_trimming(reduction) or reduction)
+
+
+def _as_written(node: Node) -> Reduction | None:
     if node.target is operator.getitem and (pair := node.args[0]).target in _OF_PAIRS:
         return Reduction(_OF_PAIRS[pair.target][node.args[1]], pair.args[0], axes_of(pair))
     op = _OF_AXES.get(node.target) or _OF_ALL.get(node.target)
@@ -49,7 +56,7 @@ def reduction_at(node: Node) -> Reduction | None:
 
 
 def _as_log_sum_exp(total: Reduction) -> Reduction | None:
-    if total.source.target is not aten.exp.default:
+    if total.source.target is not aten.exp.default or total.axes != (value(total.source).ndim - 1,):
         return None
     difference = total.source.args[0]
     if difference.target is not aten.sub.Tensor or difference.kwargs:
@@ -57,6 +64,17 @@ def _as_log_sum_exp(total: Reduction) -> Reduction | None:
     logits, shift = difference.args
     if not all(isinstance(each, Node) and is_tensor(each) for each in (logits, shift)):
         return None
-    shape = value(shift).shape
-    is_shift = len(shape) == value(logits).ndim and all(equal(shape[axis], 1) for axis in total.axes)
+    is_shift = same_shape(value(shift).shape, (*value(logits).shape[:-1], 1))
     return Reduction("logsumexp", logits, total.axes, shift=shift) if is_shift else None
+
+
+def _before_trimming(reduction: Reduction) -> Reduction | None:
+    if not is_tensor(reduction.source) or reduction.axes != (value(reduction.source).ndim - 1,):
+        return None
+    source, columns = origin(reduction.source), value(reduction.source).shape[-1]
+    if source.target is not aten.slice.Tensor or not isinstance(columns, int):
+        return None
+    whole, last = source.args[0], value(source).ndim - 1
+    keeps_rows = same_shape(value(source).shape, (*value(whole).shape[:-1], columns))
+    keeps_first = argument(source, "start") in (0, None) and argument(source, "step") == 1
+    return reduction._replace(source=whole, axes=(last,), columns=columns) if keeps_rows and keeps_first else None

@@ -8,11 +8,12 @@ from tilewright.torch.backend import pointwise
 from tilewright.torch.backend.frame import Frame, Sources
 from tilewright.torch.backend.nodes import (
     RESHAPES,
-    aten,
     hints,
     is_contiguous,
+    is_returned,
     is_tensor,
     may_precede,
+    origin,
     same_shape,
     value,
 )
@@ -67,9 +68,7 @@ class Region:
             return False
         if not (reduction.op.startswith("arg") or pointwise.fits(node, self.products[0].result)):
             return False
-        if reduction.shift and (
-            reduction.axes != (value(reduction.source).ndim - 1,) or self._may_be_masked(reduction)
-        ):
+        if not self.frame.knows(value(node).shape) or (reduction.shift and self._may_be_masked(reduction)):
             return False
         covered = self.frame.whole_groups(reduction.axes, value(reduction.source).shape)
         return covered is not None and any(covered[-2:]) and is_contiguous(value(node))
@@ -92,12 +91,18 @@ class Region:
                 least = traffic.moved_bytes
                 yield traffic
 
+    def is_connected(self, cut: Traffic) -> bool:
+        """Whether its products meet. Two that do not are better apart."""
+        behind = {each.node: {each.node} for each in self.products}
+        for node in list(self.members)[len(self.products) :]:
+            inputs = [self.reductions[node].source] if node in self.reductions else node.all_input_nodes
+            behind[node] = {root for each in inputs for root in behind.get(each, ())}
+        return any(len(behind[each]) == len(self.products) for each in cut.results)
+
     @property
     def has_saved_extreme(self) -> bool:
         """The backward pass of a maximum looks for it among values that it computes again from saved ones. With other
-        roundings than the forward pass had, it would find none. A softmax's maximum is only a shift."""
-        extremes = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)
-        sums = filter(None, map(reduction_at, self.consumers.nodes))
-        shifted = {each.source for each in sums if each.shift}
-        has_extreme = any(x.target in extremes and x.args[0] not in shifted for x in self.consumers.nodes)
-        return has_extreme and any(user.op == "output" for x in self.members if self._is_whole(x) for user in x.users)
+        roundings than the forward pass had, it would find none. The product itself is never computed again."""
+        extremes = [each for each in map(reduction_at, self.consumers.nodes) if each and each.op in ("max", "min")]
+        has_extreme = any(origin(each.source) not in (x.node for x in self.products) for each in extremes)
+        return has_extreme and any(is_returned(each) for each in self.members if self._is_whole(each))

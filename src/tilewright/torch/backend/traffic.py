@@ -11,14 +11,16 @@ from typing import Literal, NamedTuple
 from torch.fx import Node
 
 from tilewright.torch.backend import nodes
-from tilewright.torch.backend.nodes import RESHAPES, aten, distinct_bytes, is_pointwise, is_view, value
-from tilewright.torch.backend.reductions import REDUCTIONS, Reduction, axes_of
+from tilewright.torch.backend.nodes import RESHAPES, aten, distinct_bytes, hints, is_pointwise, is_view, value
+from tilewright.torch.backend.reductions import REDUCTIONS, Reduction, axes_of, reduction_at
 
-Kernel = Literal["main", "columns"] | None
+Reader = Literal["main", "columns"] | None
 """The kernel that reads a value. With None, it is only stored, or so little of it is read."""
 
 _MOVES = {aten.cat.default, aten.gather.default, aten.constant_pad_nd.default, aten.slice_scatter.default}
 _MOST_INLINED_OPERATIONS, _MOST_INLINED_READS = 40, 3
+_LONGEST_RESIDENT_ROW = 8192
+"""A softmax of longer rows costs a second pass over them."""
 
 
 def _is_fusible(node: Node) -> bool:
@@ -32,9 +34,7 @@ def _is_stored(node: Node) -> bool:
 
 
 def _may_be_inlined(node: Node) -> bool:
-    return (
-        node.target in RESHAPES or node.target is aten.expand.default or (is_pointwise(node) and not _is_stored(node))
-    )
+    return not _is_stored(node) if is_pointwise(node) else node.target in RESHAPES or node.target is aten.expand.default
 
 
 def _is_inlined(node: Node) -> bool:
@@ -62,6 +62,7 @@ class Consumers:
     def __init__(self, roots: Sequence[Node]) -> None:
         self.nodes = _fusible_after(roots)
         """In order, with the products."""
+        self._root = roots[0]
         self.is_inlined = cache(_is_inlined)
         """Whether Inductor would compute an earlier node again for each user, rather than store it."""
         self._sinks = [x for x in self.nodes if any(user not in self.nodes for user in x.users)]
@@ -69,12 +70,14 @@ class Consumers:
         of_columns = {x for x in reductions if value(x.args[0]).ndim - 1 not in axes_of(x)}
         # Sums of columns take a kernel of their own, unless they can join a reduction of rows.
         self._apart = of_columns if len(of_columns) == len(reductions) else set()
+        softmaxes = [x for x in reductions if (reduction := reduction_at(x)) and reduction.shift]
+        self._long_softmaxes = [x for x in softmaxes if hints(value(x.args[0]).shape)[-1] > _LONGEST_RESIDENT_ROW]
 
     def traffic(self, taken: Collection[Node], reductions: Mapping[Node, Reduction]) -> Traffic:
         """If the product's kernel computes the nodes that are `taken`, some of which may be among the reductions."""
         results: set[Node] = set()
         written: set[Node] = set()
-        pending: list[tuple[Node, Kernel]] = []
+        pending: list[tuple[Node, Reader]] = []
         for sink in self._sinks:
             while sink not in taken and is_view(sink):
                 sink = sink.args[0]
@@ -85,8 +88,8 @@ class Consumers:
                 written.add(sink)
                 pending.append((sink, "main"))
 
-        read: set[tuple[Node, Kernel]] = set()
-        seen: set[tuple[Node, Kernel]] = set()
+        read: set[tuple[Node, Reader]] = set()
+        seen: set[tuple[Node, Reader]] = set()
         while pending:
             if (visit := pending.pop()) in seen:
                 continue
@@ -106,6 +109,7 @@ class Consumers:
             else:
                 read.add(visit)
         moved = [*written, *(node for node, kernel in read if kernel)]
+        moved += [self._root for each in self._long_softmaxes if each not in taken]
         launches = len({kernel for _, kernel in read if kernel})
         return Traffic(tuple(sorted(results)), sum(map(distinct_bytes, moved)), launches)
 
