@@ -145,12 +145,22 @@ def gelu_tanh(w: KernelWriter, x: Value) -> Value:
     return _divide(w, x, 1 + exp2(w, x * w.multiply_add(x * x, slope * 0.044715, slope)))
 
 
+def _bell(w: KernelWriter, x: Value) -> Value:
+    """exp(-x²/2)."""
+    return exp2(w, x * x * (-_LOG2_E / 2))
+
+
+def normal_pdf(w: KernelWriter, x: Value) -> Value:
+    """Beside `normal_cdf`, a compiler finds that it has the exponential already."""
+    return _bell(w, x) * (1 / math.sqrt(2 * math.pi))
+
+
 def _normal_tail(w: KernelWriter, x: Value) -> Value:
     """Φ(-|x|)."""
     pivot, fit = _NORMAL_TAIL[x.dtype]
     inverse = w.let("inverse", _divide(w, 1.0, abs(x) + pivot))
     series = polynomial(w, w.let("mapped", w.multiply_add(inverse, -2 * pivot, 1)), fit)
-    return w.let("tail", series * inverse * exp2(w, x * x * (-_LOG2_E / 2)))
+    return w.let("tail", series * inverse * _bell(w, x))
 
 
 def normal_cdf(w: KernelWriter, x: Value) -> Value:

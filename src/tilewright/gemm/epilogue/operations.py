@@ -333,6 +333,10 @@ def _normal_cdf(x: Any) -> Any:
     return np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2
 
 
+def _normal_pdf(x: Any) -> Any:
+    return np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
 def _gelu_tanh(x: Any) -> Any:
     return x * _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
@@ -378,12 +382,14 @@ def _pow_derivative(gradient: Any, result: Any, x: Any, y: Any) -> tuple[Any, An
     return along_x, gradient * where((x == 0) & (y >= 0), 0.0, result * log(x))
 
 
+def _erf_derivative(gradient: Any, result: Any, x: Any) -> Any:
+    return gradient * math.sqrt(8) * call("normal_pdf", x * math.sqrt(2))
+
+
 def _expanded_gelu_tanh(x: Any) -> Any:
     linear = math.sqrt(8 / math.pi)
     return x * sigmoid(x * (linear + 0.044715 * linear * call("square", x)))
 
-
-_TWO_OVER_ROOT_PI, _ONE_OVER_ROOT_TWO_PI = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 
 # In the derivatives, `g` is the result's gradient and `r` is the result.
 define(
@@ -423,14 +429,17 @@ define(
     _elementary(rsqrt, lambda x: 1 / np.sqrt(x), _lower_rsqrt, lambda g, r, x: -0.5 * g * r**3, pole=0),
     _elementary(sin, np.sin, trigonometry.sin, lambda g, r, x: g * cos(x), cost=20, is_wave=True),
     _elementary(cos, np.cos, trigonometry.cos, lambda g, r, x: -g * sin(x), cost=20, is_wave=True),
-    _elementary(erf, _erf, elementary.erf, lambda g, r, x: g * _TWO_OVER_ROOT_PI * exp(-(x * x)), cost=20),
+    _elementary(erf, _erf, elementary.erf, _erf_derivative, cost=20),
     _elementary(softplus, _softplus, elementary.softplus, lambda g, r, x: g * sigmoid(x), cost=20, ulps=8),
     _activation("sigmoid", _sigmoid, elementary.sigmoid, minimum_at=None, function=sigmoid)._replace(
         derivative=lambda g, r, x: g * (r * (1.0 - r))
     ),
     _activation("exp2", np.exp2, elementary.exp2, minimum_at=None, derivative=lambda g, r, x: g * r * math.log(2)),
     _activation("normal_cdf", _normal_cdf, elementary.normal_cdf, minimum_at=None)._replace(
-        derivative=lambda g, r, x: g * _ONE_OVER_ROOT_TWO_PI * exp(-0.5 * (x * x))
+        derivative=lambda g, r, x: g * call("normal_pdf", x)
+    ),
+    _activation("normal_pdf", _normal_pdf, elementary.normal_pdf, minimum_at=None)._replace(
+        turning_points=(0,), derivative=lambda g, r, x: -g * x * r
     ),
     _activation("silu", lambda x: x * _sigmoid(x), elementary.silu, minimum_at=-1.278464543, function=silu)._replace(
         expansion=lambda x: x * sigmoid(x)

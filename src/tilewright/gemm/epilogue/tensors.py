@@ -1,5 +1,6 @@
 """The public functions on PyTorch's tensors, by PyTorch's own operators. It is imported when a tensor is first met."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ _UNLIKE_TORCH: dict[str, Callable[..., Any]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "normal_cdf": torch.special.ndtr,
+    "normal_pdf": lambda x: torch.exp(-x * x / 2) / math.sqrt(2 * math.pi),
     "silu": functional.silu,
     "softplus": partial(functional.softplus, threshold=40),  # The default of 20 is too low for f64.
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
