@@ -11,6 +11,18 @@ def tensors(*shapes, dtype=F64, place="cpu", grad=True):
     return [torch.randn(shape, generator=generator).to(place, dtype).requires_grad_(grad) for shape in shapes]
 
 
+def assert_replays(step, changed):
+    """Captured in a CUDA graph, `step` follows a change to a tensor that it reads."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    changed.detach().mul_(0.5)
+    graph.replay()
+    torch.testing.assert_close(captured, step(), atol=0, rtol=0)
+
+
 class Operators(TorchDispatchMode):
     """Lists the products that are run, PyTorch's and ours."""
 

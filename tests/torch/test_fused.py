@@ -1,9 +1,11 @@
 """Gradients for any epilogue. The oracle is the same function on tensors, which PyTorch differentiates."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from tensors import BF16, F32, F64, Operators, tensors
+from tensors import BF16, F32, F64, Operators, assert_replays, tensors
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -193,19 +195,24 @@ def test_function_transforms():
     assert_close(transformed(twt.matmul), transformed(theirs))
 
 
-def test_compiled_with_a_closure_that_changes(place):
+def test_compiled_training(place):
     def model(matmul, a, b, bias, scale, residual):
         def epilogue(acc, residual):
-            y = scale * functional.gelu(acc * gain + bias) + residual
+            y = scale * functional.gelu(acc + bias) + residual
             return y, tw.cast(tw.logsumexp(y, -1), "f64"), tw.topk(y, 2)
 
         return matmul(a.sin(), b, epilogue, (residual,))
 
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for gain, rows in [(0.5, 3), (0.25, 7)]:  # noqa: B007 (the epilogue reads it)
-        inputs = layer_inputs(rows=rows, place=place)
-        expected = with_gradients(lambda *xs: model(theirs, *xs), inputs)
-        assert_close(with_gradients(lambda *xs: compiled(twt.matmul, *xs), inputs), expected)
+    compiled, inputs = torch.compile(model, fullgraph=True, backend="aot_eager"), layer_inputs(place=place)
+    assert_close(with_gradients(partial(compiled, twt.matmul), inputs), with_gradients(partial(model, theirs), inputs))
+
+
+def test_compiled_code_sees_a_closure_change():
+    a, b, bias = tensors((3, LONG_K), (LONG_K, 4), (4,), grad=False)
+    compiled = torch.compile(lambda: twt.matmul(a, b, lambda acc: gain * acc + bias), fullgraph=True, backend="eager")
+    for gain in (0.5, 0.25):
+        bias = bias + 1
+        assert_close(compiled(), gain * a @ b + bias)
 
 
 class Gated(torch.nn.Module):
@@ -259,14 +266,7 @@ def test_a_training_step_in_a_cuda_graph():
         results = twt.gated_matmul(a, gate, up, epilogue=lambda x: (x * bias, tw.max(x, -1)))
         return *(x.detach() for x in results), *torch.autograd.grad(sum(x.square().sum() for x in results), inputs)
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = step()
-    inputs[0].detach().mul_(0.5)
-    graph.replay()
-    assert_close(captured, step(), atol=0, rtol=0)
+    assert_replays(step, inputs[0])
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from tensors import BF16, F16, F32, F64, Operators, tensors
+from tensors import BF16, F16, F32, F64, Operators, assert_replays, tensors
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -337,14 +337,7 @@ def test_a_training_step_in_a_cuda_graph():
         result = block(twt.linear, twt.matmul)(*inputs)
         return result.detach(), *torch.autograd.grad(result.sum(), inputs)
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = step()
-    inputs[0].detach().mul_(0.5)
-    graph.replay()
-    assert_close(captured, step(), atol=0, rtol=0)
+    assert_replays(step, inputs[0])
 
 
 @pytest.mark.gpu

@@ -14,10 +14,7 @@ from tilewright.torch import kernels
 from tilewright.torch.activations import known_name, name_of
 from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.autograd import product
-from tilewright.torch.dispatch import is_direct, is_recorded
-from tilewright.torch.dispatch import is_transforming as is_transforming
-from tilewright.torch.dispatch import is_unobserved as is_unobserved
-from tilewright.torch.dispatch import needs_pytorchs_operators as needs_pytorchs_operators
+from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming
 from tilewright.torch.fused.autograd import fused
 from tilewright.torch.fused.tracing import as_argument, text_of, traced
 from tilewright.torch.linear_gradient import record_linear

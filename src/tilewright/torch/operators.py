@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tilewright.torch import kernels, rules
-from tilewright.torch.autocast import autocast_inputs as autocast_inputs
+from tilewright.torch.autocast import autocast_inputs
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 LIBRARY = torch.library.Library("tilewright", "DEF")

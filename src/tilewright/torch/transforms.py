@@ -12,8 +12,9 @@ from torch.autograd import forward_ad
 
 from tilewright.torch import rules
 from tilewright.torch.activations import ACTIVATIONS
+from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.autograd import layouts_of, needed_operands, operand_gradients
-from tilewright.torch.operators import MATMUL, autocast_inputs, mapped_product
+from tilewright.torch.operators import MATMUL, mapped_product
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,17 +29,16 @@ def fused(
     operands: Sequence[Tensor],
     formula: str,
     scalars: Sequence[Scalar],
-    dtypes: Sequence[Any] = (),
+    dtypes: Sequence[Any],
 ) -> list[Tensor]:
     """`FUSED`, by the shortest route that all who are watching can follow."""
-    tensors = a, b, up, *operands
-    if is_direct(*tensors) and not is_transforming():
-        run = _record if is_recorded(*tensors) else kernel
-        a, b, up = autocast_inputs(a, b, up, names=("a", "b", "up"))
-    elif is_transforming() or _are_batched_gradients(operands):
+    if is_transforming() or _are_batched_gradients(operands):
         run = _transformed
+    elif is_direct(a, b, up, *operands):
+        run = _record if is_recorded(a, b, up, *operands) else kernel
     else:
-        run = FUSED
+        return FUSED(a, b, up, operands, formula, scalars, dtypes)  # type: ignore[no-any-return]
+    a, b, up = autocast_inputs(a, b, up, names=("a", "b", "up"))
     return run(a, b, up, operands, formula, scalars, dtypes)
 
 
@@ -49,7 +48,7 @@ def without_k(a: Shape, b: Shape, dtype: Any, device: Any) -> tuple[Tensor, Tens
     return torch.empty(shapes[0], dtype=dtype, device=device), torch.empty(shapes[1], dtype=dtype, device=device), None
 
 
-def summed_axes(own: Shape, shape: Shape, batch_rank: int) -> Axes:
+def _summed_axes(own: Shape, shape: Shape, batch_rank: int) -> Axes:
     """Of the axes along which an operand was broadcast, those that a kernel can reduce. Autograd sums any others."""
     own = (1,) * (len(shape) - len(own)) + own
     in_matrix = tuple([axis for axis in range(batch_rank, len(shape)) if own[axis] == 1 and shape[axis] != 1])
@@ -63,7 +62,6 @@ def _are_batched_gradients(operands: Sequence[Tensor]) -> bool:
 
 
 def _transformed(a: Tensor, b: Tensor, up: Any, operands: Any, formula: str, scalars: Any, dtypes: Any) -> list[Tensor]:
-    a, b, up = autocast_inputs(a, b, up)
     checked_shape(a, b, up, operands, formula, scalars, dtypes)
     products = [product(a, each) for each in (b, up) if each is not None]
     results = unfused.evaluate(decoded(formula), products, operands, scalars)
@@ -71,6 +69,7 @@ def _transformed(a: Tensor, b: Tensor, up: Any, operands: Any, formula: str, sca
 
 
 def _converted(results: Sequence[Tensor], dtypes: Sequence[Any]) -> list[Tensor]:
+    """Any results past the last type were only kept for the gradients."""
     return [x if x.dtype is dtype else x.to(dtype) for x, dtype in zip(results, dtypes, strict=False)]
 
 
@@ -81,24 +80,28 @@ def _record(a: Tensor, b: Tensor, up: Any, operands: Any, formula: str, scalars:
     wanted = (*for_products, *[each.requires_grad for each in operands])
     inputs = Inputs(len(for_products), len(operands), len(scalars), wanted)
     plan = plan_forward(formula, dtypes, inputs, a.dtype, accumulator_dtype(a.dtype), bool(a.shape[-1] > _SHORT_K))
-    return _converted(_Fused.apply((plan, shape), tuple(scalars), a, b, up, *operands), dtypes)
+    return _converted(_Fused.apply(_Call(plan, shape, tuple(scalars)), a, b, up, *operands), dtypes)
+
+
+class _Call(NamedTuple):
+    plan: Forward
+    shape: Shape
+    """The product's."""
+    scalars: tuple[Scalar, ...]
 
 
 class _Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Forward, Shape], scalars: Any, a: Tensor, b: Tensor, up: Any, *operands: Tensor
-    ) -> Any:
-        plan, ctx.shape = call
-        run = kernel if is_direct(a, b, up, *operands) else FUSED
-        results = run(a, b, up, operands, plan.formula, scalars, plan.dtypes)
-        for_a, for_b, for_up = ctx.needs_input_grad[2:5]
+    def forward(ctx: Any, call: _Call, a: Tensor, b: Tensor, up: Tensor | None, *operands: Tensor) -> Any:
+        plan, run = call.plan, kernel if is_direct(a, b, up, *operands) else FUSED
+        results = run(a, b, up, operands, plan.formula, call.scalars, plan.dtypes)
+        for_a, for_b, for_up = ctx.needs_input_grad[1:4]
         ctx.save_for_backward(
             a if plan.recomputes or for_b or for_up else None,
             *[each if plan.recomputes or for_a else None for each in (b, up)],
             *[each if place in plan.read else None for place, each in enumerate((*operands, *results))],
         )
-        ctx.plan, ctx.scalars, ctx.dtype, ctx.device = plan, scalars, a.dtype, a.device
+        ctx.call, ctx.dtype, ctx.device = call, a.dtype, a.device
         ctx.layouts = layouts_of(a, b, b if up is None else up)
         ctx.operands = [(tuple(each.shape), each.dtype) for each in operands]
         ctx.set_materialize_grads(False)
@@ -108,24 +111,24 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b, up, *kept = ctx.saved_tensors
         gradients = _through_epilogue(ctx, a, b, up, kept, upstream)
-        for_a, *for_bs = ctx.needs_input_grad[2:5]
+        for_a, *for_bs = ctx.needs_input_grad[1:4]
         grad_a, grad_bs = None, [None, None]
-        for number, weight in enumerate((b, up)[: ctx.plan.inputs.products]):
+        for number, weight in enumerate((b, up)[: ctx.call.plan.inputs.products]):
             if (gradient := gradients.pop(0)) is not None:
                 layouts = [ctx.layouts[0], ctx.layouts[1 + number]]
                 operands = a if for_bs[number] else None, weight if for_a else None
                 share, grad_bs[number] = operand_gradients(product, gradient, layouts, *operands)
                 grad_a = share if grad_a is None else grad_a + share
-        return None, None, grad_a, *grad_bs, *gradients
+        return None, grad_a, *grad_bs, *gradients
 
 
 def _through_epilogue(ctx: Any, a: Any, b: Any, up: Any, kept: list[Any], upstream: Sequence[Any]) -> list[Any]:
     """The gradient of each product and each operand, or None."""
-    forward, shape = ctx.plan, ctx.shape
+    forward, shape, scalars = ctx.call
     a_shape, b_shape = (layout.shape for layout in ctx.layouts[:2])
     shapes, dtypes = zip(*[(shape, ctx.dtype)] * forward.inputs.products, *ctx.operands, strict=True)
     batch_rank = max(len(a_shape), len(b_shape), 2) - 2
-    summed = tuple([summed_axes(each, shape, batch_rank) for each in shapes])
+    summed = tuple([_summed_axes(each, shape, batch_rank) for each in shapes])
     plan = plan_backward(forward, tuple([each is not None for each in upstream]), summed, dtypes)
 
     arrays = _broadcastable(forward, shape, kept, upstream)
@@ -137,7 +140,7 @@ def _through_epilogue(ctx: Any, a: Any, b: Any, up: Any, kept: list[Any], upstre
         if not plan.recomputes:
             a, b, up = without_k(a_shape, b_shape, ctx.dtype, ctx.device)
         operands = [arrays[place] for place in plan.arrays]
-        results = fused(a, b, up, operands, plan.formula, ctx.scalars + plan.constants, plan.dtypes)
+        results = fused(a, b, up, operands, plan.formula, scalars + plan.constants, plan.dtypes)
         for owner, place in plan.computed.items():
             is_complete = results[place].numel() == prod(shapes[owner])
             gradients[owner] = results[place].view(shapes[owner]) if is_complete else results[place]
@@ -155,9 +158,8 @@ def _broadcastable(forward: Forward, shape: Shape, kept: list[Any], upstream: Se
         with_axes = reduction.detail.result_shape(shape, axes, keepdims=True)
         gradients[place] = gradients[place].reshape(with_axes)
         if place in choices:
-            gradients[place] = _scattered(
-                gradients[place], kept[first + choices[place]].reshape(with_axes), shape, axes
-            )
+            indices = kept[first + choices[place]].reshape(with_axes)
+            gradients[place] = _scattered(gradients[place], indices, shape, axes)
         elif results[place] is not None:
             results[place] = results[place].reshape(with_axes)
     return [*kept[:first], *results, *gradients]

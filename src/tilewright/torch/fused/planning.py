@@ -79,7 +79,7 @@ def plan_forward(text: str, dtypes: tuple[Any, ...], inputs: Inputs, usual: Any,
     def plan(stand_ins: Sequence[int]) -> Forward:
         extended = formula._replace(nodes=tuple(nodes), results=tuple(results))
         present = tuple(dtype.is_floating_point for dtype in types)
-        derivative, *_ = _derivative(extended, inputs, stand_ins, present, [()] * len(inputs.wanted))
+        derivative = _differentiate(extended, inputs, stand_ins, present, [()] * len(inputs.wanted)).formula
         read = {x for x in derivative.leaves("array").values() if x < inputs.operands + len(results)}
         read |= {inputs.operands + place for _, place in choices}
         recomputes = bool(derivative.leaves("product"))
@@ -87,14 +87,15 @@ def plan_forward(text: str, dtypes: tuple[Any, ...], inputs: Inputs, usual: Any,
             encode(extended), tuple(types), inputs, tuple(stand_ins), tuple(choices), frozenset(read), recomputes
         )
 
-    whole: list[int] = []
+    whole: list[int] = []  # The results that are as precise as a stored product would be.
     choices: list[tuple[int, int]] = []
     for place, (result, dtype) in enumerate(zip(formula.results, dtypes, strict=True)):
         reduction = formula.reduction(result)
         if not dtype.is_floating_point:
             continue
         if reduction is None:
-            whole += [place] * (dtype.itemsize >= usual.itemsize)
+            if dtype.itemsize >= usual.itemsize:
+                whole.append(place)
         elif chooser := REDUCTIONS[reduction.op].chooser:
             choices.append((place, keep(reduction._replace(op=chooser), torch.int64)))
         elif reduction.op == "logsumexp" and dtype.itemsize < real.itemsize:  # An exponential magnifies its rounding.
@@ -113,9 +114,8 @@ def plan_backward(
     forward: Forward, present: tuple[bool, ...], summed: tuple[Axes, ...], dtypes: tuple[Any, ...]
 ) -> Backward:
     """`present` says which results have a gradient. The others are for each product and each operand."""
-    derivative, owners, constants = _derivative(
-        decoded(forward.formula), forward.inputs, forward.stand_ins, present, summed
-    )
+    formula = decoded(forward.formula)
+    derivative, owners, constants = _differentiate(formula, forward.inputs, forward.stand_ins, present, summed)
     nodes = derivative.nodes
     elements = [nodes[x].args[0] if derivative.reduction(x) else x for x in derivative.results]
     # Sums come almost free with a kernel that must run anyway. Alone, they are left to autograd.
@@ -135,31 +135,33 @@ def plan_backward(
     return Backward(text, tuple(arrays.values()), constants, types, recomputes, computed, passed_on)
 
 
-def _derivative(
+class _Derivative(NamedTuple):
+    formula: Formula
+    """Its arrays are the forward pass's operands, then its results, and then their gradients."""
+    owners: list[int]
+    """The product or operand whose gradient each result is."""
+    constants: tuple[Scalar, ...]
+
+
+def _differentiate(
     formula: Formula, inputs: Inputs, stand_ins: Sequence[int], present: Sequence[bool], summed: Sequence[Axes]
-) -> tuple[Formula, list[int], tuple[Scalar, ...]]:
-    """The gradients as a formula; the product or operand that each belongs to; and the numbers that it adds."""
+) -> _Derivative:
     tracer, count = Tracer("with its derivative, it"), len(formula.results)
     products = [tracer.record("product", (), number) for number in range(inputs.products)]
-    arrays = [tracer.array(None, "") for _ in range(inputs.operands + 2 * count)]
-    operands, results, upstream = arrays[: inputs.operands], arrays[inputs.operands : -count], arrays[-count:]
+    operands, results, upstream = ([tracer.array(None, "") for _ in range(n)] for n in (inputs.operands, count, count))
     kinds = dict(formula.leaves("scalar").values())
     scalars = [tracer.lift(_EXAMPLES[kinds.get(number, "float")]) for number in range(inputs.scalars)]
     values = replay(formula, products, operands, scalars, record_expanded)
 
-    seeds: list[tuple[Traced, Any]] = []
-    for place, result in enumerate(formula.results):
-        if present[place] and (reduction := formula.reduction(result)):
-            element, rule = values[reduction.args[0]], REDUCTIONS[reduction.op].derivative
-            seeds += [(element, rule(upstream[place], results[place], element))] if rule else []
-        elif present[place]:
-            is_float = (cast := formula.final_cast(result)) is None or cast.is_float
-            seeds += [(values[formula.uncast(result)], upstream[place])] * is_float
-    owners = [number for number, is_wanted in enumerate(inputs.wanted) if is_wanted]
-    found = zip(owners, gradients(seeds, [[*products, *operands][each] for each in owners]), strict=True)
+    seeds = [
+        _seed(formula, result, values, results[place], upstream[place])
+        for place, result in enumerate(formula.results)
+        if present[place]
+    ]
+    wanted = {owner: x for owner, x in enumerate([*products, *operands]) if inputs.wanted[owner]}
     totals = {
         owner: tracer.record("sum", (x,), Along(summed[owner], keepdims=True)) if summed[owner] else x
-        for owner, x in found
+        for owner, x in zip(wanted, gradients(filter(None, seeds), list(wanted.values())), strict=True)
         if x is not None
     }
 
@@ -168,9 +170,23 @@ def _derivative(
     floats.update(dependents(tracer.nodes, floats))
     stored = {values[formula.uncast(formula.results[place])].node: results[place] for place in stand_ins}
     replacements = {node: tracer.nodes[array.node] for node, array in stored.items() if node in floats}
-    firsts: dict[str, Node] = {}
-    for number, node in enumerate(tracer.nodes):
-        if node.op == "scalar" and node.detail[0] >= inputs.scalars:
-            replacements[number] = firsts.setdefault(repr(tracer.scalars[node.detail[0]]), node)
     derivative = Formula(tuple(tracer.nodes), tuple(total.node for total in totals.values()))
-    return merged(derivative, replacements), list(totals), tuple(tracer.scalars[inputs.scalars :])
+    derivative = merged(derivative, replacements | _equal_constants(tracer, inputs.scalars))
+    return _Derivative(derivative, list(totals), tuple(tracer.scalars[inputs.scalars :]))
+
+
+def _seed(
+    formula: Formula, result: int, values: dict[int, Traced], stored: Traced, gradient: Traced
+) -> tuple[Traced, Any] | None:
+    """The elementwise value behind a result, and its gradient. An index has none."""
+    if (reduction := formula.reduction(result)) is None:
+        return values[formula.uncast(result)], gradient
+    element, rule = values[reduction.args[0]], REDUCTIONS[reduction.op].derivative
+    return (element, rule(gradient, stored, element)) if rule else None
+
+
+def _equal_constants(tracer: Tracer, first: int) -> dict[int, Node]:
+    """For each scalar from the `first` on, the earliest of those that equals it. The caller's may yet change."""
+    earliest: dict[str, Node] = {}
+    constants = ((number, x) for number, x in enumerate(tracer.nodes) if x.op == "scalar" and x.detail[0] >= first)
+    return {number: earliest.setdefault(repr(tracer.scalars[x.detail[0]]), x) for number, x in constants}

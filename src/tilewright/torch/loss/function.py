@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.torch.autocast import autocast_inputs
-from tilewright.torch.functions import is_transforming
+from tilewright.torch.dispatch import is_transforming
 from tilewright.torch.loss.operators import cross_entropy, unfused_cross_entropy
 from tilewright.torch.operators import LIBRARY, register_autocast
 from tilewright.torch.rules import check_tensors

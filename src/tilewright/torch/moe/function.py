@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright.api.arrays.packed import Packed
 from tilewright.gemm.epilogue.activations import unknown
 from tilewright.torch.activations import ACTIVATIONS, name_of
-from tilewright.torch.functions import is_transforming, is_unobserved
+from tilewright.torch.dispatch import is_transforming, is_unobserved
 from tilewright.torch.moe import rules
 from tilewright.torch.moe.operators import contract, expand, route
 from tilewright.torch.moe.weights import as_argument, can_halve, shape_of

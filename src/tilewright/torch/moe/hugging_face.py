@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from tilewright.errors import warn
 from tilewright.torch.activations import known_name
-from tilewright.torch.functions import is_transforming, needs_pytorchs_operators
+from tilewright.torch.autocast import autocast_inputs
+from tilewright.torch.dispatch import is_transforming, needs_pytorchs_operators
 from tilewright.torch.moe.function import experts, unfused_experts
 from tilewright.torch.moe.sort import MAX_EXPERTS
 from tilewright.torch.observers import is_unwatched
 from tilewright.torch.on_import import on_import
-from tilewright.torch.operators import autocast_inputs
 from tilewright.torch.rules import is_plain
 
 _NAME, _INTEGRATION = "tilewright", "transformers.integrations.moe"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tilewright.torch.autograd import register_gradient
-from tilewright.torch.functions import is_unobserved
+from tilewright.torch.dispatch import is_unobserved
 from tilewright.torch.moe import kernels
 from tilewright.torch.moe.kernels import Gradients, Routing
 from tilewright.torch.moe.weights import shape_of
