@@ -34,15 +34,15 @@ def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile
 def streams_b(problem: Problem, tile_m: int, tiles: int, clusters: int) -> int:
     """Whether a large B is read only once: by one row of tiles, or by one wave. The counts may be expressions in M.
 
-    L2 then need not keep it, and keeps A and the results, which gains up to 5% where memory is the limit. Blocks of later
-    waves drift apart, and lose as much by it.
+    L2 then need not keep it, and keeps A and the results, which gains up to 5% where memory is the limit. Over several
+    waves the blocks drift apart, and lose as much by it.
     """
     b = problem.b[0]
     is_shared = problem.batches > 1 and 0 in b.batch_strides
     if is_shared or problem.grouped_axis == "k" or b.distinct_bytes(problem.batch) < _FEWEST_STREAMED_BYTES:
         return 0
     if problem.groups:
-        return int(problem.sample.m <= tile_m)
+        return int(2 * problem.m <= tile_m * problem.groups.total)  # Even the larger groups fit one tile.
     is_one_wave = derive(lambda tiles, clusters: int(tiles <= clusters), tiles, clusters)
     most_rows = derive(min, derive(max, tile_m, is_one_wave * _MOST_STREAMING_ROWS), problem.n)
     streams: int = derive(lambda m, most: int(m <= most), problem.m, most_rows)
