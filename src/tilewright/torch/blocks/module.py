@@ -70,8 +70,10 @@ def _fused(original: Any) -> type:
         return blank_block, (original,), module.__getstate__()
 
     forward._fuses = True  # type: ignore[attr-defined]
-    members = {"__module__": __name__, "__reduce_ex__": reduce, "forward": forward, "_without_blocks": original}
-    return type(original.__name__, (original,), members)
+    # transformers finds a model's source, and some of its settings, by its class's module and name.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_without_blocks": original}
+    return type(original.__name__, (original,), names | members)
 
 
 def _bound(function: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
