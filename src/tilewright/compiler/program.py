@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -116,6 +116,15 @@ class ProgramBuilder:
         """Arguments that the kernel lacks are dropped."""
         used = {parameter.name: arguments[parameter.name] for parameter in kernel.parameters}
         self._launches.append(Launch(kernel, blocks, used, workers, layers, assists))
+
+    def attempt(self, build: Callable[[], None], fits: Callable[[Launch], bool]) -> bool:
+        """Builds, and takes it all back unless every new launch fits."""
+        count, peak_bytes = len(self._launches), self._peak_bytes
+        with self.scope():
+            build()
+        if not (all_fit := all(map(fits, self._launches[count:]))):
+            self._launches, self._peak_bytes = self._launches[:count], peak_bytes
+        return all_fit
 
     def finish(self) -> Program:
         return Program(self._slots, tuple(self._launches), self._peak_bytes)

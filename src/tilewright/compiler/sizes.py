@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, TypeVar
 
 _Number = TypeVar("_Number")
@@ -74,9 +73,16 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
     if min(corners) == max(corners):
         return corners[0]
 
-    @lru_cache(1)  # A launch's arguments share subexpressions, such as the number of tiles.
+    # A launch's arguments share subexpressions, such as the number of tiles. `lru_cache` is ten times as slow to set up.
+    latest = -1, 0
+
     def at(size: int) -> int:
-        return function(x.at(size) if type(x) is Expression else x, y.at(size) if type(y) is Expression else y)
+        nonlocal latest
+        known_size, value = latest
+        if size != known_size:
+            value = function(x.at(size) if type(x) is Expression else x, y.at(size) if type(y) is Expression else y)
+            latest = size, value
+        return value
 
     return Expression(min(corners), max(corners), at, multiple_of)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from tilewright.compiler.ir.nodes import Buffer
@@ -110,10 +110,10 @@ class _Cutter:
 
     def build(self, problem: Problem) -> None:
         axis = self._axis_to_cut(problem.largest)
+        whole = partial(self.schedule.build, self.builder, problem, self.target)
+        if axis is None and self.builder.attempt(whole, self._fits_grid):
+            return
         with self.builder.scope():
-            if axis is None and all(map(self._fits_grid, self.schedule.program(problem, self.target).launches)):
-                self.schedule.build(self.builder, problem, self.target)
-                return
             if problem.largest is not problem:
                 raise UndecidedError
             if axis == "k" and problem.groups:
