@@ -20,7 +20,7 @@ import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.checking import verdict
 from tilewright.planner import choose, store
-from tilewright.planner.tuned import is_record_of, record_of
+from tilewright.planner.tuned import is_record_of, key_of, record_of
 from tilewright.runtimes.registry import get_device
 from tilewright.schedules import Direct
 from tilewright.schedules.base import Schedule
@@ -476,6 +476,12 @@ def test_tuning_an_update_in_place_leaves_the_arrays_unchanged(device):
     plan = tw.tune(a, b, c=out, out=out, budget=0)
     assert all((each.numpy() == 1).all() for each in (a, b, out))
     assert "was tuned" in plan.explain() and (plan(a, b, c=out, out=out).numpy() == 65).all()
+
+
+def test_leaky_relu_keeps_the_key_that_version_1_stored():
+    work = tw.plan(*operand_pair(), epilogue=tw.leaky_relu)._plan.planned.choice.problem
+    key = key_of(work, get_device("cpu"), None)
+    assert key["epilogue"] == "product.0 scalar.0 lt(0,1) scalar.1 mul(0,3) where(2,4,0)"
 
 
 def test_a_candidate_cannot_pass_on_the_output_of_another(device, monkeypatch):

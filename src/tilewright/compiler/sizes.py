@@ -73,7 +73,7 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
     if min(corners) == max(corners):
         return corners[0]
 
-    # A launch's arguments share subexpressions, such as the number of tiles. `lru_cache` is ten times as slow to set up.
+    # A launch's arguments share subexpressions, such as the number of tiles. `lru_cache` is slow to set up.
     latest = -1, 0
 
     def at(size: int) -> int:

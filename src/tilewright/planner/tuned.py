@@ -82,7 +82,8 @@ def _spelt(formula: Formula) -> str:
         if isinstance(detail, Along):  # Its axes are with its array, so that 1 and -1 share a key.
             detail = f"{detail.k}.{'largest' if detail.largest else 'smallest'}" if detail.k else None
         suffix = "" if detail is None else f".{detail[0] if op == 'scalar' else detail}"
-        words.append(op + suffix + (f"({','.join(str(steps[arg]) for arg in args)})" if args else ""))
+        name = "lt" if op == "leaks" else op
+        words.append(name + suffix + (f"({','.join(str(steps[arg]) for arg in args)})" if args else ""))
     return " ".join(words)
 
 

@@ -121,7 +121,7 @@ def relu(x: Any) -> Any:
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
     """x, times `negative_slope` where it is not above zero."""
-    return where(x <= 0, x * negative_slope, x)
+    return where(call("leaks", x, 0), x * negative_slope, x)
 
 
 def gelu(x: Any, approximate: Literal["none", "tanh"] = "none") -> Any:
@@ -406,6 +406,8 @@ define(
     ),
     _infix("lt", "<", operator.lt, np.less, "comparison"),
     _infix("le", "<=", operator.le, np.less_equal, "comparison"),
+    # `leaky_relu`'s own `<=`, which gives zero PyTorch's slope. The tuning store knows it as `<`.
+    Operation("leaks", 2, "comparison", operator.le, lambda _, x, y: x <= y),
     _infix("gt", ">", operator.gt, np.greater, "comparison"),
     _infix("ge", ">=", operator.ge, np.greater_equal, "comparison"),
     _infix("eq", "==", operator.eq, np.equal, "comparison"),

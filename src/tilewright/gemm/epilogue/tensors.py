@@ -35,6 +35,7 @@ _UNLIKE_TORCH: dict[str, Callable[..., Any]] = {
     "silu": functional.silu,
     "softplus": partial(functional.softplus, threshold=40),  # The default of 20 is too low for f64.
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
+    "leaks": torch.le,
     "maximum": maximum,
     "minimum": minimum,
     "where": _where,
