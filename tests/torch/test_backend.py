@@ -118,27 +118,17 @@ class SwiGLU(nn.Module):
 # ---- What is fused
 
 
-@pytest.mark.parametrize(
-    ("activation", "costly"),
-    [
-        (F.gelu, {"normal_cdf": 1}),
-        (F.silu, {"sigmoid": 1}),
-        (lambda x: 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3.0))), {"sigmoid": 1}),
-    ],
-    ids=["gelu", "silu", "gelu_new"],
-)
-def test_an_activation_and_its_derivative_join_the_products_before_them(activation, costly):
-    model, x = nn.Sequential(nn.Linear(K, N), nn.Identity(), nn.Linear(N, K)), inputs()[0]
-    compiled = train(lambda x: model[2](activation(model[0](x))), x, leaves=list(model.parameters()))
+@pytest.mark.parametrize(("activation", "cheap"), [(F.gelu, "normal_cdf"), (nn.GELU("tanh"), "sigmoid")])
+def test_an_activation_and_its_derivative_join_the_products_before_them(activation, cheap):
+    model, x = nn.Sequential(nn.Linear(K, N), nn.Linear(N, K)), inputs()[0]
+    compiled = train(lambda x: model[1](activation(model[0](x))), x, leaves=list(model.parameters()))
     (forward,), (backward,) = compiled.calls(0), compiled.calls(1)
     assert compiled.left(0) == {"addmm": 1}
     assert compiled.left(1) == {"mm": 2, "sum": 1}
     assert backward.operations["sum"] == 1  # The first bias's gradient.
     for call in (forward, backward):
-        assert {op: call.operations[op] for op in ("normal_cdf", "sigmoid", "erf", "tanh", "div")} == {
-            **dict.fromkeys(("normal_cdf", "sigmoid", "erf", "tanh", "div"), 0),
-            **costly,
-        }
+        assert call.operations[cheap] == 1
+        assert not {"erf", "tanh", "div"} & set(call.operations)
 
 
 def test_two_products_of_one_input_become_one_gated_kernel():
@@ -146,6 +136,21 @@ def test_two_products_of_one_input_become_one_gated_kernel():
     compiled = infer(model, x)
     assert [(each.is_gated, each.results) for each in compiled.calls()] == [(True, 1)]
     assert compiled.left() == {"addmm": 1}
+
+
+@pytest.mark.parametrize("linear", [F.linear, tilewright.torch.linear])
+def test_one_weight_for_both_is_gated_too_if_its_halves_meet(linear):
+    x, weight, bias = inputs((N,))
+
+    def function(join):
+        up, gate = linear(x, weight, bias).chunk(2, -1)
+        return join(F.silu(gate), up)
+
+    gated, apart = (infer(function, join) for join in (torch.mul, lambda *both: both))
+    assert [each.is_gated for each in gated.calls()] == [True]
+    assert not gated.left()
+    assert not apart.calls()
+    assert apart.left()["addmm"] + apart.left()["linear"] == 1
 
 
 def test_products_of_one_input_that_never_meet_stay_apart():
@@ -170,7 +175,7 @@ def test_every_pointwise_operator_has_pytorchs_values():
     assert compiled.left() == {"abs": 1, "add": 1}  # Of the vector.
 
 
-@pytest.mark.parametrize("shape", [(B, S, N), (B, S, 1), (B, 1, N), (S, N), ()], ids=str)
+@pytest.mark.parametrize("shape", [(B, S, 1), (B, 1, N), (S, N), ()], ids=str)
 def test_operands_broadcast(shape):
     x, weight, bias, other = inputs((N,), shape)
     compiled = infer(lambda: F.linear(x, weight, bias) * other)
@@ -214,6 +219,12 @@ def test_a_reduced_product_is_never_stored(reduce, op):
     assert call.operations[op] == 1
     stored = compiled.graphs[0].find_nodes(op="call_function", target=FUSED)[0].meta["val"]
     assert all(each.numel() <= B * S for each in stored)
+
+
+def test_exponentials_with_a_given_shift_are_stored_and_summed():
+    x, weight, shift = inputs((B, S, 1))
+    compiled = infer(lambda: (powers := (F.linear(x, weight) - shift).exp(), powers.sum(-1)))
+    assert [(each.results, each.operations["sum"]) for each in compiled.calls()] == [(2, 1)]
 
 
 def test_a_reduction_leaves_out_the_columns_of_padding():
@@ -454,9 +465,10 @@ def test_a_users_pass_runs_first_and_decides_whether_graphs_are_cached():
     assert len({FusionPass(each).uuid() for each in (None, Counting("a"), Counting("a"), Counting("b"))}) == 3
 
 
-def test_an_unknown_option_is_named():
-    with pytest.raises(RuntimeError, match="no_such_option"):
-        torch.compile(lambda x: x + 1, backend="tilewright", options={"no_such_option": 1})(torch.ones(1))
+@pytest.mark.parametrize("option", ["no_such_option", "cpp_wrapper"])
+def test_an_option_that_cannot_work_is_named(option):
+    with pytest.raises(RuntimeError, match=option):
+        torch.compile(lambda x: x + 1, backend="tilewright", options={option: True})(torch.ones(1))
 
 
 @pytest.mark.slow

@@ -40,6 +40,9 @@ def compile_graph(
     module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    # It does not escape an operator's text, and crashes on a list of one result.
+    if inductor.config.get("cpp_wrapper", config.cpp_wrapper):
+        raise ValueError("cpp_wrapper: Inductor's C++ wrapper cannot call Tilewright's fused kernels; turn it off")
     inductor.config[_HOOK] = FusionPass(inductor.config.get(_HOOK, getattr(config, _HOOK)))
     return inductor(module, inputs)
 

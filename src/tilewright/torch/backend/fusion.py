@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from tilewright.torch.backend import costs
-from tilewright.torch.backend.frame import size_sources
+from tilewright.torch.backend.frame import Frame, size_sources
+from tilewright.torch.backend.halves import as_two_products, halves_of
 from tilewright.torch.backend.kernel import Kernel
 from tilewright.torch.backend.nodes import hints, is_mutation, may_precede
 from tilewright.torch.backend.products import Product, product_at
@@ -32,12 +33,19 @@ def fuse_products(graph: Graph) -> None:
         # An earlier rewrite may have replaced its inputs, or taken it whole.
         if not node.users or (product := product_at(node)) is None:
             continue
-        up = _gated_partner(product, siblings.get(node))
-        regions = [Region([product], sources), *([Region([product, up], sources)] if up else [])]
-        choice = max((each for region in regions for each in _choices(region)), key=lambda each: each.gain)
-        _report(product, choice)
-        if choice.kernel:
-            choice.kernel.rewrite()
+        if halves := halves_of(frame := Frame(product, sources)):
+            with as_two_products(frame, halves) as pair:
+                _fuse_best([Region([each for each in map(product_at, pair) if each], sources)])
+        if node.users:
+            up = _gated_partner(product, siblings.get(node))
+            _fuse_best([Region([product], sources), *([Region([product, up], sources)] if up else [])])
+
+
+def _fuse_best(regions: Sequence[Region]) -> None:
+    choice = max((each for region in regions for each in _choices(region)), key=lambda each: each.gain)
+    _report(regions[0].products[0], choice)
+    if choice.kernel:
+        choice.kernel.rewrite()
 
 
 def _next_siblings(products: Sequence[Product]) -> dict[Node, Node]:

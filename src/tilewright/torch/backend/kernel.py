@@ -141,16 +141,17 @@ class Kernel:
             bs = [insert_call(first.node, aten.permute.default, each, [1, 0]) for each in bs]
         epilogue = operands, encode(self.trace.formula), list(self.trace.scalars), self.dtypes
         call = insert_call(first.node, FUSED, a, bs[0], bs[1] if count > 1 else None, *epilogue)
+        replacements: dict[Node, Node] = {}
         for place, result in enumerate(self.results):
             stored = insert_call(first.node, operator.getitem, call, place)
-            result.replace_all_uses_with(self._replacement(result, stored))
+            if (reduction := self.region.reductions.get(result)) and (shift := reduction.shift):
+                replacements[result] = self._shifted_sum(result, stored, replacements.get(shift, shift))
+            else:
+                replacements[result] = self.frame.reshape(stored, value(result).shape)
+            result.replace_all_uses_with(replacements[result])
         erase_unused(self.results)
 
-    def _replacement(self, result: Node, stored: Node) -> Node:
-        reduction = self.region.reductions.get(result)
-        if not (reduction and reduction.shift):
-            return self.frame.reshape(stored, value(result).shape)
-        shift = result.args[0].args[0].args[1]  # The maximum that it was may have been replaced by now.
-        excess = insert_call(result, aten.sub.Tensor, self.frame.reshape(stored, value(shift).shape), shift)
+    def _shifted_sum(self, result: Node, log_sum_exp: Node, shift: Node) -> Node:
+        excess = insert_call(result, aten.sub.Tensor, self.frame.reshape(log_sum_exp, value(shift).shape), shift)
         total = insert_call(result, CONVERT, insert_call(result, aten.exp.default, excess), value(result).dtype)
         return total if value(total).ndim == value(result).ndim else insert_call(result, aten.squeeze.dim, total, -1)

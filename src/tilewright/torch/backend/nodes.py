@@ -1,6 +1,7 @@
 """Reading and editing the nodes of an FX graph. Sizes may be symbols, and nothing here adds a guard on one."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import Any, TypeAlias
 
@@ -104,7 +105,9 @@ def insert_call(before: Node, target: Any, *args: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
     node.meta |= {key: before.meta[key] for key in ("custom", "stack_trace", "nn_module_stack") if key in before.meta}
-    with detect_fake_mode(value(before)), enable_python_dispatcher():
+    mode = detect_fake_mode(value(before))
+    # A fake reshape asks questions of its sizes, whose answers change nothing here.
+    with mode, enable_python_dispatcher(), mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
         node.meta["val"] = target(*torch.fx.map_arg(args, value))
     return node
 

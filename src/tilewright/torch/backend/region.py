@@ -18,7 +18,7 @@ from tilewright.torch.backend.nodes import (
     value,
 )
 from tilewright.torch.backend.products import Product
-from tilewright.torch.backend.reductions import Reduction, reduction_at
+from tilewright.torch.backend.reductions import Reduction, axes_of, reduction_at
 from tilewright.torch.backend.traffic import Consumers, Traffic
 
 _MOST_MEMBERS = 96
@@ -44,6 +44,8 @@ class Region:
         if not is_tensor(node) or node.meta.get("custom") != first.node.meta.get("custom"):
             return
         if reduction := reduction_at(node):
+            if reduction.shift and self._is_whole(exponentials := node.args[0]):  # Then a plain sum will do.
+                reduction = Reduction("sum", exponentials, axes_of(node))
             if self._can_reduce(node, reduction):
                 self.members[node], self.reductions[node] = None, reduction
         elif self.frame.holds(value(node).shape) and is_contiguous(value(node)) and self._can_compute(node):
@@ -66,7 +68,8 @@ class Region:
     def _can_reduce(self, node: Node, reduction: Reduction) -> bool:
         if not self._is_whole(reduction.source) or not value(reduction.source).is_floating_point():
             return False
-        if not (reduction.op.startswith("arg") or pointwise.fits(node, self.products[0].result)):
+        is_float = value(node).is_floating_point() and pointwise.fits(node, self.products[0].result)
+        if not (is_float or reduction.op.startswith("arg")):
             return False
         if not self.frame.knows(value(node).shape) or (reduction.shift and self._may_be_masked(reduction)):
             return False
