@@ -13,10 +13,11 @@ from torch import Tensor
 
 from tilewright.api.arrays.torch_kind import require_fit
 from tilewright.gemm.formats import element_type
+from tilewright.torch.gating import Hidden
 from tilewright.torch.moe import weights as stored
 from tilewright.torch.moe.combine import Combine
 from tilewright.torch.moe.launch import launch
-from tilewright.torch.moe.products import Affine, Backward, Gate, grouped
+from tilewright.torch.moe.products import Affine, Backward, grouped
 from tilewright.torch.moe.sort import Sort
 
 Gradients = tuple[Tensor | None, ...]
@@ -56,7 +57,7 @@ def expand(
         fused, operands = Affine(has_bias=bias is not None), _for_each_expert(bias)
         return grouped(x, stored.transposed(weight, description), offsets, fused, rows=tokens, operands=operands), None
     gate, up = stored.halves(weight, description)
-    gated = partial(grouped, x, gate, offsets, Gate(activation, keeps), rows=tokens, up=up)
+    gated = partial(grouped, x, gate, offsets, Hidden(activation, keeps), rows=tokens, up=up)
     if not keeps:
         return None, gated()
     preactivation, hidden = (x.new_empty(len(tokens), parts * gate.shape[-1]) for parts in (2, 1))

@@ -9,9 +9,8 @@ from torch import Tensor
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.api.request import make_request
-from tilewright.gemm.epilogue.derivative import with_slope
 from tilewright.gemm.epilogue.trace import Scalar
-from tilewright.torch.activations import ACTIVATIONS
+from tilewright.torch.gating import Hidden, through_gate
 from tilewright.torch.kernels import precision_for
 
 
@@ -31,25 +30,6 @@ class Affine:
 
 
 @dataclass(frozen=True)
-class Gate:
-    """Gives the gated value. If it `keeps` them, the gate and the up come first."""
-
-    activation: str
-    keeps: bool
-
-    def options(self) -> dict[str, Any]:
-        function, gates = ACTIVATIONS[self.activation].fused, []
-        if not self.keeps:
-            return {"activation": function}
-
-        def keep(gate: Any) -> int:
-            gates.append(gate)
-            return 1  # So the epilogue gets the up alone.
-
-        return {"activation": keep, "epilogue": lambda up: (gates[0], up, function(gates[0]) * up)}
-
-
-@dataclass(frozen=True)
 class Backward:
     """For `dy @ down`. Its operands are the scales, and then the gate and the up, or with no activation `down`'s input.
 
@@ -66,8 +46,7 @@ class Backward:
             if self.activation is None:
                 hidden, gradients = parts[0], [scaled]
             else:
-                (activated, slope), up = with_slope(ACTIVATIONS[self.activation].fused, parts[0]), parts[1]
-                hidden, gradients = activated * up, [scaled * up * slope, scaled * activated]
+                gradients, hidden = through_gate(self.activation, scaled, *parts)
             return *gradients, *[hidden * scale] * self.for_weight, *[hidden * acc] * self.for_scales
 
         return {"epilogue": epilogue}
@@ -82,7 +61,7 @@ def grouped(
     a: Tensor,
     b: Any,
     offsets: Tensor,
-    fused: Affine | Gate | Backward = _PLAIN,
+    fused: Affine | Hidden | Backward = _PLAIN,
     *,
     rows: Tensor | None = None,
     up: Any = None,
