@@ -28,12 +28,6 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
-    return importlib.import_module("transformers")
-
-
 class Gated(nn.Module):
     def __init__(self, bias=False):
         super().__init__()
@@ -323,7 +317,7 @@ def test_a_global_hook_sees_every_member(kind):
 LATER = {
     "adapter on the up": lambda model: setattr(model, "up", Adapted(model.up)),
     "adapter on the down": lambda model: setattr(model, "down", Adapted(model.down)),
-    "another activation": lambda model: setattr(model, "act", nn.Softplus()),
+    "another activation": lambda model: setattr(model, "act", nn.Softmax(-1)),
     "dropout": lambda model: setattr(model.drop, "p", 0.5),
     "one bias": lambda model: setattr(model.up, "bias", nn.Parameter(torch.ones(INNER))),
     "an up that broadcasts": lambda model: setattr(model.up, "weight", nn.Parameter(torch.ones(1, WIDTH))),

@@ -1,7 +1,6 @@
 """tilewright.torch.Linear and accelerate."""
 
 import copy
-import importlib
 import pickle
 import sys
 from pathlib import Path
@@ -23,12 +22,6 @@ RELEASED = Path(__file__).parents[1] / "torch_v1"
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
-    return importlib.import_module("transformers")
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """tilewright.torch.restore and tilewright.torch.report."""
 
 import copy
-import importlib
 import pickle
-import sys
 
 import pytest
 import torch
@@ -12,12 +10,6 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 
 import tilewright.torch as twt
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
-    return importlib.import_module("transformers")
 
 
 @pytest.fixture

@@ -1,11 +1,9 @@
 """accelerate(model, weights=...)."""
 
 import copy
-import importlib
 import io
 import json
 import pickle
-import sys
 import weakref
 
 import pytest
@@ -28,12 +26,6 @@ CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
-    return importlib.import_module("transformers")
 
 
 class Subclass(nn.Linear):
