@@ -111,3 +111,11 @@ def test_the_report_counts_a_quantised_weight_by_its_elements():
     assert (quantised.reached, quantised.share) == (dense.reached, 1)
     assert [entry.detail for entry in quantised if entry.kind == "layer"] == ["int8, batch-invariant"] * 2
     assert twt.report(nn.ReLU()).share == 0 and twt.report(twt.accelerate(mlp().to("meta"))) == dense
+
+
+def test_a_model_on_the_meta_device_still_runs_with_labels(transformers):
+    config = transformers.LlamaConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=50)
+    with torch.device("meta"):
+        model = twt.accelerate(transformers.LlamaForCausalLM(config))
+        tokens, mask = torch.zeros(4, 8, dtype=torch.long), torch.zeros(4, 1, 8, 8)
+    assert model(tokens, attention_mask=mask, labels=tokens, use_cache=False).loss.is_meta

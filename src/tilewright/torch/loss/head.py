@@ -167,7 +167,7 @@ def _context() -> tuple[Any, ...]:
 
 
 def _is_worth_deferring(x: Any, head: nn.Module) -> bool:
-    if not is_real(x) or not x.numel():
+    if not is_real(x) or x.is_meta or not x.numel():
         return False
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # A replay would leave computed logits stale.
         return False
