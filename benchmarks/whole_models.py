@@ -166,6 +166,7 @@ def main():
         with torch.device(DEVICE):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             tokens = torch.randint(config.vocab_size, (BATCH, length))
+        model.loss_type = "ForCausalLM"  # Or GPT-2 logs a warning, which breaks a compiled graph.
         for work in options.work or WORK:
             torch.compiler.reset()
             compare(name, work, model, tokens, options)

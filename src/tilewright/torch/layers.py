@@ -20,6 +20,7 @@ from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming, n
 from tilewright.torch.functions import direct_linear, linear, require_plain
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.rules import is_plain
+from tilewright.torch.subclasses import derive, set_class
 
 
 def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -127,13 +128,6 @@ def swap_back(layer: nn.Module) -> None:
         set_class(layer, original)
 
 
-def set_class(module: nn.Module, kind: Any) -> None:
-    if parametrize.is_parametrized(module):
-        # Parametrising made a subclass, which copies of the module share, and is undone by taking its base.
-        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
-    module.__class__ = kind
-
-
 def quantised_class(original: type) -> type:
     return _derive(original, (Quantised, original))
 
@@ -155,10 +149,8 @@ def _accelerated(original: Any) -> type | None:
 
 @cache
 def _derive(original: type, bases: tuple[type, ...]) -> type:
-    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return blank_quantised_layer if Quantised in bases else blank_layer, (original,), layer.__getstate__()
-
-    return type(original.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce, "_original": original})
+    blank = blank_quantised_layer if Quantised in bases else blank_layer
+    return derive(original, bases, blank, __module__=__name__, _original=original)
 
 
 def blank_layer(original: type) -> Any:

@@ -13,8 +13,9 @@ from tilewright.torch.blocks.fusion import fuse
 from tilewright.torch.blocks.members import activation_name
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, program_of
-from tilewright.torch.layers import is_accelerated, set_class
+from tilewright.torch.layers import is_accelerated
 from tilewright.torch.observers import is_eager
+from tilewright.torch.subclasses import derive_in_disguise, set_class
 
 
 def sites_in(module: nn.Module) -> Iterator[tuple[Site, Frame]]:
@@ -66,14 +67,8 @@ def _fused(original: Any) -> type:
                     return Frame(program, parameters).run(fuse)
         return original.forward(self, *arguments, **named)
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return blank_block, (original,), module.__getstate__()
-
     forward._fuses = True  # type: ignore[attr-defined]
-    # transformers finds a model's source, and some of its settings, by its class's module and name.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_without_blocks": original}
-    return type(original.__name__, (original,), names | members)
+    return derive_in_disguise(original, blank_block, forward=forward, _without_blocks=original)
 
 
 def _bound(function: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:

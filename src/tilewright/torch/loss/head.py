@@ -26,6 +26,7 @@ from tilewright.torch.loss.lazy import HeadCall
 from tilewright.torch.observers import is_eager, is_real, is_unwatched
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.rules import is_plain
+from tilewright.torch.subclasses import derive_in_disguise
 
 _NEEDED_LOGITS: WeakSet[nn.Module] = WeakSet()
 """The heads whose latest lazy logits met no loss that could be fused."""
@@ -119,13 +120,7 @@ def _fused(original: Any) -> type:
         with _lazy_logits(head):
             return original.forward(self, *arguments, **named)
 
-    def reduce(model: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return blank_model, (original,), model.__getstate__()
-
-    # transformers finds a model's source, and some of its settings, by its class's module and name.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_unfused": original}
-    return type(original.__name__, (original,), names | members)
+    return derive_in_disguise(original, blank_model, forward=forward, _unfused=original)
 
 
 def blank_model(original: type) -> Any:
