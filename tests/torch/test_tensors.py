@@ -213,9 +213,10 @@ def test_a_weight_must_fit_its_storage_forwards_and_backwards():
     x, weight = views(2, "cpu")
     result = twt.linear(x.requires_grad_(), weight)
     weight.untyped_storage().resize_(0)
-    for call in (lambda: twt.linear(x, weight), result.sum().backward):
-        with pytest.raises(RuntimeError, match="storage of size 0"):  # PyTorch's own, as it is transposed.
-            call()
+    with pytest.raises(RuntimeError, match="storage of size 0"):  # PyTorch's own, as it is transposed.
+        twt.linear(x, weight)
+    with pytest.raises(TypeError, match="resized to 0 bytes"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize("known_out", [None, "plain", "inference"])
