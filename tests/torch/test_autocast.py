@@ -89,3 +89,35 @@ def test_checkpointing(place, layer, use_reentrant):
         expected = repeated(twt.linear, x, weight)
     result.sum().backward()
     assert_close(weight.grad, *gradient(expected, weight))
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_an_optimisers_step_is_seen(place, layer, kind):
+    weight = layer[1]
+    optimiser = torch.optim.SGD([weight], 1.0, **{kind: True})
+    weight.grad = torch.ones_like(weight)
+    with torch.autocast(place, BF16):
+        for _ in range(3):
+            assert converted(weight) is converted(weight)
+            optimiser.step()
+            assert torch.equal(converted(weight), weight.to(BF16))
+
+
+def test_a_weight_that_was_made_in_inference_mode(place):
+    with torch.inference_mode(), torch.autocast(place, BF16):
+        weight = torch.nn.Parameter(torch.ones(8, 8, device=place))
+        assert (converted(weight) == 1).all()
+        assert (converted(weight.mul_(2)) == 2).all()
+
+
+def test_a_copy_from_inference_mode_is_not_saved_for_a_frozen_weight(place, layer):
+    weight = layer[1]
+    with torch.autocast(place, BF16):
+        with torch.inference_mode():
+            converted(weight)
+        assert not converted(weight.requires_grad_(False)).is_inference()
+
+
+def test_where_hooks_on_saved_tensors_are_forbidden(place, layer):
+    with torch.autograd.graph.disable_saved_tensors_hooks("forbidden"), torch.autocast(place, BF16):
+        assert converted(layer[1]) is converted(layer[1])

@@ -7,14 +7,27 @@ makes PyTorch's its only owner: whatever clears that one clears both.
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.autograd.graph import saved_tensors_hooks
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES, require_fit
 from tilewright.torch.dispatch import is_transforming
+
+
+class _Step:
+    token: object = None
+    """It stands for the time until an optimiser next steps, on any thread. A fused one changes no weight's version."""
+
+
+_STEP = _Step()
 
 
 class _Copy(NamedTuple):
@@ -23,12 +36,14 @@ class _Copy(NamedTuple):
     """Held, so that no other tensor takes its id."""
     version: int
     address: int
+    step: object
 
     def is_good_as(self, dtype: Any) -> bool:
-        tensor, weight, version, address = self
+        tensor, weight, version, address, step = self
         # One that was made without gradients does not lead back to its weight.
-        is_linked = not torch.is_grad_enabled() or tensor.requires_grad == weight.requires_grad
-        return is_linked and tensor.dtype is dtype and weight._version == version and weight.data_ptr() == address
+        is_linked = not torch.is_grad_enabled() or (tensor.requires_grad and weight.requires_grad)
+        is_current = step is _STEP.token and weight._version == version and weight.data_ptr() == address
+        return is_linked and is_current and tensor.dtype is dtype
 
 
 class _Copies(dict[int, _Copy]):
@@ -69,7 +84,8 @@ def autocast_inputs(*tensors: Any, names: Sequence[str] = ()) -> Any:
 
 
 def _converted(tensor: Tensor, dtype: Any) -> Tensor:
-    if tensor.requires_grad and tensor.dtype is torch.float32:
+    # An inference tensor has no version to show an update.
+    if tensor.requires_grad and tensor.dtype is torch.float32 and not tensor.is_inference():
         if (base := tensor._base) is None and tensor.is_leaf:
             return _cached(tensor, dtype)
         if not torch.is_grad_enabled() and _is_weight_transposed(tensor, base):  # Else the view needs its gradient.
@@ -88,13 +104,29 @@ def _cached(weight: Tensor, dtype: Any) -> Tensor:
     if (copies := _THREAD.copies()) is None:
         _THREAD.copies = weakref.ref(copies := _new_copies(weight, dtype))
     if (copy := copies.get(id(weight))) is None or not copy.is_good_as(dtype):
-        copy = copies[id(weight)] = _Copy(weight.to(dtype), weight, weight._version, weight.data_ptr())
+        copy = copies[id(weight)] = _Copy(weight.to(dtype), weight, weight._version, weight.data_ptr(), _step())
     return copy.tensor
+
+
+def _step() -> object:
+    if _STEP.token is None:
+        _watch_optimisers()
+        _STEP.token = object()
+    return _STEP.token
+
+
+@cache
+def _watch_optimisers() -> None:
+    def end_step(*_: Any) -> None:
+        _STEP.token = None  # A compiled optimiser would guard on a count, and compile again at each step.
+
+    register_optimizer_step_post_hook(end_step)
 
 
 def _new_copies(weight: Tensor, dtype: Any) -> _Copies:
     """They hang on an empty weight. PyTorch caches a copy of that, whose graph alone keeps it alive."""
-    unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)  # Checkpointing counts these.
+    is_hooked = _top_saved_tensors_default_hooks(True)  # Checkpointing counts the saved tensors.
+    unhooked = saved_tensors_hooks(lambda x: None, lambda x: x) if is_hooked else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
         anchor = weight.new_empty(0).requires_grad_()
         anchor.copies = copies = _Copies()
