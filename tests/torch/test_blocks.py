@@ -518,3 +518,32 @@ def test_a_training_step_in_a_cuda_graph():
     x.detach().normal_()
     graph.replay()
     assert_close(captured, outcome(theirs, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_finds_the_names_that_the_forward_uses():
+    (theirs, ours), x = pair(Keyword()), tokens()
+    assert_close(torch.jit.script(ours)(x), theirs(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_may_hold_a_scripted_module():
+    (theirs, ours), x = pair(nn.Sequential(plain(), torch.jit.script(nn.Tanh()))), tokens()
+    assert_close(ours(x), theirs(x))
+    assert [each.status for each in twt.report(ours) if each.kind == "block"] == ["fused"]
+
+
+class Registered(Gated):
+    def __init_subclass__(cls, key):
+        cls.key = key
+
+
+class Rebuilt(Gated):
+    def __reduce__(self):
+        return Rebuilt, (), self.__dict__
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Registered, "__init_subclass__"), (Rebuilt, "pickled")])
+def test_a_class_that_would_notice_a_subclass_is_left(kind, reason):
+    model = twt.accelerate(kind())
+    assert type(model) is kind and reason in twt.report(model).entries[0].detail

@@ -7,6 +7,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from tilewright.torch.blocks.fusion import operands_of
 from tilewright.torch.blocks.members import Block, activation_name, block_at, down_after
@@ -18,6 +19,7 @@ from tilewright.torch.loss import head
 from tilewright.torch.models import require_module
 from tilewright.torch.moe import hugging_face as experts
 from tilewright.torch.quantised.layer import Quantised
+from tilewright.torch.subclasses import why_underivable
 
 _NOT_CHOSEN = "accelerate has not been called on it, or its filter left it out"
 
@@ -115,7 +117,8 @@ def _block(name: str, module: nn.Module, site: Site, frame: Frame) -> Entry:
     if "forward" in vars(module):
         return Entry(name, "block", "left", "its forward has been replaced")
     if not is_fused(module):
-        return Entry(name, "block", "left", "accelerate has not been called on it")
+        reason = why_underivable(parametrize.type_before_parametrizations(module))
+        return Entry(name, "block", "left", reason or "accelerate has not been called on it")
     return Entry(name, "block", "fused", _formula(block, site, frame))
 
 

@@ -1,7 +1,9 @@
 """`accelerate` changes a module's class to a subclass, and leaves all else about it as it is."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from types import FunctionType
+from typing import Any, Generic
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -20,6 +22,23 @@ def derive_in_disguise(original: type, blank: Callable[[type], Any], **members: 
     """transformers finds a model's source, and some of its settings, by its class's module and name."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     return derive(original, (original,), blank, **names, **members)
+
+
+def why_underivable(kind: type) -> str | None:
+    """Why a subclass could not pass for it, if it could not."""
+    members = {name for base in kind.__mro__ if base not in (object, Generic) for name in vars(base)}
+    if "__init_subclass__" in members:
+        return "its class has an __init_subclass__"
+    return "its class has its own way to be pickled" if members & {"__reduce__", "__reduce_ex__"} else None
+
+
+def standing_in_for(original: Any, _replacement: Callable[..., Any]) -> Any:
+    """TorchScript compiles the source of what a function wraps, but with the function's own globals and closure."""
+
+    def forward(*arguments: Any, **named: Any) -> Any:
+        return _replacement(*arguments, **named)
+
+    return wraps(original)(FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__))
 
 
 def set_class(module: nn.Module, kind: Any) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, program_of
 from tilewright.torch.layers import is_accelerated
 from tilewright.torch.observers import is_eager
-from tilewright.torch.subclasses import derive_in_disguise, set_class
+from tilewright.torch.subclasses import derive_in_disguise, set_class, standing_in_for, why_underivable
 
 
 def sites_in(module: nn.Module) -> Iterator[tuple[Site, Frame]]:
     """Each with a frame in which to look up its members."""
     kind: Any = type(module)
-    program, parameters = program_of(module, (kind._without_blocks if is_fused(module) else kind).forward)
+    program, parameters = program_of(module, kind._without_blocks.forward if is_fused(module) else _forward_of(module))
     for path in program.paths() if program else ():
         frame = Frame(path, parameters)
         for site in path.sites:
@@ -34,7 +34,11 @@ def sites_in(module: nn.Module) -> Iterator[tuple[Site, Frame]]:
 
 
 def is_fused(module: nn.Module) -> bool:
-    return hasattr(type(module).forward, "_fuses")
+    return hasattr(_forward_of(module), "_fuses")
+
+
+def _forward_of(module: nn.Module) -> Any:
+    return getattr(type(module), "forward", None)  # A scripted module's class has none.
 
 
 def swap(module: nn.Module) -> None:
@@ -44,8 +48,9 @@ def swap(module: nn.Module) -> None:
         *layers, activation = (frame.look_up(link.callee) for link in (*site.layers, site.activation))
         return all(map(is_accelerated, layers)) and activation_name(activation, site.activation) is not None
 
-    if not is_fused(module) and any(is_block(*each) for each in sites_in(module)):
-        set_class(module, _fused(parametrize.type_before_parametrizations(module)))
+    kind = parametrize.type_before_parametrizations(module)
+    if not is_fused(module) and any(is_block(*each) for each in sites_in(module)) and not why_underivable(kind):
+        set_class(module, _fused(kind))
 
 
 def swap_back(module: nn.Module) -> None:
@@ -55,7 +60,6 @@ def swap_back(module: nn.Module) -> None:
 
 @cache
 def _fused(original: Any) -> type:
-    @wraps(original.forward)  # TorchScript then compiles the original.
     def forward(self: nn.Module, *arguments: Any, **named: Any) -> Any:
         if not torch.compiler.is_compiling() and is_eager():  # Dynamo need not read further than the first.
             program, parameters = program_of(self, original.forward)
@@ -67,8 +71,9 @@ def _fused(original: Any) -> type:
                     return Frame(program, parameters).run(fuse)
         return original.forward(self, *arguments, **named)
 
-    forward._fuses = True  # type: ignore[attr-defined]
-    return derive_in_disguise(original, blank_block, forward=forward, _without_blocks=original)
+    method = standing_in_for(original.forward, forward)
+    method._fuses = True
+    return derive_in_disguise(original, blank_block, forward=method, _without_blocks=original)
 
 
 def _bound(function: Any, /, *arguments: Any, **named: Any) -> tuple[Any, ...]:
