@@ -152,6 +152,12 @@ def edited_as_data(logits):
     return first, logits + 0
 
 
+def as_anothers_data(logits):
+    other = torch.empty(0)
+    other.data = logits
+    return other.mul_(2), logits + 0
+
+
 READS = {
     "metadata": lambda x: (x.shape, x.stride(), x.dtype is F32, x.requires_grad, x.is_leaf, len(x), x.nbytes),
     "argmax": lambda x: x.argmax(-1),
@@ -166,6 +172,7 @@ READS = {
     "out": lambda x: torch.neg(x.detach(), out=x.detach()) + x,
     "a view": edited_through_a_view,
     "data": edited_as_data,
+    "another's data": as_anothers_data,
 }
 
 
@@ -184,6 +191,22 @@ def test_the_logits_can_be_read_even_after_an_optimisers_step(read):
 def test_a_read_that_bypasses_the_dispatcher_is_an_error():
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):
         torch.utils.dlpack.to_dlpack(run(fused(build())).logits)
+
+
+LOSSES = {
+    "whole": lambda logits: functional.cross_entropy(logits.view(-1, CLASSES), LABELS.view(-1)),
+    "sliced": lambda logits: logits[:, :-1].logsumexp(-1).mean(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_compiled_function_may_take_the_logits(loss):
+    def program(model):
+        torch.compile(LOSSES[loss], backend="aot_eager")(run(model).logits).backward()
+        return gradients(model)
+
+    assert_same(program)
 
 
 def test_printing():

@@ -43,7 +43,7 @@ def has_tangent(tensor: Any) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _never_compiled(function: _Function) -> _Function:
+def never_compiled(function: _Function) -> _Function:
     """After a graph break, torch.compile would try to compile it and all that it calls, with warnings.
 
     `torch.compiler.disable` would take a second to import, and add to every call.
@@ -123,7 +123,7 @@ def torch_dtype(dtype: DType) -> Any:
     return getattr(torch, dtype.numpy_name)
 
 
-@_never_compiled
+@never_compiled
 def _allocate(gpu: int | None, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
     """As torch.compile's own code does. That saves the dispatcher's detour, on which a mode could change the tensor."""
     if gpu is None:
@@ -157,7 +157,7 @@ class TorchKind(Kind):
             torch._dynamo.graph_break(msg=_CANNOT_TRACE)
         return True
 
-    @_never_compiled
+    @never_compiled
     def view(self, array: Any, argument: str) -> Strided:
         if _is_traced() or isinstance(array, torch.fx.Proxy):
             raise TypeError(f"{argument}: {_CANNOT_TRACE}")
@@ -194,7 +194,7 @@ class TorchKind(Kind):
             raise TypeError("out: an inference tensor can be written only under torch.inference_mode(); pass a clone")
         return view
 
-    @_never_compiled
+    @never_compiled
     def allocator(self, shape: tuple[int, ...], dtype: DType, place: Device | None) -> Allocator:
         gpu = place.index if place else None
         return partial(_allocate, gpu, tuple(shape), dense_strides(shape), torch_dtype(dtype))
@@ -202,7 +202,7 @@ class TorchKind(Kind):
     def keeps_memory_for(self, capture: int, place: Device) -> bool:
         return _has_private_pool(capture, place)
 
-    @_never_compiled
+    @never_compiled
     def probe(self, arrays: Sequence[Any]) -> Probe | None:
         if _is_traced() or forward_ad._current_level >= 0:  # A layout does not show a tangent: `view` must look.
             return None
@@ -221,7 +221,7 @@ class TorchKind(Kind):
             return None
         return None if addresses is None else (layouts, addresses)
 
-    @_never_compiled
+    @never_compiled
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
         # The guards of torch.compile check type, device, shape, strides and flags in one native call.
         try:
@@ -234,7 +234,7 @@ class TorchKind(Kind):
         # inference tensor only where these tensors have autograd's keys.
         may_be_inference = _is_below_autograd() or any(array.is_inference() for array in arrays)
 
-        @_never_compiled
+        @never_compiled
         def recognise(arrays: tuple[Any, ...]) -> tuple[int, ...] | None:
             if is_dynamo_compiling() or _dispatch_modes() or forward_ad._current_level >= 0:
                 return None

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn import functional
 from torch.utils import _pytree
 
+from tilewright.api.arrays.torch_kind import never_compiled
 from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.loss.function import REDUCTIONS, linear_cross_entropy
@@ -45,6 +48,7 @@ class HeadCall:
         self.has_fused = False
 
     def logits(self) -> Tensor:
+        _watch_data_assignments()
         x, *parameters = self.inputs
         operands = _Operands(x.detach().clone(), [each for each in parameters if each is not None])
         self._operands = weakref.ref(operands)
@@ -110,13 +114,15 @@ class LazyLogits(Tensor):  # type: ignore[misc]
         return logits
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if function is functional.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
             if function in _READ_MEMORY:
-                args = _pytree.tree_map_only(cls, cls._plain_view, args)
+                with unset_fake_temporarily():  # The compiler asks for the storage of an input's base.
+                    args = _pytree.tree_map_only(cls, cls._plain_view, args)
             elif function == Tensor.data.__set__:
                 args = args[0], args[1].detach()
                 args[0]._memory = _Memory(None, args[1].dtype, args[1])
@@ -127,6 +133,7 @@ class LazyLogits(Tensor):  # type: ignore[misc]
             return function(*args, **kwargs)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and (lazy := first._derived(function, *args[1:], **kwargs)) is not None:
@@ -161,6 +168,27 @@ class LazyLogits(Tensor):  # type: ignore[misc]
     def _plain_view(self) -> Tensor:
         """Unlike its values, this has its place in autograd's graph."""
         return _aten.alias.default(self)
+
+
+@cache
+def _watch_data_assignments() -> Any:
+    """`other.data = logits` would take their null pointer. It calls one operator first, which no subclass is shown.
+
+    This kernel runs only for subclasses and modes, and gives PyTorch's own answer. It lasts as long as the result.
+    """
+    operator = _aten._has_compatible_shallow_copy_type.default
+
+    def are_compatible(tensor: Tensor, data: Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            if isinstance(data, LazyLogits):
+                values = data._values()
+                with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                    data.set_(values)
+            return operator.decompose(tensor, data)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, are_compatible, "PythonTLSSnapshot")
+    return library
 
 
 class _Head(torch.autograd.Function):  # type: ignore[misc]
