@@ -224,6 +224,7 @@ class StagedStores:
         w, signature = gemm.w, gemm.signature
         self.gemm, self.w, self.staging, self.slots, self.lane = gemm, w, staging, tiling.store_slots, lane
         self.width = tiling.tile_n // signature.products
+        self.may_have_no_tile = tiling.pingpong or signature.grouped_axis is not None
         self.outputs, self.maps = staged_outputs(signature, tiling), output_maps(w, signature, tiling)
         self.chunks = [StoreChunk(number, *place) for place in chunks for number in self.outputs]
         self.warp, self.by_columns = warp, any(each.contiguous_axis == ROWS for each in self.outputs.values())
@@ -258,8 +259,7 @@ class StagedStores:
 
     def flush(self) -> None:
         """After the last tile."""
-        may_have_none = self.deferred and self.gemm.signature.grouped_axis
-        with self.w.when(self.held_corner[1] >= 0) if may_have_none else nullcontext():
+        with self.w.when(self.held_corner[1] >= 0) if self.deferred and self.may_have_no_tile else nullcontext():
             for chunk in self.deferred:
                 self._send(chunk, self.held, self.held_corner)
         if self.maps:
