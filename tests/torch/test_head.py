@@ -390,8 +390,12 @@ def test_the_model_stays_what_it_was():
 
 
 def test_a_head_that_is_left_has_a_reason():
+    def reasons(model):
+        head.fuse(model)
+        return head.survey(model)
+
     def reason(model):
-        ((name, why),) = head.fuse(nn.Sequential(model)).items()
+        ((name, why),) = reasons(nn.Sequential(model)).items()
         assert name == "0.lm_head" and type(run(model).logits) is torch.Tensor
         return why
 
@@ -403,7 +407,7 @@ def test_a_head_that_is_left_has_a_reason():
     assert "batch-invariant" in reason(fused(build(), batch_invariant=True))
     assert "Sequential" in reason(wrapped)
     assert "hooks" in reason(hooked)
-    assert head.fuse(build().model) == head.fuse(nn.Linear(2, 2)) == {}
+    assert reasons(build().model) == reasons(nn.Linear(2, 2)) == {}
 
 
 def test_a_sharded_head_is_left(process_group):

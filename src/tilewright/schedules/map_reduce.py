@@ -35,6 +35,7 @@ _MOST_BLOCKS_A_THREAD = 16
 _LOADS_IN_FLIGHT = 8
 """A thread starts so many before it adds the first. Few results leave nothing else to hide their latency."""
 _WARP_LANES = 32
+"""Not imported from the GPUs' modules, which a product on the CPU must not load."""
 _ROW_CYCLES = 40
 """On a CPU, mostly for the masked end."""
 _ROUND_TRIP_SECONDS = 0.3e-6

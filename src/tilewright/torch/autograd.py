@@ -32,6 +32,16 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return _record_matmul(a, b) if is_recorded(a, b) else kernels.matmul(a, b)
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def weight_gradient(gradient: Tensor, x: Tensor, weight_strides: tuple[int, ...]) -> Tensor:
+    """From that of `x @ weight.T`. It has the weight's layout, or autograd would copy it."""
+    gradient, x = as_rows(gradient), as_rows(x)
+    return product(gradient.t(), x) if weight_strides[1] == 1 else product(x.t(), gradient).t()
+
+
 def recorder(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, without the Python around it. That is for `torch.func`, and costs as much as a launch."""
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]

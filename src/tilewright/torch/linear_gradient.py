@@ -1,7 +1,6 @@
 """The gradients of `linear`."""
 
 from functools import lru_cache, partial
-from math import prod
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from tilewright.gemm.epilogue.encoding import encode
 from tilewright.gemm.epilogue.trace import Scalar, trace
 from tilewright.torch import kernels
 from tilewright.torch.activations import ACTIVATIONS
-from tilewright.torch.autograd import product, recorder, register_gradient
+from tilewright.torch.autograd import product, recorder, register_gradient, weight_gradient
 from tilewright.torch.dispatch import is_direct
 from tilewright.torch.fused.autograd import fused, without_k
 from tilewright.torch.operators import LINEAR, LINEAR_WITH_PREACTIVATION
@@ -64,7 +63,7 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
                 passed = grad_result.to(ctx.dtype)
             else:
                 bias_shape = ctx.bias_shape if grad_pre is None else None
-                passed, grad_bias = through_activation(ctx.activation, grad_result, preactivation, bias_shape)
+                passed, grad_bias = _through_activation(ctx.activation, grad_result, preactivation, bias_shape)
             grad_pre = passed if grad_pre is None else grad_pre + passed
         if grad_pre is not None:
             grad_x, grad_weight = _through_product(grad_pre, x, weight, ctx.weight_strides)
@@ -79,16 +78,10 @@ def _through_product(gradient: Tensor, x: Any, weight: Any, weight_strides: tupl
         grad_x, grad_weight = _through_product(gradient[..., None], x, None if weight is None else weight[None], (0, 1))
         return grad_x, None if grad_weight is None else grad_weight[0]
     grad_x = None if weight is None else product(gradient, weight)
-    if x is None:
-        return grad_x, None
-    if x.ndim != 2:
-        rows = prod(x.shape[:-1])
-        gradient, x = gradient.reshape(rows, gradient.shape[-1]), x.reshape(rows, x.shape[-1])
-    # Autograd would copy a gradient whose layout is not its parameter's.
-    return grad_x, product(gradient.t(), x) if weight_strides[1] == 1 else product(x.t(), gradient).t()
+    return grad_x, None if x is None else weight_gradient(gradient, x, weight_strides)
 
 
-def through_activation(
+def _through_activation(
     activation: str, gradient: Tensor, preactivation: Tensor, bias_shape: tuple[int, ...] | None
 ) -> tuple[Tensor, Tensor | None]:
     """The preactivation's gradient; and from the same kernel the bias's, if it can give that whole."""
@@ -110,7 +103,7 @@ def _backward_formula(activation: str, summed: tuple[int, ...]) -> tuple[str, tu
     return encode(found.formula), found.scalars
 
 
-record_affine, _record_any = recorder(_Affine), recorder(_Linear)
+_record_affine, _record_any = recorder(_Affine), recorder(_Linear)
 
 
 def record_linear(
@@ -118,7 +111,7 @@ def record_linear(
 ) -> Tensor:
     """For a call that skips the dispatcher."""
     if activation is None and residual is None and not batch_invariant:
-        return record_affine(x, weight, bias)
+        return _record_affine(x, weight, bias)
     return _record_any(x, weight, bias, activation, residual, batch_invariant, activation is not None)[0]
 
 

@@ -44,6 +44,10 @@ def matmul_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*reversed(batch), *a.shape[-2:-1], *columns)
 
 
+def accumulator_dtype(dtype: Any) -> Any:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
 def batch_rank(a: Tensor, b: Tensor) -> int:
     return int(max(a.ndim, b.ndim, 2) - 2)
 

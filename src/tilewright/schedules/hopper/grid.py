@@ -26,7 +26,7 @@ def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile
     several = derive(
         lambda down, across: min(tallest, 2) if across <= min(down, kept_tiles) else tallest, tiles_m, tiles_n
     )
-    is_single = derive(lambda tiles, clusters: int(tiles <= clusters), tiles_m * tiles_n, clusters)
+    is_single = _is_at_most(tiles_m * tiles_n, clusters)
     group: int = is_single * single + (1 - is_single) * several
     return group
 
@@ -43,7 +43,12 @@ def streams_b(problem: Problem, tile_m: int, tiles: int, clusters: int) -> int:
         return 0
     if problem.groups:
         return int(2 * problem.m <= tile_m * problem.groups.total)  # Even the larger groups fit one tile.
-    is_one_wave = derive(lambda tiles, clusters: int(tiles <= clusters), tiles, clusters)
+    is_one_wave = _is_at_most(tiles, clusters)
     most_rows = derive(min, derive(max, tile_m, is_one_wave * _MOST_STREAMING_ROWS), problem.n)
-    streams: int = derive(lambda m, most: int(m <= most), problem.m, most_rows)
-    return streams
+    return _is_at_most(problem.m, most_rows)
+
+
+def _is_at_most(count: int, limit: int) -> int:
+    """1 or 0, as an expression in M if either is one."""
+    answer: int = derive(lambda count, limit: int(count <= limit), count, limit)
+    return answer

@@ -219,10 +219,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
 
     def _launch(self, builder: ProgramBuilder, prepared: Prepared, arguments: Arguments, target: GpuTarget) -> None:
         problem = prepared.problem
-        tiles, active = (
-            self._tiles(problem.transposed if self.swapped else problem),
-            grid.max_active_clusters(self, target),
-        )
+        unswapped = problem.transposed if self.swapped else problem
+        tiles, active = self._tiles(unswapped), grid.max_active_clusters(self, target)
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
         if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
@@ -240,7 +238,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         arguments |= list_group_tiles(builder, problem, target, (rows, columns))
         tile = self.tile_m, self.tile_n // problem.products
         arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
-        streams_a = grid.streams_b(problem.transposed, columns, tiles, active) if self.swapped else 0
+        streams_a = grid.streams_b(unswapped, columns, tiles, active) if self.swapped else 0
         streams_b = 0 if self.swapped else grid.streams_b(problem, rows, tiles, active)
         arguments |= {STREAMED[Role.A]: streams_a, STREAMED[Role.B]: streams_b}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.

@@ -10,6 +10,7 @@ from torch._inductor import config
 from torch.fx import Node
 
 import tilewright as tw
+from tilewright.gemm.epilogue.encoding import encode
 from tilewright.gemm.epilogue.reductions import Along
 from tilewright.torch.backend import pointwise
 from tilewright.torch.backend.algebra import Simplifier
@@ -25,7 +26,7 @@ from tilewright.torch.backend.nodes import (
     value,
 )
 from tilewright.torch.backend.region import Region
-from tilewright.torch.fused.operator import FUSED, encode
+from tilewright.torch.fused.operator import FUSED
 
 _IDENTITIES = {"sum": 0.0, "max": -inf, "argmax": -inf, "logsumexp": -inf, "min": inf, "argmin": inf}
 _EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)

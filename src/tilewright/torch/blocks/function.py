@@ -3,13 +3,13 @@
 It keeps only the preactivations. The hidden value, which the down layer's gradient needs, is made again from them.
 """
 
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.torch.activations import ACTIVATIONS
+from tilewright.torch.autograd import as_rows, weight_gradient
 from tilewright.torch.blocks import kernels
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.gating import Hidden
@@ -39,7 +39,7 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
         *preactivations, hidden = kernels.hidden(x, kernels.Operands(weights, biases), fused)
         for_x, for_weights = ctx.needs_input_grad[1], any(ctx.needs_input_grad[4 : 4 + count])
         ctx.save_for_backward(x if for_weights else None, down, *preactivations, *(weights if for_x else ()))
-        ctx.fused, ctx.x_shape, ctx.strides = fused, x.shape, [x.stride(0) for x in (*weights, down) if x is not None]
+        ctx.fused, ctx.x_shape, ctx.strides = fused, x.shape, [x.stride() for x in (*weights, down) if x is not None]
         ctx.set_materialize_grads(False)
         if down is None:
             return hidden, None, *preactivations
@@ -50,14 +50,14 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Tensor | None, _: None, *second_order: Tensor | None) -> tuple[Tensor | None, ...]:
         activation, count = ctx.fused.activation, len(second_order)
         x, down, *saved = ctx.saved_tensors
-        preactivations, weights = [_rows(each) for each in saved[:count]], saved[count:]
+        preactivations, weights = [as_rows(each) for each in saved[:count]], saved[count:]
         _, _, for_down, for_down_bias, *for_parameters = ctx.needs_input_grad
         for_weights, for_biases = for_parameters[:count], for_parameters[count:]
 
         is_first_order = not torch.is_grad_enabled() and all(each is None for each in second_order)
         if dy is None:  # Only a second derivative has reached it, through the preactivations.
             dy = saved[0].new_zeros(*saved[0].shape[:-1], saved[0].shape[-1] if down is None else len(down))
-        dy = _rows(dy)
+        dy = as_rows(dy)
         if is_first_order and is_eager() and is_real(dy):
             fused = kernels.Backward(activation, down is not None, any(for_biases), for_down)
             results = list(kernels.backward(dy, down, preactivations, fused))
@@ -66,18 +66,18 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
         else:
             gradients, hidden = _differentiable(activation, dy if down is None else matmul(dy, down), *preactivations)
             gradients = [
-                x if more is None else x + _rows(more) for x, more in zip(gradients, second_order, strict=True)
+                x if more is None else x + as_rows(more) for x, more in zip(gradients, second_order, strict=True)
             ]
             bias_gradients = gradients[: len(for_biases)]  # Autograd sums their rows.
 
-        grad_down = _weight_gradient(dy, hidden, ctx.strides[-1]) if for_down else None
+        grad_down = weight_gradient(dy, hidden, ctx.strides[-1]) if for_down else None
         del hidden
         grad_x = None
         for gradient, weight in zip(gradients, weights, strict=False):
             grad_x = linear(gradient, weight.t(), residual=grad_x)
         weight_gradients = [
-            _weight_gradient(gradient, _rows(x), stride) if is_wanted else None
-            for gradient, stride, is_wanted in zip(gradients, ctx.strides, for_weights, strict=False)
+            weight_gradient(gradient, x, strides) if is_wanted else None
+            for gradient, strides, is_wanted in zip(gradients, ctx.strides, for_weights, strict=False)
         ]
         grad_x = None if grad_x is None else grad_x.view(ctx.x_shape)
         return None, grad_x, grad_down, dy if for_down_bias else None, *weight_gradients, *bias_gradients
@@ -90,12 +90,3 @@ def _differentiable(activation: str, gradient: Tensor, gate: Tensor, up: Any = N
     if up is None:
         return [backward(gradient, gate)], activated
     return [backward(gradient * up, gate), gradient * activated], activated * up
-
-
-def _weight_gradient(gradient: Tensor, inputs: Tensor, row_stride: int) -> Tensor:
-    """In its weight's layout, or autograd would copy it."""
-    return matmul(inputs.t(), gradient).t() if row_stride == 1 else matmul(gradient.t(), inputs)
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])

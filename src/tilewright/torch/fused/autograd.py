@@ -13,8 +13,9 @@ from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.autograd import layouts_of, operand_gradients, product, register_gradient
 from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming
 from tilewright.torch.fused import unfused
-from tilewright.torch.fused.operator import FUSED, accumulator_dtype, checked_shape, decoded, kernel, result_dtypes
+from tilewright.torch.fused.operator import FUSED, checked_shape, decoded, kernel, result_dtypes
 from tilewright.torch.fused.planning import Axes, Forward, Inputs, plan_backward, plan_forward
+from tilewright.torch.rules import accumulator_dtype
 
 Shape = tuple[int, ...]
 

@@ -21,7 +21,6 @@ from tilewright.api.request import Options, Request
 from tilewright.api.rules import result_types
 from tilewright.compiler.ir.types import DTYPES, I64, as_dtype
 from tilewright.gemm.epilogue.encoding import decode
-from tilewright.gemm.epilogue.encoding import encode as encode
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.torch import rules
 from tilewright.torch.kernels import precision_for
@@ -78,10 +77,6 @@ def checked_shape(
     return shape
 
 
-def accumulator_dtype(dtype: Any) -> Any:
-    return torch.float64 if dtype is torch.float64 else torch.float32
-
-
 def result_dtypes(a: Tensor, operands: Sequence[Tensor], formula: str, dtypes: Sequence[Any]) -> tuple[Any, ...]:
     return _result_dtypes(a.dtype, tuple([each.dtype for each in operands]), formula, tuple(dtypes))
 
@@ -91,7 +86,7 @@ def _result_dtypes(usual: Any, operands: tuple[Any, ...], formula: str, stated: 
     stated = tuple(_BY_NUMBER.get(each, each) for each in stated)
     request = Request(Options(stated or None, formula=decoded(formula)), (), ())
     arrays = [as_dtype(dtype, name) for name, dtype in zip(rules.operand_names(operands), operands, strict=True)]
-    acc = as_dtype(accumulator_dtype(usual), "a")
+    acc = as_dtype(rules.accumulator_dtype(usual), "a")
     return tuple(map(torch_dtype, result_types(request, as_dtype(usual, "a"), acc, arrays, None, I64)))
 
 

@@ -32,13 +32,12 @@ _NEEDED_LOGITS: WeakSet[nn.Module] = WeakSet()
 """The heads whose latest lazy logits met no loss that could be fused."""
 
 
-def fuse(model: nn.Module) -> dict[str, str | None]:
-    """Fuses each accelerated head that can be, and gives the `survey`."""
+def fuse(model: nn.Module) -> None:
+    """Fuses each accelerated head that can be."""
     for _, owner, head in _heads(model):
         if not (_is_fused(owner) or _why_not_owner(owner) or _why_not_head(head)):
             original: Any = type(owner)
             owner.__class__ = _fused(original)
-    return survey(model)
 
 
 def survey(model: nn.Module) -> dict[str, str | None]:

@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.torch.loss.products import LogitsGradient, Terms, add, elementwise, product, times
+from tilewright.torch.rules import accumulator_dtype
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Those of `x`, the weight and the bias."""
@@ -40,10 +41,6 @@ def chunk_rows(tokens: int, row_bytes: int, limits: ChunkLimits) -> int:
     return min(round_up(even, _TILE_ROWS), rows, tokens)
 
 
-def accumulator_dtype(x: Tensor) -> Any:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def headroom(dtype: Any) -> float:
     """What `forward` multiplies its gradients by. In f16, a probability of 1 / V would otherwise be subnormal."""
     return 2.0**15 if dtype is torch.float16 else 1.0
@@ -52,7 +49,7 @@ def headroom(dtype: Any) -> float:
 def empty_gradients(x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
     shapes = x.shape, weight.shape, weight.shape[:1]
     grad_x, grad_weight, grad_bias = (
-        x.new_empty(shape, dtype=accumulator_dtype(x)) if is_wanted else None
+        x.new_empty(shape, dtype=accumulator_dtype(x.dtype)) if is_wanted else None
         for shape, is_wanted in zip(shapes, wanted, strict=True)
     )
     return grad_x, grad_weight, grad_bias
@@ -67,7 +64,7 @@ def forward(
     if target.is_cpu and len(strays := target[~(is_class | is_ignored)]):
         raise IndexError(f"target has {strays[0]}, which is neither a class below {classes:,} nor ignore_index")
     # An ignored target's logit is made infinite, which leaves no gradient. A stray one's is made NaN.
-    offsets = torch.where(is_ignored, inf, torch.where(is_class, 0.0, nan)).to(accumulator_dtype(x))
+    offsets = torch.where(is_ignored, inf, torch.where(is_class, 0.0, nan)).to(accumulator_dtype(x.dtype))
     chosen, others = torch.empty_like(offsets), torch.empty_like(offsets)
     columns, gradients = _columns(target), empty_gradients(x, weight, wanted)
 

@@ -19,6 +19,7 @@ from torch.utils import _pytree
 
 from tilewright.api.arrays.torch_kind import never_compiled
 from tilewright.torch.autocast import autocast_inputs
+from tilewright.torch.autograd import as_rows, weight_gradient
 from tilewright.torch.functions import linear, matmul
 from tilewright.torch.loss.function import REDUCTIONS, linear_cross_entropy
 from tilewright.torch.rules import linear_shape
@@ -197,15 +198,16 @@ class _Head(torch.autograd.Function):  # type: ignore[misc]
         for_x, for_weight = ctx.needs_input_grad[:2]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
+        ctx.weight_strides = weight.stride()
         return LazyLogits(call, memory, (*x.shape[:-1], len(weight)), x.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:  # Only the fused loss has used them.
             return (None,) * 5
-        (x, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
+        (x, weight), rows = ctx.saved_tensors, as_rows(gradient)
         grad_x = None if weight is None else matmul(gradient, weight)
-        grad_weight = None if x is None else matmul(rows.T, x.reshape(-1, x.shape[-1]))
+        grad_weight = None if x is None else weight_gradient(rows, x, ctx.weight_strides)
         return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
@@ -224,7 +226,7 @@ def _fused_loss(
     if has_options or not has_classes or target.ndim != 1 or logits.shape != (len(target), len(weight)):
         return None
     with torch.autocast(x.device.type, enabled=False):  # The head may have run outside it.
-        loss = linear_cross_entropy(x.reshape(-1, x.shape[-1]), weight, target, bias, ignore_index, reduction)
+        loss = linear_cross_entropy(as_rows(x), weight, target, bias, ignore_index, reduction)
     loss = loss if torch.is_autocast_enabled(x.device.type) else loss.to(logits.dtype)
     call.has_fused = True
     return _EitherWay.apply(loss, logits.clone(), target, {"ignore_index": ignore_index, "reduction": reduction})

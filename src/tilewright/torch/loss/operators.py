@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.flop_counter import register_flop_formula
 
+from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.functions import linear
 from tilewright.torch.loss import kernels
-from tilewright.torch.loss.kernels import Gradients, accumulator_dtype, empty_gradients, headroom
+from tilewright.torch.loss.kernels import Gradients, empty_gradients, headroom
 from tilewright.torch.operators import define
+from tilewright.torch.rules import accumulator_dtype
 
 _NO_GRADIENTS = (False, False, False)
 
@@ -20,7 +22,7 @@ def cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, reduction: str
 ) -> Tensor:
     """`x` is [T, H], and `target` is [T]."""
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
+    if is_recorded(x, weight, bias):
         return _CrossEntropy.apply(x, weight, bias, target, ignore_index, reduction)
     losses, *_ = _FORWARD(x, weight, bias, target, ignore_index, _NO_GRADIENTS)
     return _reduced(losses, target, ignore_index, reduction)
@@ -30,7 +32,7 @@ def unfused_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, reduction: str
 ) -> Tensor:
     """It holds all the logits, and has derivatives of every order and kind."""
-    logits = linear(x, weight, bias).to(accumulator_dtype(x))
+    logits = linear(x, weight, bias).to(accumulator_dtype(x.dtype))
     return functional.cross_entropy(logits, target.long(), ignore_index=ignore_index, reduction=reduction)
 
 
@@ -83,7 +85,7 @@ def _differentiable_gradients(ctx: Any, inputs: Sequence[Any], target: Tensor, g
 
 
 def _fake_forward(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
-    losses, normalisers = (x.new_empty(x.shape[0], dtype=accumulator_dtype(x)) for _ in range(2))
+    losses, normalisers = (x.new_empty(x.shape[0], dtype=accumulator_dtype(x.dtype)) for _ in range(2))
     return losses, normalisers, *empty_gradients(x, weight, others[-1])
 
 

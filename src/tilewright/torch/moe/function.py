@@ -9,11 +9,12 @@ from torch import Tensor
 from tilewright.api.arrays.packed import Packed
 from tilewright.gemm.epilogue.activations import unknown
 from tilewright.torch.activations import ACTIVATIONS, name_of
-from tilewright.torch.dispatch import is_transforming, is_unobserved
+from tilewright.torch.dispatch import is_recorded, is_transforming, is_unobserved
 from tilewright.torch.moe import rules
 from tilewright.torch.moe.operators import contract, expand, route
 from tilewright.torch.moe.weights import as_argument, can_halve, shape_of
 from tilewright.torch.operators import LIBRARY, register_autocast
+from tilewright.torch.rules import accumulator_dtype
 
 
 def experts(
@@ -84,7 +85,7 @@ def _experts(
 
         descriptions = gate_up_description, down_description
         return unfused_experts(x, gate_up, down, ids, weights, gated, descriptions=descriptions)
-    keeps = torch.is_grad_enabled() and any(each.requires_grad for each in (x, gate_up, down, weights))
+    keeps = is_recorded(x, gate_up, down, weights)
     *routing, scales = _route(x, ids, weights, shape[0])
     preactivation, hidden = expand(x, gate_up, None, routing, gate_up_description, activation, keeps)
     return contract(hidden, preactivation, down, None, scales, routing, down_description, activation)
@@ -92,7 +93,7 @@ def _experts(
 
 def _route(x: Tensor, ids: Tensor, weights: Tensor, count: int) -> Any:
     rules.check_routing(x, ids, weights, count)
-    return route(ids, weights, count, torch.float64 if x.dtype is torch.float64 else torch.float32)
+    return route(ids, weights, count, accumulator_dtype(x.dtype))
 
 
 # It stays whole in an exported program, which can then decide at each call what to keep for the gradients.

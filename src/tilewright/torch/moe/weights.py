@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.api.arrays.packed import Packed
 from tilewright.api.arrays.packed_views import QuantisedView
 from tilewright.compiler.ir.types import U32
+from tilewright.gemm.epilogue.from_torch import constant_when_compiled
 from tilewright.gemm.panels import PANEL_ROWS
 from tilewright.runtimes.base import BoundedDict
 from tilewright.torch.quantised.words import Description, words_of
@@ -34,6 +35,7 @@ def as_argument(weight: Any, name: str) -> tuple[Any, str | None]:
     return packed._words  # type: ignore[no-any-return]
 
 
+@constant_when_compiled
 def _keep_words(weight: Any, name: str) -> None:
     if "_words" in vars(weight):
         return
@@ -55,7 +57,6 @@ def _words_for_a_guard(weight: Any) -> Any:
 
 # Dynamo cannot trace the making of a tensor from a tw.Packed. It runs a marked method as it is, and then finds the
 # tensor among the attributes, as an input of the graph. Its guards read that attribute of other weights too.
-_keep_words._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _WORDS = cached_property(_words_for_a_guard)
 _WORDS.__set_name__(Packed, "_words")
 Packed._keep_words, Packed._words = _keep_words, _WORDS  # type: ignore[attr-defined]
