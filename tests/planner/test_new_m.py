@@ -12,6 +12,7 @@ from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.compiler.sizes import UndecidedError, any_size, ceil_div, derive, divisor, evaluate
 from tilewright.compiler.target import FLAGSHIPS, H100
+from tilewright.export.targets import AbsentDevice
 from tilewright.planner.choose import choose
 from tilewright.planner.pieces import Programs
 from tilewright.planner.planner import Planner
@@ -42,6 +43,18 @@ def test_a_ranges_program_is_that_of_each_m_in_it(target, same):
         whole = Programs(schedule, work.oriented, target, 129, work.m)
         for m in (129, 200, work.m):
             assert whole.at(m) == Programs(schedule, work.oriented, target, m, m).at(m)
+
+
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (320, 8192)])
+def test_candidates_that_fewer_rows_rule_out_would_not_have_won(n, k):
+    work = problem(BF16, m=2048, n=n, k=k)
+    planner = Planner(work, AbsentDevice("sm_90", H100), H100, None, m_may_vary=True, uses_tuning=False)
+    choices = {m: planner.range_of(m).choice for m in range(128, 2049, 64)}
+    assert any(each.outrun for each in choices.values())
+    for m, choice in choices.items():
+        unpruned = choose(work.with_rows(m), H100)
+        assert choice.schedule == unpruned.schedule
+        assert list(choice.all_costs(H100).values())[:3] == list(unpruned.costs.values())[:3]
 
 
 def test_every_m_is_right(device):

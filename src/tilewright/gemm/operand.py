@@ -34,6 +34,8 @@ class Role(Enum):
     ROW_IDS = 8
     """Which row of its memory each row of a gathered A is. It has one element for each row of the result."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every kernel's key holds several roles.
+
     @property
     def is_supplied(self) -> bool:
         """Whether each call gives its address."""

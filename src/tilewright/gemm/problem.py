@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import exp, lcm, prod, sqrt
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -101,7 +101,7 @@ class _Product(Generic[_Array]):
         """Whether the first output is row-major, if there is one."""
         return not self.outputs or self.outputs[0].contiguous_axis == COLUMNS
 
-    @property
+    @cached_property
     def products(self) -> int:
         return len(self.a) * len(self.b)
 
@@ -143,10 +143,22 @@ class Signature(_Product[OperandType]):
     triangular: bool = False
     grouped_axis: Literal["m", "n", "k"] | None = None
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """It is in the key of every cache that the cost models consult."""
+        return hash((self.arrays, self.acc, self.epilogue, self.batch_rank))
+
+    @cached_property
     def gathered_role(self) -> Role | None:
         """A or B, if either is gathered."""
         return next((each.role for each in self.a + self.b if each.gathered_axis is not None), None)
+
+
+_shared_signature = lru_cache(256)(Signature)
+"""Most values of M have the same one, and an object is quickest to compare with itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,11 +188,11 @@ class Problem(_Product[Operand]):
     def k(self) -> int:
         return self.a[0].shape[COLUMNS]
 
-    @property
+    @cached_property
     def batches(self) -> int:
         return prod(self.batch)
 
-    @property
+    @cached_property
     def grouped_axis(self) -> Literal["m", "n", "k"] | None:
         return self.groups and ("k" if self.groups.cut_k else "n" if self.swapped else "m")
 
@@ -256,7 +268,7 @@ class Problem(_Product[Operand]):
     @cached_property
     def signature(self) -> Signature:
         types = tuple(each.type for each in self.arrays if each.role is not Role.RUNNING)
-        return Signature(types, self.acc, self.epilogue, len(self.batch), self.triangular, self.grouped_axis)
+        return _shared_signature(types, self.acc, self.epilogue, len(self.batch), self.triangular, self.grouped_axis)
 
     @property
     def unaligned_signature(self) -> Signature:
@@ -343,6 +355,10 @@ class Problem(_Product[Operand]):
 
     def arguments(self) -> dict[str, LaunchArgument]:
         """The values of the parameters that every schedule's kernels share."""
+        return dict(self._arguments)
+
+    @cached_property
+    def _arguments(self) -> dict[str, LaunchArgument]:
         arguments: dict[str, LaunchArgument] = {"m": self.m, "n": self.n, "k": self.k}
         arguments |= batch_arguments(self.batch)
         arguments |= {f"scalar{number}": Slot(f"scalar{number}") for number in self.epilogue.scalars}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, product
@@ -33,7 +33,10 @@ else:
     invariance = LazyModule("tilewright.planner.invariance")
 
 Costs: TypeAlias = dict[Schedule[Any], float]
+_Refusal: TypeAlias = Callable[[Schedule[Any], Problem, Target], str | None]
 
+_FLOOR_SLACK = 0.99
+"""An estimate may fall a little as M grows."""
 _ALIASES = {"hopper": "wgmma"}
 _UNPACKED_CANDIDATES = 4
 """Of the dense schedules, best first. The others are there in case the best cannot run the last, narrower slab."""
@@ -65,18 +68,32 @@ class Choice(NamedTuple):
     """Why each family with no valid config has none."""
     reason: str
     """To follow "because"."""
+    outrun: tuple[Schedule[Any], ...] = ()
+    """The candidates that were not priced, as their floors showed that they could not win."""
 
     @property
     def schedule(self) -> Schedule[Any]:
         return next(iter(self.costs))
 
+    def all_costs(self, target: Target) -> Costs:
+        """With those that were outrun."""
+        problem = after_prologue(self.problem, target)
+        late = {x: x.expected_cost(problem, target) for x in self.outrun if not why_unfit(x, problem, target)}
+        return _cheapest_first(self.costs | late) if late else self.costs
+
 
 def choose(
-    problem: Problem, target: Target, wanted: object = None, tuning: bool = False, skipped: Container[object] = ()
+    problem: Problem,
+    target: Target,
+    wanted: object = None,
+    tuning: bool = False,
+    skipped: Container[object] = (),
+    floors: Costs | None = None,
 ) -> Choice:
     """`wanted` is None, the name of a family or a preset, or one schedule. `tuning` adds the tuning-only configs.
 
-    `skipped` holds schedules and families that cannot win.
+    `skipped` holds schedules and families that cannot win. `floors` has the least time that some schedules can take,
+    however K is split. It gains those that are priced now, for a later call with more rows.
     """
     order, is_ordered = None, problem.batch_invariant and invariance.needs_an_order(problem, target)
     if is_ordered and not isinstance(wanted, Schedule):
@@ -86,28 +103,47 @@ def choose(
         wanted = Map()
     elif whole.is_quantised and not problem.is_quantised:
         wanted = _with_nothing_to_decode(wanted, problem, target)
-    costs: Costs = {}
-    refusals: dict[str, str] = {}
     configs = (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning, skipped)
     why_refused = order.why_refused if order else invariance.why_unordered if is_ordered else why_unfit
-    for schedule in order.candidates(configs) if order else configs:
-        if schedule in skipped:
-            continue
-        if (reason := why_refused(schedule, problem, target)) is None:
-            costs[schedule] = schedule.expected_cost(problem, target)
-        else:
-            refusals.setdefault(schedule.family, reason)
+    candidates = [each for each in (order.candidates(configs) if order else configs) if each not in skipped]
+    costs, refusals, outrun = _price(candidates, problem, target, why_refused, floors or {})
+    if floors is not None:
+        floors |= {x: cost / max(x.split_counts(problem, target, tuning), default=1) for x, cost in costs.items()}
     if not costs:
         reasons = "; ".join(f"{family}: {reason}" for family, reason in refusals.items())
         raise ValueError(f"schedule: none can run {problem.m}×{problem.n}×{problem.k} on {target.name} ({reasons})")
     if not (order or problem.groups or isinstance(wanted, Schedule) or wanted in _presets(target)):
         costs |= _with_split_k(costs, problem, target, tuning)
-    for schedule in costs:
+    for schedule in (*costs, *outrun):
         refusals.pop(schedule.family, None)
-    among = f"it has the least estimated time of {len(costs)} candidates"
+    count = len(costs) + len(outrun)
+    among = f"it has the least estimated time of {count} candidates"
     among += " that sum in the order which batch_invariant has fixed" if order else ""
-    reason = among if wanted is None else "it was asked for" if len(costs) == 1 else f"{among} in {wanted!r}"
-    return Choice(whole, dict(sorted(costs.items(), key=lambda item: item[1])), refusals, reason)
+    reason = among if wanted is None else "it was asked for" if count == 1 else f"{among} in {wanted!r}"
+    return Choice(whole, _cheapest_first(costs), refusals, reason, outrun)
+
+
+def _cheapest_first(costs: Costs) -> Costs:
+    return dict(sorted(costs.items(), key=lambda item: item[1]))
+
+
+def _price(
+    candidates: list[Schedule[Any]], problem: Problem, target: Target, why_refused: _Refusal, floors: Costs
+) -> tuple[Costs, dict[str, str], tuple[Schedule[Any], ...]]:
+    """From the lowest floor up, until the rest cannot win. Gives the costs, each family's refusal, and that rest."""
+    bounds = [floors.get(each, 0) for each in candidates]
+    priced, refusals, outrun, least = {}, dict[str, str](), [], inf
+    for place in sorted(range(len(candidates)), key=bounds.__getitem__):
+        schedule = candidates[place]
+        if _FLOOR_SLACK * bounds[place] > least:
+            outrun.append(schedule)
+        elif reason := why_refused(schedule, problem, target):
+            refusals.setdefault(schedule.family, reason)
+        else:
+            priced[place] = schedule.expected_cost(problem, target)
+            least = min(least, priced[place])
+    # Of two that tie, the first to be listed wins.
+    return {candidates[place]: priced[place] for place in sorted(priced)}, refusals, tuple(outrun)
 
 
 @lru_cache(KERNELS_KEPT)

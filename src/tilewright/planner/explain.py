@@ -55,7 +55,8 @@ def explain(choice: Choice, program: Program, m: int, target: Target) -> list[st
     ]
     planned_m = choice.problem.n if problem.swapped else choice.problem.m
     where = "" if planned_m == m else f" at M = {planned_m}, the largest M that shares this choice"
-    shown = min(_CANDIDATES_SHOWN, len(choice.costs))
-    lines.append(f"Candidates ({shown} of {len(choice.costs)}), each with its estimated time for a call{where}:")
-    lines += [f"  {cost * 1e6:13,.2f} µs  {each}" for each, cost in islice(choice.costs.items(), shown)]
+    costs = choice.all_costs(target)
+    shown = min(_CANDIDATES_SHOWN, len(costs))
+    lines.append(f"Candidates ({shown} of {len(costs)}), each with its estimated time for a call{where}:")
+    lines += [f"  {cost * 1e6:13,.2f} µs  {each}" for each, cost in islice(costs.items(), shown)]
     return lines + [f"Not {family}, because {reason}." for family, reason in choice.refusals.items()]

@@ -14,7 +14,7 @@ from tilewright.errors import KernelError, TooManyThreadsError, UnavailableError
 from tilewright.gemm.operand import VECTOR_BYTES
 from tilewright.gemm.problem import Problem
 from tilewright.planner import store, tuned
-from tilewright.planner.choose import Choice, choose
+from tilewright.planner.choose import Choice, Costs, choose
 from tilewright.planner.pieces import Programs
 from tilewright.planner.trial import is_on_trial, require_trusted
 from tilewright.runtimes.base import Binder, BoundedDict, Device, Launcher
@@ -27,6 +27,8 @@ _GPU_RANGES, _CPU_RANGES = 16, 2
 _NARROWEST_RANGE = 16
 _CPU_FEW_ROWS, _CPU_FEW_ROWS_RANGE = 64, 4
 """Up to here a CPU's skinny kernel gives way to the packed one, and switching 16 rows early can cost a third."""
+_TALLEST_TILE = 256
+"""With fewer rows a tile may be partly empty, which can take longer than a full one."""
 _GROUPED = BoundedDict[Choice](256)
 
 
@@ -198,10 +200,10 @@ class Planner:
     def _alone(self, choice: Choice, m: int) -> _Range:
         return _Range(choice, Programs(choice.schedule, choice.problem, self.target, m, m))
 
-    def _choose_at(self, end: int, skipped: Container[object] = ()) -> Choice:
+    def _choose_at(self, end: int, skipped: Container[object] = (), floors: Costs | None = None) -> Choice:
         problem, entries = self.problem.with_rows(end), self._entries.get(1 << (end - 1).bit_length(), [])
         recalled = tuned.recall(entries, problem, self.target, self.wanted)
-        return recalled or choose(problem, self.target, self.wanted, skipped=skipped)
+        return recalled or choose(problem, self.target, self.wanted, skipped=skipped, floors=floors)
 
     def _plan_range(self, end: int, width: int) -> None:
         choice = self._choose_at(end)
@@ -218,8 +220,10 @@ class Planner:
         hopeful = {each.innermost for each in cheap}
         hopeless: set[object] = {each for each in last.choice.costs if each.innermost not in hopeful}
         hopeless |= {type(each) for each in last.choice.costs} - {type(each) for each in (*cheap, *hopeful)}
+        # More rows take no less time, so each range's estimates are floors for the later ones.
+        floors: Costs | None = {} if top // 2 >= _TALLEST_TILE else None
         programs = {last.choice.schedule: last.programs}
         for each in range(top // 2 + width, top, width) if end < top else ():
-            choice = self._choose_at(each, hopeless)
+            choice = self._choose_at(each, hopeless, floors)
             fresh = Programs(choice.schedule, choice.problem, self.target, top // 2 + 1, top)
             self._ranges[each] = _Range(choice, programs.setdefault(choice.schedule, fresh))

@@ -83,6 +83,8 @@ class Schedule(ABC, Generic[_Target]):
 
     def expected_cost(self, problem: Problem, target: _Target) -> float:
         """The `cost` of any product, grouped ones too."""
+        if not problem.groups:
+            return self.cost(problem, target)
         return sum(weight * self.cost(each, target) for each, weight in problem.typical.items())
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewright.compiler.ir.types import BOOL, F32, F64, I64, U64, DType
@@ -203,7 +204,7 @@ class Epilogue:
         leaves = self.formula.leaves("scalar").items()
         return {detail[0]: self.integer if detail[1] == "bool" else self.dtypes[node] for node, detail in leaves}
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Roughly how many instructions it spends on each element."""
         ops = [self.formula.nodes[number].op for number in self.formula.live()]

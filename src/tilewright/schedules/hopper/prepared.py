@@ -64,10 +64,12 @@ class Prepared:
         return sum(each.distinct_bytes(self.problem.batch) for each in inputs)
 
 
-@lru_cache(64)
+_prepared = lru_cache(64)(Prepared)
+
+
 def prepare(problem: Problem, swapped: bool, arithmetic: Arithmetic | None = None) -> Prepared:
     """Once, for all the tilings that are ranked."""
     problem = problem.transposed if swapped else problem
     arithmetic = arithmetic or arithmetic_for(problem)
     assert arithmetic
-    return Prepared(problem, arithmetic)
+    return _prepared(problem, arithmetic)

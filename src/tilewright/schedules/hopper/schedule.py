@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from math import lcm
 from typing import ClassVar, Self
 
@@ -15,7 +16,7 @@ from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
-from tilewright.schedules.base import Schedule, Summation, splits_to_fill, why_not_sizes
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill, why_not_sizes
 from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.hopper import configs, grid
 from tilewright.schedules.hopper.cluster_reduction import MAX_SPLIT_TILE
@@ -95,8 +96,13 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         It is for blocks that each stream their own rows. Those that share them lost up to a quarter by it.
         """
         steps = _PREFETCH_STEPS if prefetches and prepared.read_bytes <= (16 if swapped else 56) << 20 else 0
-        is_small = {each: each.tile_m * each.tile_n <= _LARGEST_PREFETCHING_TILE for each in tilings}
-        return [cls(**vars(each), swapped=swapped, prefetch_steps=steps * small) for each, small in is_small.items()]
+        return [cls._with_tiling(each, swapped, steps) for each in tilings]
+
+    @classmethod
+    @lru_cache(4 * KERNELS_KEPT)
+    def _with_tiling(cls, tiling: Tiling, swapped: bool, prefetch_steps: int) -> Self:
+        is_small = tiling.tile_m * tiling.tile_n <= _LARGEST_PREFETCHING_TILE
+        return cls(**vars(tiling), swapped=swapped, prefetch_steps=prefetch_steps * is_small)
 
     def for_groups(self, problem: Problem) -> Self:
         """Its tiles are known only once the previous kernel has ended, and then how many there are."""
@@ -112,7 +118,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def _arithmetic(self, problem: Problem) -> Arithmetic:
         arithmetic = arithmetic_for(problem.transposed if self.swapped else problem)
         assert arithmetic
-        return arithmetic._replace(register_a=self.register_a)
+        return arithmetic._replace(register_a=True) if self.register_a else arithmetic
 
     def _prepared(self, problem: Problem) -> Prepared:
         return prepare(problem, self.swapped, self._arithmetic(problem))
