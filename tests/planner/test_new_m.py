@@ -45,9 +45,9 @@ def test_a_ranges_program_is_that_of_each_m_in_it(target, same):
             assert whole.at(m) == Programs(schedule, work.oriented, target, m, m).at(m)
 
 
-@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (320, 8192)])
-def test_candidates_that_fewer_rows_rule_out_would_not_have_won(n, k):
-    work = problem(BF16, m=2048, n=n, k=k)
+@pytest.mark.parametrize("n", [6144, 320])
+def test_candidates_that_fewer_rows_rule_out_would_not_have_won(n):
+    work = problem(BF16, m=2048, n=n)
     planner = Planner(work, AbsentDevice("sm_90", H100), H100, None, m_may_vary=True, uses_tuning=False)
     choices = {m: planner.range_of(m).choice for m in range(128, 2049, 64)}
     assert any(each.outrun for each in choices.values())
