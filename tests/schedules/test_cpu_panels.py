@@ -13,6 +13,7 @@ from tilewright.schedules.cpu.packed import Packed
 from tilewright.schedules.split_k import SplitK
 
 VNNI = CpuTarget("vnni", 64, 32, 1 << 20, 2, integer_dot="vnni")
+AVX512_BF16 = CpuTarget("znver4", 64, 32, 1 << 20, 2, extensions=frozenset({"avx512bf16"}))
 IN_PLACE, STAGED = Packed(2, 3, 32, b_in_place=True), Packed(1, 2, 16)
 
 
@@ -73,3 +74,13 @@ def test_an_a_in_place_is_not_read_past_its_edges():
     assert_equal(tw.matmul(x, tw.pack(weight).T, schedule=schedule), product(x, weight.T))
     with pytest.raises(ValueError, match="to be read in place"):
         tw.matmul(x[:, :37], tw.pack(weight[:, :37]).T, schedule=schedule)
+
+
+@pytest.mark.parametrize(("a_type", "b_type", "target"), [(BF16, BF16, AVX512_BF16), (U8, I8, VNNI)], ids=["2", "4"])
+def test_a_dot_instruction_reads_whole_words_of_a_in_place(a_type, b_type, target):
+    options = {"schedule": Packed(2, 1, 16, a_in_place=True), "device": CpuDevice(target), "out_dtype": F32}
+    x, weight = np.full((9, 151), 99, a_type)[1:8, 1:141], integers((70, 140), b_type)  # No word is aligned.
+    x[...] = integers(x.shape, a_type, seed=1)
+    assert_equal(tw.matmul(x, weight.T, **options), product(x, weight.T))
+    with pytest.raises(ValueError, match="in whole words"):
+        tw.matmul(x[:, :139], weight[:, :139].T, **options)

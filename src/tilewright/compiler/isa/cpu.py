@@ -43,8 +43,9 @@ def extensions_used(kernel: Kernel) -> set[str]:
 
 @cache
 def reinterpret(old: Type, new: Type) -> Instruction:
-    """For vectors of integers."""
-    spelling = f"bitcast <{old.lanes} x i{old.dtype.bits}> $old to <{new.lanes} x i{new.dtype.bits}>"
+    """For integers, or vectors of them."""
+    source, result = (f"<{x.lanes} x i{x.dtype.bits}>" if x.lanes > 1 else f"i{x.dtype.bits}" for x in (old, new))
+    spelling = f"bitcast {source} $old to {result}"
     return define(f"reinterpret(out {new} new, {old} old)", "The same bits, in other lanes.", {"llvm": spelling})
 
 

@@ -102,7 +102,8 @@ class Packed(Schedule[CpuTarget]):
         usual, *_ = _microkernels(problem, target)
         for b_in_place in (False, True) if target.threads > 1 else (False,):
             if _can_read_a_in_place(problem, target):
-                yield cls(*_low_microkernel(problem, target), _deep_block(target), b_in_place, a_in_place=True)
+                lows = dict.fromkeys(_low_microkernel(problem, target, shares) for shares in (1, target.threads))
+                yield from (cls(*low, _deep_block(target), b_in_place, a_in_place=True) for low in lows)
             elif b_in_place and Arithmetic.of(problem.signature, target).side == 1:
                 yield cls(*usual, _USUAL_BLOCK_K, b_in_place)
             if problem.b[0].is_k_major and problem.m < problem.n and problem.products == 1:
@@ -138,7 +139,7 @@ class Packed(Schedule[CpuTarget]):
             return "only one whole product of strided matrices can be swapped"
         problem = self._as_run(problem)
         if self.a_in_place and not _can_read_a_in_place(problem, target):
-            return "A must be K-major, and of the accumulators' type, to be read in place"
+            return "A must be K-major, in whole words of the type that is multiplied, to be read in place"
         if self.b_in_place and (reason := prepack.why_not_on_panels(problem, _panel_type(problem, target))):
             return reason
         if not self.widest_task(problem, target):
@@ -213,8 +214,10 @@ class Packed(Schedule[CpuTarget]):
 
 def _can_read_a_in_place(problem: Problem, target: CpuTarget) -> bool:
     (a,), arithmetic = problem.a, Arithmetic.of(problem.signature, target)
-    is_whole = not problem.in_panels or problem.k % word_length(problem.b[0].dtype) == 0  # Lines are read whole.
-    return a.is_k_major and a.dtype is arithmetic.acc and is_whole
+    is_ready = a.dtype is arithmetic.compute[0] and not arithmetic.flips_a and arithmetic.side == 1
+    # Words and lines are read whole, and a group of K may end anywhere.
+    step = max(arithmetic.group, word_length(problem.b[0].dtype) if problem.in_panels else 1)
+    return a.is_k_major and is_ready and problem.k % step == 0 and (step == 1 or problem.grouped_axis != "k")
 
 
 def _panel_type(problem: Problem, target: CpuTarget) -> DType:
@@ -230,14 +233,17 @@ def _microkernels(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
     return [(12, 2), (8, 3), (6, 4)] if is_wide else [(6, 4), (8, 3), (12, 2)]
 
 
-def _low_microkernel(problem: Problem, target: CpuTarget) -> tuple[int, int]:
-    """For an A in place, whose rows may all fall into one set of L1. It is narrower where that saves padding."""
+def _low_microkernel(problem: Problem, target: CpuTarget, shares: int = 1) -> tuple[int, int]:
+    """For an A in place, whose rows may all fall into one set of L1.
+
+    It is narrower where that saves padding N to so many equal shares of slivers.
+    """
     lanes, products = Arithmetic.of(problem.signature, target).lanes, problem.products
     if problem.n <= lanes and products == 1 and target.vector_bytes == 64:
         return 8, 1
 
     def work(vectors: int) -> float:
-        return round_up(problem.n * products, vectors * lanes) * (1 + _LOAD_SHARE / vectors)
+        return round_up(problem.n * products, shares * vectors * lanes) * (1 + _LOAD_SHARE / vectors)
 
     return 6, min(range(2, target.vector_registers // 8 + 1, products), key=work)
 
@@ -258,6 +264,8 @@ def _step_cycles(schedule: Packed, problem: Problem, arithmetic: Arithmetic, row
             cycles *= _PART_LINE_SLOWING
     if schedule.a_in_place and problem.a[0].strides[ROWS] * arithmetic.acc.size % _L1_WAY_BYTES == 0:
         cycles *= _ONE_SET_SLOWING
+    if arithmetic.dot and schedule.vectors == 1:  # Each instruction then needs a broadcast of its own, at one a cycle.
+        cycles = max(cycles, rows)
     return max(cycles / _EFFICIENCY, costs.LATENCY_CYCLES)
 
 
@@ -304,14 +312,17 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     widest = min(schedule.widest_task(problem, target), target.l2_bytes // 2 // (depth * column_bytes))
     share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
     options = []
-    for columns in _extents(n, column_grain, widest, threads):
+    # Where A need not be packed again for each, or B at all, narrow tasks cost little. A run of them waits only for
+    # one narrow block of B.
+    suits_runs = schedule.a_in_place or (problem.in_panels and schedule.b_in_place)
+    widths = [*_extents(n, column_grain, widest, threads), *[column_grain] * schedule.a_in_place]
+    for columns in dict.fromkeys(widths):
         tallest = kernel.ACCUMULATOR_BYTES // (columns * column_bytes) - schedule.rows
         for rows in _extents(m, row_grain, tallest, threads):
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
             longest = max(1, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns))))
-            # With no B to pack, narrow tasks cost little, and a run of them waits only for one narrow block.
-            for run in (plenty, ceil_div(count, threads)) if problem.in_panels and schedule.b_in_place else (plenty,):
+            for run in (plenty, ceil_div(count, threads)) if suits_runs else (plenty,):
                 run = max(1, min(run, longest))
                 options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
             if plenty > 1:

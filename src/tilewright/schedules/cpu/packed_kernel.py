@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.ir.types import I64
-from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED
-from tilewright.compiler.layout import ROWS
+from tilewright.compiler.isa.cpu import RETURN_IF_INTERRUPTED, as_words
+from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import CpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
@@ -95,22 +95,28 @@ def _either(condition: Value, then: WorkTile, otherwise: WorkTile) -> WorkTile:
 
 @dataclass(frozen=True, kw_only=True)
 class _StripInPlace(View):
-    """Past the edge it gives the last row again, for results that are not stored."""
+    """Its columns are words. Past the edge it gives the last row again, for results that are not stored."""
 
     row_starts: tuple[Index, ...]
 
     @staticmethod
-    def of(a: View, rows: int) -> View:
+    def of(a: View, rows: int, group: int) -> View:
         w, edge = a.w, a.extents[ROWS]
         assert edge is not None
         lines = replace(a, offset=0)
         first = w.let("first_row", as_value(lines.index(0, 0)))  # It is zero, unless A is gathered.
         starts = (w.let("a_row", lines.index(minimum(edge - 1, row), 0) - first) if row else 0 for row in range(rows))
-        return _StripInPlace(w, a.buffer, a.strides, a.offset + first, row_starts=tuple(starts))
+        return _StripInPlace(w, a.buffer, (a.strides[ROWS], group), a.offset + first, row_starts=tuple(starts))
 
     def index(self, row: Index, column: Index) -> Index:
         assert isinstance(row, int)
-        return self.offset + self.row_starts[row] + column
+        return self.offset + self.row_starts[row] + column * self.strides[COLUMNS]
+
+    def read(self, row: Index, column: Index, lanes: int = 1) -> Value:
+        group = self.strides[COLUMNS]
+        assert isinstance(group, int)
+        elements = self.w.load(self.buffer, self.index(row, column), lanes * group)
+        return elements if group == 1 else self.w.result("word", as_words(elements.type), elements)
 
 
 class _PackedWriter:
@@ -230,7 +236,7 @@ class _PackedWriter:
         """Makes them ready. The result gives the strip that starts at one of them."""
         a = self.arithmetic.a(self.gemm, work.batch).at_element(work.row, work.k_start)
         if self.a_in_place:
-            return lambda top: _StripInPlace.of(a.view.at(top, 0), self.rows)
+            return lambda top: _StripInPlace.of(a.view.at(top, 0), self.rows, a.group)
         self.w.comment("Pack the next rows of A.")
         pack(a, self.packed_a.at, (round_up(rows, self.grain), depth), self.lanes, 2 * self.lanes)
         return lambda top: self.packed_a.at(top, 0)
