@@ -117,7 +117,7 @@ def _checked(symbol: str, name: str, values: Sequence[inner.Value]) -> inner.Val
     if name in ("div", "rem") and dtype.is_float != (symbol == "/"):
         raise TypeError(f"{symbol} does not take {dtype}: / is for floats, and // and % are for integers")
     result = inner.apply(name, *values)
-    if type_mismatch(name, [each.type for each in values], result.type):
+    if type_mismatch(name, result.type, *(each.type for each in values)):
         raise TypeError(f"{symbol} does not take {dtype}")
     if dtype.is_integer and isinstance(last, ir.Const):
         if name in ("div", "rem") and last.value == 0:

@@ -6,7 +6,7 @@ and wraps between integers. `min` and `max` are undefined on NaN. Of the narrow 
 has arithmetic, and only `fma`.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 
 from tilewright.compiler.ir.types import BOOL, F16, Type
 
@@ -30,8 +30,9 @@ _SAME_TYPE: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 
 
-def type_mismatch(name: str, args: Sequence[Type], result: Type) -> str | None:
-    """Why the operation cannot take `args` and give `result`, or None if it can."""
+@lru_cache(1024)
+def type_mismatch(name: str, result: Type, *args: Type) -> str | None:
+    """Why the operation cannot give `result` from `args`, or None if it can."""
     if name in LAUNCH_VALUES:
         fits = not args and result.lanes == 1 and result.dtype.is_integer
     elif name == "cast":

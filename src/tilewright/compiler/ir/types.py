@@ -65,6 +65,8 @@ def as_dtype(spec: Any, argument: str) -> DType:
     """The type that `spec` names: a short name such as "bf16", or a NumPy or PyTorch dtype."""
     if isinstance(spec, DType):
         return spec
+    if isinstance(spec, np.dtype) and spec.type.__name__ in _BY_NAME:  # Its own name is slow to work out.
+        return _BY_NAME[spec.type.__name__]
     name = str(spec).removeprefix("torch.")
     if name not in _BY_NAME and spec is not None:
         try:

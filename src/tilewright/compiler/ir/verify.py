@@ -1,5 +1,7 @@
 """Checks that a kernel is well formed: types, scopes, mutability and instructions' arguments."""
 
+from typing import NoReturn
+
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.ir.ops import type_mismatch
 from tilewright.compiler.ir.types import BOOL, Type
@@ -33,7 +35,10 @@ class _Verifier:
 
     def require(self, condition: bool, message: str, *details: object) -> None:
         if not condition:
-            raise KernelError(f"{self.line}: in kernel {self.kernel.name}: {message.format(*details)}")
+            self.fail(message.format(*details))
+
+    def fail(self, message: str) -> NoReturn:
+        raise KernelError(f"{self.line}: in kernel {self.kernel.name}: {message}")
 
     def block(self, block: ir.Block, *declared: ir.Var) -> None:
         outer = dict(self.visible)
@@ -46,6 +51,8 @@ class _Verifier:
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
+            case ir.Call(instruction, args):
+                self.call(instruction, args)
             case ir.Let(var, None):
                 self.require(var.mutable, "the constant {} has no value", var.name)
                 self.declare(var)
@@ -76,8 +83,6 @@ class _Verifier:
                 self.block(otherwise)
             case ir.Barrier():
                 self.require(not self.inside_role, "a block-wide barrier inside a role would deadlock")
-            case ir.Call(instruction, args):
-                self.call(instruction, args)
             case ir.Roles(warpgroup, roles):
                 self.type_of(warpgroup)
                 threads = ir.WARPGROUP_THREADS * sum(role.warpgroups for role in roles)
@@ -92,24 +97,24 @@ class _Verifier:
         self.visible[var.name] = var
 
     def in_scope(self, named: ir.Parameter) -> None:
-        self.require(self.visible.get(named.name) is named, "{} is used outside its scope", named.name)
+        if self.visible.get(named.name) is not named:
+            self.fail(f"{named.name} is used outside its scope")
         self.used.add(named.name)
 
     def type_of(self, expr: ir.Expr) -> Type:
-        match expr:
-            case ir.Var():
-                self.in_scope(expr)
-            case ir.Op(result, name, args):
-                mismatch = type_mismatch(name, [self.type_of(arg) for arg in args], result)
-                self.require(mismatch is None, "{}", mismatch)
-                if not args:
-                    self.used.add(f"@{name}")
-            case ir.Pick(result, sources, lanes):
-                types = [self.type_of(source) for source in sources]
-                available = sum(each.lanes for each in types)
-                fits = len(lanes) == result.lanes and min(lanes) >= 0 and max(lanes) < available
-                fits = fits and all(each.dtype is result.dtype for each in types)
-                self.require(fits, "lanes {} of {} do not make {}", lanes, types, result)
+        if type(expr) is ir.Op:  # No `match`, which is slower: this runs for every node.
+            if mismatch := type_mismatch(expr.name, expr.type, *map(self.type_of, expr.args)):
+                self.fail(mismatch)
+            if not expr.args:
+                self.used.add(f"@{expr.name}")
+        elif type(expr) is ir.Var:
+            self.in_scope(expr)
+        elif type(expr) is ir.Pick:
+            types, lanes = [self.type_of(source) for source in expr.sources], expr.lanes
+            available = sum(each.lanes for each in types)
+            fits = len(lanes) == expr.type.lanes and min(lanes) >= 0 and max(lanes) < available
+            fits = fits and all(each.dtype is expr.type.dtype for each in types)
+            self.require(fits, "lanes {} of {} do not make {}", lanes, types, expr.type)
         return expr.type
 
     def expect(self, expr: ir.Expr, wanted: Type) -> None:

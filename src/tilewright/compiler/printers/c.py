@@ -3,6 +3,7 @@
 import re
 import textwrap
 from abc import abstractmethod
+from functools import lru_cache
 from typing import ClassVar
 
 from tilewright.compiler.ir import nodes as ir
@@ -46,12 +47,19 @@ class CPrinter(CStylePrinter):
         instruction = statement.instruction
         if instruction not in self._defined:
             self._defined.add(instruction)
-            formals = ", ".join(map(self.formal, instruction.formals)) or "void"
-            body = self.builtin(instruction) if "amdgcn" in instruction.spellings else self.asm(instruction)
-            body = textwrap.indent(body, "  ")
-            self.need(f"// {instruction.summary}\n{self.inline} void {instruction.name}({formals}) {{\n{body}\n}}")
+            self.need(*self._definition(instruction))
         arguments = map(self._argument, instruction.formals, statement.args)
         return self.line(f"{instruction.name}({', '.join(arguments)});")
+
+    @classmethod
+    @lru_cache(1024)
+    def _definition(cls, instruction: ir.Instruction) -> tuple[str, ...]:
+        """Its function, after the helpers that that needs. They are the same in every kernel."""
+        blank = cls(ir.Kernel("", "", (), (), ()))
+        formals = ", ".join(map(blank.formal, instruction.formals)) or "void"
+        body = blank.builtin(instruction) if "amdgcn" in instruction.spellings else blank.asm(instruction)
+        opening = f"// {instruction.summary}\n{cls.inline} void {instruction.name}({formals})"
+        return *blank.helpers, f"{opening} {{\n{textwrap.indent(body, '  ')}\n}}"
 
     def _argument(self, formal: ir.Formal, arg: ir.Argument) -> str:
         if isinstance(arg, ir.Element):
@@ -87,6 +95,6 @@ class CPrinter(CStylePrinter):
         parts = [part for line in text.split("\n") for part in textwrap.wrap(line, 96, break_long_words=False)]
         lines = [f'"{part}\\n"' for part in parts] or ['""']
         for group in (outputs, inputs, ['"memory"']):
-            lines += textwrap.wrap(f": {', '.join(group)}", 100, subsequent_indent="  ")
+            lines += textwrap.wrap(f": {', '.join(group)}", 100, subsequent_indent="  ", break_on_hyphens=False)
         body = " ".join(lines) if sum(map(len, lines)) < 90 else "".join(f"\n  {line}" for line in lines)
         return f"{keyword} volatile({body});"

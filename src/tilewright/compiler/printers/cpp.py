@@ -91,7 +91,7 @@ class CppPrinter(CPrinter):
 
     def statement(self, statement: ir.Statement) -> None:
         """A long vector is best written as a loop."""
-        if not isinstance(statement, ir.Let | ir.Assign) or statement.var.type.lanes <= 2:
+        if not isinstance(statement, (ir.Let, ir.Assign)) or statement.var.type.lanes <= 2:
             return super().statement(statement)
         var, value = statement.var, statement.value
         if value is None or isinstance(value, ir.Var) or self.is_native(value) or not _is_regular(value):

@@ -52,6 +52,8 @@ class CStylePrinter(ABC):
         self.helpers = dict.fromkeys(preamble)
         """What goes above the kernel, in order. The body adds the definitions that it needs."""
         self._depth = 0
+        self._printed: dict[int, tuple[Text, ir.Op]] = {}
+        """Scalar operations by their `id`, since unrolled code shares them. Holding one keeps its `id` its own."""
 
     def source(self, launch: str) -> str:
         return "\n\n".join([header(self.kernel, launch, "//"), *self.helpers, "\n".join(self.lines)]) + "\n"
@@ -149,6 +151,8 @@ class CStylePrinter(ABC):
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
+            case ir.Call() | ir.Roles():
+                self.special(statement)
             case ir.Comment(text):
                 if not self.lines[-1].endswith("{"):
                     self.line("")
@@ -176,8 +180,6 @@ class CStylePrinter(ABC):
                         self.block(otherwise)
             case ir.Barrier():
                 self.line(self.barrier())
-            case ir.Call() | ir.Roles():
-                self.special(statement)
 
     # ---- Expressions
 
@@ -186,7 +188,14 @@ class CStylePrinter(ABC):
 
     def operand(self, expr: ir.Expr, lane: Lane, binding: int = 0) -> str:
         """In parentheses if it binds less tightly than `binding`."""
-        text, own = self._expression(expr, 0 if expr.type.lanes == 1 else lane)
+        if expr.type.lanes > 1:
+            text, own = self._expression(expr, lane)
+        elif type(expr) is ir.Op:
+            if id(expr) not in self._printed:
+                self._printed[id(expr)] = self.operation(expr, 0), expr
+            (text, own), _ = self._printed[id(expr)]
+        else:
+            text, own = self._expression(expr, 0)
         return text if own >= binding else f"({text})"
 
     def _expression(self, expr: ir.Expr, lane: Lane) -> Text:

@@ -77,14 +77,14 @@ def _prune(block: ir.Block, live: set[str]) -> ir.Block:
 class KernelWriter:
     plumbing = (str(Path(__file__).parent), contextlib.__file__)
     """A statement's line is the innermost outside these files and folders."""
+    thread_id = _launch_value("thread_id")
+    block_ids, block_counts = tuple(map(_launch_value, BLOCK_IDS)), tuple(map(_launch_value, BLOCK_COUNTS))
+    block_id, block_count = block_ids[0], block_counts[0]
 
     def __init__(self, target: Target, threads: int = 1, cluster: int = 1) -> None:
         self.target = target
         self.threads = threads
         self.cluster = cluster
-        self.thread_id = _launch_value("thread_id")
-        self.block_ids, self.block_counts = (tuple(map(_launch_value, each)) for each in (BLOCK_IDS, BLOCK_COUNTS))
-        self.block_id, self.block_count = self.block_ids[0], self.block_counts[0]
         self._parameters: dict[str, ir.Parameter] = {}
         self._shared: list[ir.Buffer] = []
         self.shared_bytes = 0

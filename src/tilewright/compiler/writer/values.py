@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -13,10 +14,13 @@ from tilewright.compiler.ir.ops import COMPARISONS
 from tilewright.compiler.ir.types import BOOL, I32, DType, Type
 from tilewright.errors import KernelError
 
+_VALUES_KEPT = 2048
+
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Value, Number], Value]:
     def method(self: Value, other: Number) -> Value:
-        return apply(name, other, self) if reflected else apply(name, self, other)
+        combine = _apply_once if isinstance(other, (int, Value)) else apply
+        return combine(name, other, self) if reflected else combine(name, self, other)
 
     return method
 
@@ -80,10 +84,15 @@ Index: TypeAlias = Value | int
 
 def constant(number: int | float, dtype: DType, lanes: int = 1) -> Value:
     if dtype.is_float:
-        number = float(number)
-    elif not isinstance(number, int):
+        return Value(ir.Const(Type(dtype, lanes), float(number)))
+    if not isinstance(number, int):
         raise KernelError(f"{number} is no {dtype}")
-    elif dtype.is_integer:
+    return _whole_number(number, dtype, lanes)
+
+
+@lru_cache(_VALUES_KEPT, typed=True)
+def _whole_number(number: int, dtype: DType, lanes: int) -> Value:
+    if dtype.is_integer:
         least = dtype.limits[0]
         number = (number - least) % (1 << dtype.bits) + least
     return Value(ir.Const(Type(dtype, lanes), number))
@@ -95,9 +104,11 @@ def as_value(index: Index) -> Value:
 
 def _unify(args: Sequence[Number], lanes: int = 1) -> list[Value]:
     """Python numbers take the values' type, narrower integers widen, and scalars spread over the lanes."""
+    if len(args) == 2 and isinstance(x := args[0], Value) and lanes in (1, x.lanes):
+        y = args[1] if isinstance(args[1], Value) else constant(args[1], x.dtype, x.lanes)
+        if x.type == y.type:
+            return [x, y]
     values = [arg for arg in args if isinstance(arg, Value)]
-    if 1 <= len(values) <= 2 and (first := values[0]).type == values[-1].type and lanes in (1, first.lanes):
-        return [arg if isinstance(arg, Value) else constant(arg, first.dtype, first.lanes) for arg in args]
     dtype = max((value.dtype for value in values), key=lambda each: each.size)
     lanes = max(lanes, *(value.lanes for value in values))
     for value in values:
@@ -113,6 +124,8 @@ def _known(expr: ir.Expr) -> int | float | None:
 
 def _fold(name: str, x: Value, y: Value) -> Value | None:
     left, right = _known(x.expr), _known(y.expr)
+    if left is None and right is None:
+        return None
     if left is not None and right is not None and name in ("add", "sub", "mul"):
         return constant(getattr(operator, name)(left, right), x.dtype, x.lanes)
     if (name, right) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1), ("shl", 0), ("shr", 0)):
@@ -138,7 +151,11 @@ def apply(name: str, *args: Number) -> Value:
     if first.dtype.is_integer and len(values) == 2 and (folded := _fold(name, *values)) is not None:
         return folded
     result = Type(BOOL, first.lanes) if name in COMPARISONS else first.type
-    return Value(ir.Op(result, name, tuple(value.expr for value in values)))
+    return Value(ir.Op(result, name, tuple([value.expr for value in values])))
+
+
+_apply_once = lru_cache(_VALUES_KEPT, typed=True)(apply)
+"""Unrolled code asks for the same indices again and again. It is not for floats, as 0.0 equals -0.0."""
 
 
 def select(condition: Value, then: Number, otherwise: Number) -> Value:
@@ -158,7 +175,7 @@ def pick(sources: Sequence[Value], lanes: Iterable[int]) -> Value:
             return Value(ir.Const(result, source.value))
         if isinstance(source, ir.Pick):
             return pick([Value(each) for each in source.sources], [source.lanes[lane] for lane in lanes])
-    picked = ir.Pick(result, tuple(source.expr for source in sources), lanes)
+    picked = ir.Pick(result, tuple([source.expr for source in sources]), lanes)
     if len(lanes) == 1 and len(sources) > 1:
         source, lane = picked.origin(0)
         return Value(source)[lane]
