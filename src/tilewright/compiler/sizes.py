@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -40,6 +39,8 @@ def _comparison(function: Callable[[int, int], bool]) -> Any:
 class Expression:
     """A function of the size, over a range of it. A comparison has an answer only if it holds throughout."""
 
+    __slots__ = ("at", "is_line", "least", "most", "multiple_of")
+
     def __init__(self, least: int, most: int, at: Callable[[int], int], multiple_of: int) -> None:
         self.least, self.most, self.at, self.multiple_of = least, most, at, multiple_of
         self.is_line = at is int
@@ -69,9 +70,9 @@ def any_size(least: int, most: int) -> Any:
 
 def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int = 1) -> Any:
     """`function(x, y)`. It must only rise, or only fall, with each argument."""
-    corners = list(itertools.starmap(function, itertools.product(bounds(x), bounds(y))))
-    if min(corners) == max(corners):
-        return corners[0]
+    corners = [function(x_end, y_end) for x_end in _ends(x) for y_end in _ends(y)]
+    if (least := min(corners)) == (greatest := max(corners)):
+        return least
 
     # A launch's arguments share subexpressions, such as the number of tiles. `lru_cache` is slow to set up.
     latest = -1, 0
@@ -84,7 +85,11 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
             latest = size, value
         return value
 
-    return Expression(min(corners), max(corners), at, multiple_of)
+    return Expression(least, greatest, at, multiple_of)
+
+
+def _ends(x: Any) -> tuple[int, ...]:
+    return (x.least, x.most) if type(x) is Expression else (x,)
 
 
 def bounds(x: int) -> tuple[int, int]:

@@ -79,6 +79,10 @@ class GpuTarget:
 
     masks_lanes: ClassVar[bool] = False
 
+    def __hash__(self) -> int:
+        """Of a few fields, since it is in the key of every cache that the cost models consult."""
+        return hash((self.name, self.num_sms))
+
     @property
     def has_cp_async(self) -> bool:
         """Whether it has cp.async, and with that ldmatrix."""

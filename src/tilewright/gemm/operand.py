@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from math import gcd, prod
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -36,25 +37,25 @@ class Role(Enum):
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every kernel's key holds several roles.
 
-    @property
+    @cached_property
     def is_supplied(self) -> bool:
         """Whether each call gives its address."""
         return self not in (Role.INDEX, Role.RUNNING)
 
-    @property
+    @cached_property
     def is_result(self) -> bool:
         return self in (Role.OUTPUT, Role.REDUCED)
 
-    @property
+    @cached_property
     def axes(self) -> tuple[Axis, Axis]:
         """What its rows and its columns run along."""
         return ("m", "k") if self is Role.A else ("k", "n") if self is Role.B else ("m", "n")
 
-    @property
+    @cached_property
     def is_multiplied(self) -> bool:
         return self in (Role.A, Role.B)
 
-    @property
+    @cached_property
     def k_axis(self) -> int:
         return self.axes.index("k")
 
@@ -173,6 +174,8 @@ class Operand(NamedTuple):
         return (*self.batch_strides, *self.strides, self.dtype.size)
 
     def moved(self, elements: int) -> Operand:
+        if type(elements) is int and not elements:
+            return self
         offset = elements * self.dtype.size
         base = self.base._replace(offset=self.base.offset + offset)
         return self._replace(base=base, alignment=gcd(self.alignment, divisor(offset)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
@@ -55,7 +56,7 @@ def fitted(prepared: Prepared) -> Iterator[Tiling]:
     widest_first = sorted(_affordable(prepared, _FITTED), key=lambda each: -each.tile_n)
     distinct = {(x.tile_m, x.cluster, x.cluster_k, ceil_div(problem.n, x.tile_n)): x for x in widest_first}
     for (*_, across), tiling in distinct.items():
-        yield replace(tiling, tile_n=_narrowest(prepared, across)) if tiling.cluster == 1 else tiling
+        yield _with_width(tiling, _narrowest(prepared, across)) if tiling.cluster == 1 else tiling
 
 
 def one_wave(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
@@ -64,7 +65,12 @@ def one_wave(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     for widest in _affordable(prepared, _SWAPPED_ONE_WAVE if problem.swapped else _ONE_WAVE):
         across = max_active_clusters(widest, target) // (problem.batches * ceil_div(problem.m, widest.tile_m))
         if across and (width := _narrowest(prepared, across)) <= widest.tile_n:
-            yield replace(widest, tile_n=width)
+            yield _with_width(widest, width)
+
+
+@cache
+def _with_width(tiling: Tiling, width: int) -> Tiling:
+    return replace(tiling, tile_n=width)
 
 
 def _affordable(prepared: Prepared, tilings: Iterable[Tiling]) -> list[Tiling]:

@@ -1,6 +1,6 @@
 """Which instruction multiplies a problem's operands, and how fast each card runs it."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ def exact_instruction(problem: Problem, target: GpuTarget) -> MatrixInstruction 
     return compute and offered[compute]
 
 
+@lru_cache(64)
 def arithmetic_for(problem: Problem, target: GpuTarget) -> Arithmetic | None:
     if problem.precision in _BY_PRECISION and target.has_cp_async:
         name, parts = _BY_PRECISION[problem.precision]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import ClassVar, Self
 
 from tilewright.compiler.ir.types import BF16, F32
@@ -11,8 +12,8 @@ from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.gemm.operand import VECTOR_BYTES, Role
-from tilewright.gemm.problem import Problem
-from tilewright.schedules.base import Schedule, Summation, splits_to_fill
+from tilewright.gemm.problem import Problem, Signature
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill
 from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.mma.arithmetic import FP8, Arithmetic, arithmetic_for, rate
 from tilewright.schedules.mma.epilogue import warp_cell
@@ -78,7 +79,7 @@ class Mma(Tiling, Schedule[GpuTarget]):
             budget = target.shared_bytes if warps_m * warps_n > 4 else min(target.shared_bytes, 96 << 10)
             for tile_k in (deep_k // 2,) if _is_lean(arithmetic) else (deep_k, shallow_k):
                 one_stage = cls(instruction=instruction.name, tile_k=tile_k, stages=1, parts=parts, **shape)
-                stages = min(_MAX_STAGES, budget // one_stage._shared_bytes(problem, target))
+                stages = min(_MAX_STAGES, budget // _shared_bytes(one_stage, problem.signature, target))
                 if stages >= 3:  # Otherwise a smaller tile, with a stage more, is faster.
                     yield replace(one_stage, stages=stages)
                     break
@@ -101,16 +102,13 @@ class Mma(Tiling, Schedule[GpuTarget]):
         has_bytes = any(each.dtype.size == 1 for each in problem.a + problem.b)
         if problem.grouped_axis == "k" and (has_bytes or self.parts > 1):
             return "it reads bytes and split f32 in vectors along K, so groups cannot cut that"
-        repacking, reaches = self._repacking(problem), [each.reach(problem.batch) for each in problem.a + problem.b]
+        repacking = _estimated_repacking(problem, self.parts)
+        reaches = [each.reach(problem.batch) for each in problem.a + problem.b]
         if max(end - first for first, end in reaches) + repacking.copied_bytes > target.reach_bytes // 4:
             return "its operands, or their padded copies, stretch further than one launch can address"
-        if (needed := self._shared_bytes(problem, target)) > target.shared_bytes:
+        if (needed := _shared_bytes(self, problem.signature, target)) > target.shared_bytes:
             return f"it needs {needed:,} bytes of shared memory, and the device has {target.shared_bytes:,}"
         return repacking.why_invalid()
-
-    def _shared_bytes(self, problem: Problem, target: GpuTarget) -> int:
-        self.allocate_stages(w := KernelWriter(target), problem.signature)
-        return w.shared_bytes
 
     def _blocks(self, problem: Problem) -> int:
         return num_tiles(problem, self.tile_m, self.tile_n)
@@ -136,13 +134,14 @@ class Mma(Tiling, Schedule[GpuTarget]):
         narrow = (each for each in problem.a + problem.b if each.dtype.size < size)
         cycles += sum(decoded[each.role] for each in narrow) * steps * self.tile_k / _DECODED_PER_CYCLE
         # Most of what a block streams comes from L2, at twice the rate of memory.
-        streamed, round_trips = steps / self.stages * self._shared_bytes(problem, target) / 2, 2 + steps / self.stages
+        streamed = steps / self.stages * _shared_bytes(self, problem.signature, target) / 2
+        round_trips = 2 + steps / self.stages
         per_thread = cycles * 128 / threads
         seconds = launch_seconds(problem, target, self._blocks(problem), threads, per_thread, round_trips, streamed)
-        return seconds + self._repacking(problem).seconds(target)
+        return seconds + _estimated_repacking(problem, self.parts).seconds(target)
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
-        repacking = self._repacking(problem, builder)
+        repacking = _repacking(problem, self.parts, builder)
         repacking.launch(target)
         problem = repacking.problem
         # A repacked line ends in zeros, up to a whole vector.
@@ -156,15 +155,26 @@ class Mma(Tiling, Schedule[GpuTarget]):
             arguments |= list_group_tiles(builder, piece, target, (self.tile_m, self.tile_n))
             builder.launch(kernel, self._blocks(piece), arguments)
 
-    def _repacking(self, problem: Problem, builder: ProgramBuilder | None = None) -> Repacking:
-        """cp.async moves aligned vectors. Bytes cannot be transposed on their way out of shared memory."""
-        operands = problem.a + problem.b
-        if self.parts > 1:
-            return Repacking(problem, {x.name: Packing(x.role.k_axis, BF16, self.parts) for x in operands}, builder)
-        axes = {each: each.role.k_axis if each.dtype.size == 1 else each.nearest_axis for each in operands}
-        packings = {
-            each.name: Packing(axis, each.dtype)
-            for each, axis in axes.items()
-            if each.contiguous_axis != axis or each.type.vector == 1
-        }
-        return Repacking(problem, packings, builder)
+
+@lru_cache(KERNELS_KEPT)
+def _shared_bytes(tiling: Tiling, signature: Signature, target: GpuTarget) -> int:
+    tiling.allocate_stages(w := KernelWriter(target), signature)
+    return w.shared_bytes
+
+
+def _repacking(problem: Problem, parts: int, builder: ProgramBuilder | None = None) -> Repacking:
+    """cp.async moves aligned vectors. Bytes cannot be transposed on their way out of shared memory."""
+    operands = problem.a + problem.b
+    if parts > 1:
+        return Repacking(problem, {x.name: Packing(x.role.k_axis, BF16, parts) for x in operands}, builder)
+    axes = {each: each.role.k_axis if each.dtype.size == 1 else each.nearest_axis for each in operands}
+    packings = {
+        each.name: Packing(axis, each.dtype)
+        for each, axis in axes.items()
+        if each.contiguous_axis != axis or each.type.vector == 1
+    }
+    return Repacking(problem, packings, builder)
+
+
+_estimated_repacking = lru_cache(64)(_repacking)
+"""Once, for all the tilings that are ranked."""
