@@ -70,11 +70,13 @@ def main(options: argparse.Namespace) -> None:
         torch.empty(rows, max(n for n, _ in WEIGHTS), **where)
     wait()
 
-    times = [time.perf_counter()]
+    times, own_start, all_start = [time.perf_counter()], time.thread_time(), time.process_time()
     for prepare in () if options.unprepared else steps:
         prepare(max_m=options.max_m)
         times.append(time.perf_counter())
     print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
+    own, whole = time.thread_time() - own_start, time.process_time() - all_start
+    print(f"Processor time: {own:.2f} s to plan and write, and {whole - own:.2f} s on the threads that compile")
     if options.freeze:
         gc.freeze()
 

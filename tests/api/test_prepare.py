@@ -1,5 +1,7 @@
 """tw.prepare: later calls neither plan nor compile, and give the bits that they would have anyway."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -62,6 +64,34 @@ def test_a_cards_kernels_are_all_compiled_on_other_threads(arch, kind):
     for m in (30, 33, 71, 128, 140):
         tw.plan(x[:m], w, **same)
     assert device.first_threads and threading.current_thread() not in device.first_threads.values()
+
+
+_COLLECTOR = """
+import gc, numpy as np, tilewright as tw
+from tilewright.export.targets import AbsentDevice, named_target
+
+def prepare(n):
+    tw.prepare(np.empty((2, 512), np.float16), np.empty((512, n), np.float16), max_m=2048, device=card)
+
+card, full_collections = AbsentDevice("sm_90", named_target("sm_90")), []
+gc.collect()
+gc.callbacks.append(lambda _, details: details["generation"] == 2 and full_collections.append(details))
+prepare(4096)
+assert not full_collections and gc.get_count()[2] == 0 and gc.isenabled()
+
+gc.collect(1)
+prepare(4096)
+assert gc.get_count()[2] == 1, "with nothing to plan, it must leave the collector alone"
+
+frozen = []
+gc.freeze()
+prepare(64)
+assert gc.get_count()[2] == 0 and all(each is not frozen for each in gc.get_objects())
+"""
+
+
+def test_it_leaves_no_full_collection_due_and_thaws_nothing():
+    subprocess.run([sys.executable, "-c", _COLLECTOR], check=True, timeout=120)
 
 
 def test_a_tuned_m_and_an_out_are_prepared_too(monkeypatch):

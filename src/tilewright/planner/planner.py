@@ -98,6 +98,9 @@ class Planner:
         tuned_ms = [entry["shape"].get("m") for entries in self._entries.values() for entry in entries]
         yield from (m for m in tuned_ms if type(m) is int and m in ms)
 
+    def has_kept(self, m: int) -> bool:
+        return m in self._kept
+
     def keep(self, m: int) -> None:
         self._kept[m] = self.load(m)
 
