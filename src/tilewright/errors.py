@@ -35,3 +35,7 @@ class MissingExtraError(UnavailableError, ImportError):
 
 class MissingTypeError(UnavailableError, TypeError):
     """The device has no such type, so the type and the device are to blame alike."""
+
+
+class FreedStorageError(TypeError, RuntimeError):
+    """A tensor's storage is too small for it. That is a bad argument here, and a `RuntimeError` to PyTorch."""

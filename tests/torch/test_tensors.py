@@ -215,7 +215,7 @@ def test_a_weight_must_fit_its_storage_forwards_and_backwards():
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage of size 0"):  # PyTorch's own, as it is transposed.
         twt.linear(x, weight)
-    with pytest.raises(TypeError, match="resized to 0 bytes"):
+    with pytest.raises(RuntimeError, match="resized to 0 bytes"):
         result.sum().backward()
 
 

@@ -13,7 +13,7 @@ from tilewright.api.arrays.kinds import Allocator, Kind, Probe, Recogniser
 from tilewright.api.arrays.strided import Strided
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.layout import dense_strides, span
-from tilewright.errors import UnavailableError
+from tilewright.errors import FreedStorageError, UnavailableError
 from tilewright.gemm.formats import element_type
 from tilewright.runtimes.base import DEFAULT_STREAM, Device
 from tilewright.runtimes.cpu.threads import CALLER
@@ -112,7 +112,7 @@ def require_fit(tensor: Any, argument: str) -> None:
     """For a dense tensor that has a storage."""
     itemsize, reach = _extent(tensor.shape, tensor.stride(), tensor.dtype)
     if reach and tensor.storage_offset() * itemsize + reach > (size := tensor.untyped_storage().nbytes()):
-        raise TypeError(
+        raise FreedStorageError(
             f"{argument}: this tensor has no memory for some of its elements, "
             f"as its storage was resized to {size:,} bytes"
         )
