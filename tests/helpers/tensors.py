@@ -11,6 +11,14 @@ def tensors(*shapes, dtype=F64, place="cpu", grad=True):
     return [torch.randn(shape, generator=generator).to(place, dtype).requires_grad_(grad) for shape in shapes]
 
 
+def compiled_backward(loss):
+    """By compiled autograd, with no graph break."""
+    from torch._dynamo import compiled_autograd
+
+    with compiled_autograd._enable(torch.compile(fullgraph=True, backend="eager")):
+        loss.backward()
+
+
 def assert_replays(step, changed):
     """Captured in a CUDA graph, `step` follows a change to a tensor that it reads."""
     with torch.cuda.stream(torch.cuda.Stream()):

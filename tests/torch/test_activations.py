@@ -13,7 +13,10 @@ from torch.testing import assert_close
 
 import tilewright as tw
 import tilewright.torch as twt
+from tilewright.gemm.epilogue.derivative import with_slope
+from tilewright.gemm.epilogue.trace import trace
 from tilewright.torch.activations import ACTIVATIONS, known_name, name_of
+from tilewright.torch.fused.unfused import evaluate
 
 with pytest.MonkeyPatch.context() as patch:
     patch.setitem(sys.modules, "kernels", None)  # It would take our kernels.py for the package of that name.
@@ -61,9 +64,10 @@ def test_each_module_of_pytorchs_and_hugging_faces():
         ones[None, :1].detach(), x.detach()[None], epilogue=lambda x: tuple(y.fused(x) for y in activations)
     )
     for (name, module), activation, value in zip(MODULES.items(), activations, fused, strict=True):
+        derivative = trace(1, 1, None, lambda x, each=activation: with_slope(each.fused, x)[1], ())
         expected = module(x)
         (slope,) = torch.autograd.grad(expected, x, ones)
-        found = value[0], activation.unfused(x), activation.backward(ones, x)
+        found = value[0], activation.unfused(x), *evaluate(derivative.formula, [x], (), derivative.scalars)
         assert_close(found, (expected, expected, slope), msg=lambda text, name=name: f"{name}: {text}")
 
 

@@ -11,12 +11,13 @@ from functools import partial
 import pytest
 import torch
 from support import forbid_planning
-from tensors import BF16, F32, F64, Operators
+from tensors import BF16, F32, F64, Operators, compiled_backward
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.torch as twt
 
@@ -261,6 +262,31 @@ def test_a_checkpoint_does_not_repeat_the_down_product(monkeypatch):
     monkeypatch.setattr(kernels, "down_into", lambda *arguments: calls.append(down_into(*arguments)))
     checkpoint(model, tokens(), use_reentrant=False).sum().backward()
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("member", ["act", "up", "down"])
+def test_a_hook_may_come_or_go_before_a_checkpoint_is_recomputed(member):
+    def run(model, x):
+        with model.get_submodule(member).register_forward_hook(lambda *_: None):
+            y = checkpoint(model, x, use_reentrant=False)
+        return checkpoint(model, y, use_reentrant=False)
+
+    def gradients(model):
+        loss = run(model, x).square().sum()
+        with FlopCounterMode(display=False):
+            loss.backward(retain_graph=True)
+        loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    x = tokens()
+    assert_close(*map(gradients, pair(Gated())))
+
+
+def test_compiled_autograd_of_a_block_and_of_linear():
+    (theirs, ours), x = pair(Gated()), tokens()
+    functional.silu(theirs.up(theirs(x))).sum().backward()
+    compiled_backward(twt.linear(ours(x), ours.up.weight, activation="silu").sum())
+    assert_close(*[[each.grad for each in model.parameters()] for model in (ours, theirs)])
 
 
 class Adapted(nn.Module):

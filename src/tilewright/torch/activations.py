@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import tilewright as tw
 from tilewright.gemm.epilogue.activations import ALIASES, NAMED, unknown
-from tilewright.gemm.epilogue.derivative import with_slope
 from tilewright.gemm.epilogue.encoding import decode
 from tilewright.gemm.epilogue.formula import Formula, Node
 from tilewright.gemm.epilogue.from_torch import constant_when_compiled
@@ -28,20 +27,11 @@ class Activation(NamedTuple):
     fused: Callable[[Any], Any]
     """For the epilogue."""
     unfused: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor]
-    """From its output's gradient and its input, to its input's gradient. It is differentiable in turn."""
 
 
-def _in_pytorch(epilogue: Callable[..., Any], x: Tensor, *operands: Tensor) -> Tensor:
-    formula, arrays, _, scalars = trace(1, 1, None, epilogue, operands)
+def _in_pytorch(fused: Callable[[Any], Any], x: Tensor) -> Tensor:
+    formula, arrays, _, scalars = trace(1, 1, None, fused, ())
     return evaluate(formula, [x], arrays, scalars)[0].to(x.dtype)
-
-
-def _activation(fused: Callable[[Any], Any], unfused: Any = None) -> Activation:
-    def backward(gradient: Tensor, x: Tensor) -> Tensor:
-        return _in_pytorch(lambda x, gradient: gradient * with_slope(fused, x)[1], x, gradient)
-
-    return Activation(fused, unfused or fused, backward)
 
 
 def _is_pointwise(formula: Formula) -> bool:
@@ -64,7 +54,7 @@ def _from_text(text: str) -> Activation:
     def fused(x: Any) -> Any:
         return replay(formula, [x], [], [x.tracer.lift(each) for each in scalars])[formula.results[0]]
 
-    return _activation(fused, partial(_in_pytorch, fused))
+    return Activation(fused, partial(_in_pytorch, fused))
 
 
 class _Activations(dict[str | None, Activation]):
@@ -72,8 +62,8 @@ class _Activations(dict[str | None, Activation]):
         return _from_text(text)
 
 
-ACTIVATIONS = _Activations({name: _activation(function) for name, function in NAMED.items()})
-ACTIVATIONS[None] = Activation(lambda x: x, lambda x: x, lambda gradient, x: gradient)
+ACTIVATIONS = _Activations({name: Activation(function, function) for name, function in NAMED.items()})
+ACTIVATIONS[None] = Activation(lambda x: x, lambda x: x)
 
 _NAMES = {name: name for name in NAMED} | ALIASES
 _FUNCTIONS = [(getattr(each, name), name) for name in NAMED for each in (functional, tw, torch) if hasattr(each, name)]

@@ -1,20 +1,15 @@
 """The gradients of `linear`."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.gemm.epilogue import reductions
-from tilewright.gemm.epilogue.derivative import with_slope
-from tilewright.gemm.epilogue.encoding import encode
-from tilewright.gemm.epilogue.trace import Scalar, trace
 from tilewright.torch import kernels
-from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.autograd import product, recorder, register_gradient, weight_gradient
 from tilewright.torch.dispatch import is_direct
-from tilewright.torch.fused.autograd import fused, without_k
+from tilewright.torch.gating import gate_gradients
 from tilewright.torch.operators import LINEAR, LINEAR_WITH_PREACTIVATION
 
 
@@ -85,22 +80,9 @@ def _through_activation(
     activation: str, gradient: Tensor, preactivation: Tensor, bias_shape: tuple[int, ...] | None
 ) -> tuple[Tensor, Tensor | None]:
     """The preactivation's gradient; and from the same kernel the bias's, if it can give that whole."""
-    shape, dtype = tuple(preactivation.shape), preactivation.dtype
-    is_row = len(shape) > 1 and bias_shape == shape[-1:]
-    formula, scalars = _backward_formula(activation, tuple(range(len(shape) - 1)) if is_row else ())
-    empties = without_k((*shape[:-1], 0), (0, *shape[-1:]), dtype, preactivation.device)
-    results = fused(*empties, (gradient, preactivation), formula, scalars, (dtype,) * (1 + is_row))
+    is_row = preactivation.ndim > 1 and bias_shape == preactivation.shape[-1:]
+    results = gate_gradients(activation, gradient, [preactivation], with_sums=is_row)
     return results[0], results[1] if is_row else None
-
-
-@lru_cache(256)
-def _backward_formula(activation: str, summed: tuple[int, ...]) -> tuple[str, tuple[Scalar, ...]]:
-    def epilogue(_: Any, gradient: Any, preactivation: Any) -> tuple[Any, ...]:
-        passed = gradient * with_slope(ACTIVATIONS[activation].fused, preactivation)[1]
-        return (passed, reductions.sum(passed, summed)) if summed else (passed,)
-
-    found = trace(1, 1, None, epilogue, (object(), object()))
-    return encode(found.formula), found.scalars
 
 
 _record_affine, _record_any = recorder(_Affine), recorder(_Linear)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.torch.activations import ACTIVATIONS
 from tilewright.torch.autograd import as_rows, weight_gradient
 from tilewright.torch.blocks import kernels
 from tilewright.torch.functions import linear, matmul
-from tilewright.torch.gating import Hidden
+from tilewright.torch.gating import Hidden, gate_gradients
 from tilewright.torch.observers import is_eager, is_real
 
 
@@ -64,7 +63,8 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
             hidden = results.pop() if for_down else None
             gradients, bias_gradients = results[:count], results[count:] or [None] * len(for_biases)
         else:
-            gradients, hidden = _differentiable(activation, dy if down is None else matmul(dy, down), *preactivations)
+            grad_hidden = dy if down is None else matmul(dy, down)
+            *gradients, hidden = gate_gradients(activation, grad_hidden, preactivations, with_hidden=True)
             gradients = [
                 x if more is None else x + as_rows(more) for x, more in zip(gradients, second_order, strict=True)
             ]
@@ -81,12 +81,3 @@ class _Block(torch.autograd.Function):  # type: ignore[misc]
         ]
         grad_x = None if grad_x is None else grad_x.view(ctx.x_shape)
         return None, grad_x, grad_down, dy if for_down_bias else None, *weight_gradients, *bias_gradients
-
-
-def _differentiable(activation: str, gradient: Tensor, gate: Tensor, up: Any = None) -> tuple[list[Tensor], Tensor]:
-    """As `through_gate`, in PyTorch's operators."""
-    _, unfused, backward = ACTIVATIONS[activation]
-    activated = unfused(gate)
-    if up is None:
-        return [backward(gradient, gate)], activated
-    return [backward(gradient * up, gate), gradient * activated], activated * up

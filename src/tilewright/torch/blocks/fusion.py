@@ -16,6 +16,7 @@ from tilewright.torch.blocks.kernels import Operands
 from tilewright.torch.blocks.members import Block, block_at, down_after
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame
+from tilewright.torch.checkpoints import as_in_first_run
 from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.gating import Hidden
 from tilewright.torch.layers import parameters_of
@@ -26,8 +27,8 @@ from tilewright.torch.quantised.words import Description
 
 def fuse(site: Site, frame: Frame) -> None:
     """If it does nothing, the site's steps run one by one."""
-    x = frame.look_up(site.layers[0].argument)
-    if type(x) not in PLAIN_TYPES or isinstance(block := block_at(site, frame), str):
+    x, first = frame.look_up(site.layers[0].argument), frame.look_up(site.layers[0].callee)
+    if type(x) not in PLAIN_TYPES or isinstance(block := as_in_first_run(first, block_at, site, frame), str):
         return
     fused, stored = Hidden(block.activation, False, site.is_gated), _as_stored(block)
     if isinstance(stored, str):
@@ -45,7 +46,7 @@ def _run(site: Site, frame: Frame, x: Tensor, operands: Operands, fused: Hidden)
         with torch.profiler.record_function("tilewright::block") if _profiler_enabled() else nullcontext():
             frame.skip(site.steps, kernels.hidden(x, operands, fused))
     elif operands.description is None:
-        down, steps = down_after(site, frame)
+        down, steps = as_in_first_run(frame.look_up(site.layers[0].callee), down_after, site, frame)
         parameters = (None, None) if down is None else autocast_inputs(*parameters_of(down))
         frame.skip(steps, recorded(x, operands, fused._replace(keeps=True), *parameters))
 

@@ -13,6 +13,7 @@ from tilewright.torch.blocks.fusion import fuse
 from tilewright.torch.blocks.members import activation_name
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, program_of
+from tilewright.torch.checkpoints import as_in_first_run
 from tilewright.torch.layers import is_accelerated
 from tilewright.torch.observers import is_eager
 from tilewright.torch.subclasses import derive_in_disguise, set_class, standing_in_for, why_underivable
@@ -61,7 +62,8 @@ def swap_back(module: nn.Module) -> None:
 @cache
 def _fused(original: Any) -> type:
     def forward(self: nn.Module, *arguments: Any, **named: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_eager():  # Dynamo need not read further than the first.
+        # Dynamo need not read further than the first test.
+        if not torch.compiler.is_compiling() and as_in_first_run(self, is_eager):
             program, parameters = program_of(self, original.forward)
             if program is not None:
                 parameters += arguments

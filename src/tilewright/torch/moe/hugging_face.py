@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tilewright.errors import warn
 from tilewright.torch.activations import known_name
 from tilewright.torch.autocast import autocast_inputs
+from tilewright.torch.checkpoints import as_in_first_run
 from tilewright.torch.dispatch import is_transforming, needs_pytorchs_operators
 from tilewright.torch.moe.function import experts, unfused_experts
 from tilewright.torch.moe.sort import MAX_EXPERTS
@@ -31,7 +32,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     up, down, *biases = autocast_inputs(*_parameters(module))
     x = hidden_states.to(up.dtype)
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-    if activation := _fusible_activation(module):
+    if activation := as_in_first_run(module, _fusible_activation, module):
         result = experts(x, up, down, top_k_index, top_k_weights, activation)
     else:
         between = module._apply_gate if _has_gate(module) else module.act_fn
