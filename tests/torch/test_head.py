@@ -1,25 +1,28 @@
 """The head of a transformers language model, fused with its loss. The oracle is the same model, not accelerated."""
 
 import copy
+import dataclasses
+import functools
 import gc
 import importlib
 import inspect
-import io
 import pickle
 import sys
 import weakref
+from collections import OrderedDict
 
-import numpy as np
 import pytest
 import torch
-from tensors import BF16, F32
+from tensors import BF16, F32, compiled_backward, tensors
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from tilewright.torch import accelerate
 from tilewright.torch.loss import head
+from tilewright.torch.loss.lazy import HeadCall, LazyLogits
 
 CLASSES = 67
 SIZES = {"vocab_size": CLASSES, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -71,8 +74,12 @@ def is_fused(model):
     return None in head.survey(model).values()
 
 
-def is_lazy(logits):
-    return type(logits) is not torch.Tensor and logits._memory.operands is not None
+def held_logits(output):
+    return OrderedDict.get(output, "logits")
+
+
+def is_lazy(output):
+    return type(held_logits(output)) is LazyLogits
 
 
 def assert_same(program, name="LlamaForCausalLM", place="cpu", tolerance=2e-5):
@@ -93,7 +100,7 @@ def test_a_training_step(place, name):
     if name == "Gemma2ForCausalLM":
         assert FUSED not in operators and "not the plain cross-entropy" in head.survey(model)[head_name]
     else:
-        assert FUSED in operators and COMPUTED not in operators and is_lazy(output.logits)
+        assert FUSED in operators and COMPUTED not in operators and is_lazy(output)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,7 @@ def test_a_training_step(place, name):
 )
 def test_the_losss_arguments(named):
     assert_same(lambda model: step(model, **named))
-    assert is_lazy(run(fused(build()), **named).logits)
+    assert is_lazy(run(fused(build()), **named))
 
 
 @pytest.mark.parametrize(
@@ -123,104 +130,71 @@ def test_the_losss_arguments(named):
         lambda logits, labels: functional.cross_entropy(logits.bfloat16().float(), labels),
         lambda logits, labels: functional.cross_entropy(logits.detach(), labels) + logits.mean(),
         lambda logits, labels: functional.cross_entropy(logits.view(CLASSES, -1), torch.arange(CLASSES) % 24),
+        lambda logits, labels: functional.cross_entropy(logits, labels) + functional.cross_entropy(logits, labels),
+        lambda logits, labels: functional.cross_entropy(logits.clone().mul_(2), labels) + logits.mean(),
+        lambda logits, labels: functional.cross_entropy(logits, labels + 0 * len(logits.view(-1).mul_(2))),
     ],
 )
-def test_any_loss_function_stays_right(loss_of):
-    def program(model):
-        model.loss_function = lambda logits, labels, **_: loss_of(logits.view(-1, CLASSES), labels.view(-1))
-        return step(model)
+def test_any_use_of_lazy_logits_stays_right(loss_of):
+    def outcome(logits):
+        loss = loss_of(logits.view(-1, CLASSES), LABELS.view(-1))
+        return loss, torch.autograd.grad(loss, inputs)
 
-    assert_same(program)
-
-
-def saved_and_loaded(thing):
-    torch.save(thing, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file)
+    inputs = tensors((2, 12, 16), (CLASSES, 16), (CLASSES,), dtype=F32)
+    assert_close(outcome(HeadCall(*inputs).logits()), outcome(functional.linear(*inputs)), rtol=2e-5, atol=2e-5)
 
 
-def edited_through_a_view(logits):
-    wide, flat = logits.double(), logits.view(-1)
-    flat[::3] = 7
-    return logits + 0, wide + 0
-
-
-def edited_as_data(logits):
-    logits.data /= 2
-    first = logits + 0
-    logits.data = torch.ones(3)
-    return first, logits + 0
-
-
-def as_anothers_data(logits):
-    other = torch.empty(0)
-    other.data = logits
-    return other.mul_(2), logits + 0
-
-
-READS = {
-    "metadata": lambda x: (x.shape, x.stride(), x.dtype is F32, x.requires_grad, x.is_leaf, len(x), x.nbytes),
-    "argmax": lambda x: x.argmax(-1),
-    "indexing": lambda x: (x[0, -1, 3].item(), x[..., :-1, :].contiguous(), list(x), x[TOKENS > 9]),
-    "lists of tensors": lambda x: torch.cat([x, x]),
-    "numpy": lambda x: (x.detach().numpy(), x.numpy(force=True), np.asarray(x.detach().cpu())),
-    "tolist": lambda x: x.tolist(),
-    "dlpack": lambda x: torch.from_dlpack(x.detach()),
-    "memory": lambda x: (x.data_ptr() == x[0].data_ptr() != 0, x.untyped_storage().nbytes()),
-    "saving": lambda x: (saved_and_loaded(x), pickle.loads(pickle.dumps(x)), copy.deepcopy(x.detach())),
-    "in place": lambda x: (x.mul_(2) is x, x.transpose_(0, 1).unsqueeze_(0) is x, x + 0),
-    "out": lambda x: torch.neg(x.detach(), out=x.detach()) + x,
-    "a view": edited_through_a_view,
-    "data": edited_as_data,
-    "another's data": as_anothers_data,
+TAKES = {
+    "attribute": lambda output: output.logits,
+    "key": lambda output: output["logits"],
+    "index": lambda output: output[1],
+    "slice": lambda output: output[:2][1],
+    "get": lambda output: next(map(output.get, ["logits"])),
+    "tuple": lambda output: output.to_tuple()[1],
+    "values": lambda output: list(output.values())[1],
+    "items": lambda output: dict(output.items())["logits"],
+    "unpacked": lambda output: {**output}["logits"],
+    "vars": lambda output: vars(output)["logits"],
+    "pytree": lambda output: _pytree.tree_leaves(output)[1],
+    "replace": lambda output: dataclasses.replace(output, loss=None).logits,
+    "pickle": lambda output: pickle.loads(pickle.dumps(output)).logits,
 }
 
 
-@pytest.mark.parametrize("read", READS)
-def test_the_logits_can_be_read_even_after_an_optimisers_step(read):
-    def program(model):
-        output = run(model, output_hidden_states=True)
-        output.loss.backward()
-        torch.optim.AdamW(model.parameters(), 1.0, fused=True).step()
-        output.hidden_states[-1].data.zero_()
-        return READS[read](output[1])
-
-    assert_same(program)
-
-
-def test_a_read_that_bypasses_the_dispatcher_is_an_error():
-    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
-        torch.utils.dlpack.to_dlpack(run(fused(build())).logits)
+@pytest.mark.parametrize("take", TAKES)
+def test_a_program_takes_plain_logits_even_after_an_optimisers_step(take):
+    model, expected = fused(build()), run(build())
+    output = run(model, output_hidden_states=True)
+    assert isinstance(output, type(expected)) and output.loss is output["loss"] is output[0] is output.get("loss")
+    output.loss.backward()
+    torch.optim.AdamW(model.parameters(), 1.0, fused=True).step()
+    output.hidden_states[-1].data.zero_()
+    assert is_lazy(output)
+    logits = TAKES[take](output)
+    assert type(logits) is torch.Tensor and not vars(logits) and type(output) is type(expected)
+    assert_close(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)), expected.logits, check_stride=True)
 
 
-LOSSES = {
-    "whole": lambda logits: functional.cross_entropy(logits.view(-1, CLASSES), LABELS.view(-1)),
-    "sliced": lambda logits: logits[:, :-1].logsumexp(-1).mean(),
-}
+def test_a_tuple_holds_plain_logits():
+    assert type(run(fused(build()), return_dict=False)[1]) is torch.Tensor
+    assert_same(lambda model: run(model, return_dict=False)[:2])
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
-@pytest.mark.parametrize("loss", LOSSES)
-def test_a_compiled_function_may_take_the_logits(loss):
-    def program(model):
-        torch.compile(LOSSES[loss], backend="aot_eager")(run(model).logits).backward()
-        return gradients(model)
-
-    assert_same(program)
-
-
-def test_printing():
-    logits = run(fused(build())).logits
-    assert str(logits.detach()) == f"{logits.detach()}" == str(logits.detach() + 0) and "grad_fn" in repr(logits)
+def test_a_compiled_function_may_take_the_logits_or_the_output():
+    of_logits = torch.compile(lambda logits: logits.square().mean(), fullgraph=True, backend="eager")
+    of_output = torch.compile(lambda output: output.logits.square().mean(), backend="eager")
+    assert_same(lambda model: ((of_logits(run(model).logits) + of_output(run(model))).backward(), gradients(model)))
 
 
 def test_the_logits_are_the_same_whatever_modes_they_are_first_read_in():
     def program(model):
-        logits = run(model).logits
+        first, second = run(model), run(model)
         with torch.inference_mode(), torch.autocast("cpu", BF16):
-            logits.tolist()
-        logits.mul_(2).square().mean().backward()
-        return logits + 0, gradients(model)
+            first.logits.tolist()
+        torch.func.grad(lambda scale: (second.logits * scale).sum())(torch.ones(()))
+        (first.logits.mul_(2) * second.logits).mean().backward()
+        return first.logits, gradients(model)
 
     assert_same(program)
 
@@ -248,14 +222,41 @@ def hooked(output):
     return output.loss.backward()
 
 
+def hooked_at_its_node(output):
+    output.logits.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+    return output.loss.backward()
+
+
 def curvature(output):
     (gradient,) = torch.autograd.grad(output.loss, output.logits, create_graph=True)
     return gradient, torch.autograd.grad(gradient.square().sum(), output.logits)
 
 
-@pytest.mark.parametrize("watch", [retained, hooked, curvature])
+@pytest.mark.parametrize("watch", [retained, hooked, hooked_at_its_node, curvature])
 def test_the_logits_own_gradient(watch):
     assert_same(lambda model: (watch(run(model)), gradients(model)))
+
+
+def test_reading_the_logits_adds_only_their_own_product():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        output = run(fused(build()))
+        output.logits.argmax(-1)
+        output.loss.backward()
+    names = [each.name for each in profile.events()]
+    assert "tilewright::linear" in names and COMPUTED not in names
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_compiled_autograd(is_hooked):
+    def program(model):
+        model.model.requires_grad_(False).norm.requires_grad_()  # The compiler then has little else to read.
+        output = run(model)
+        if is_hooked:
+            output.logits.register_hook(lambda gradient: gradient * 3)
+        (compiled_backward if is_fused(model) else torch.Tensor.backward)(output.loss)
+        return gradients(model)
+
+    assert_same(program)
 
 
 def test_second_derivatives_with_a_tied_weight():
@@ -268,14 +269,21 @@ def test_second_derivatives_with_a_tied_weight():
     assert_same(program, "Qwen3ForCausalLM", tolerance=1e-3)
 
 
-def test_autocast_and_a_conversion_of_the_output_to_f32(place):
+def convert_to_fp32(output):
+    """As accelerate's, which Trainer calls."""
+    return type(output)({name: each.float() for name, each in output.items()})
+
+
+def test_autocast_and_a_conversion_of_the_output_to_f32(place, monkeypatch):
+    monkeypatch.setitem(globals(), "__name__", "accelerate.utils.operations")
+
     def program(model):
         with torch.autocast(place, BF16):
-            output = run(model)
-        assert output.logits.dtype is BF16
-        output = type(output)({name: output[name].float() for name in ("loss", "logits")})
+            output = run(model, use_cache=False)
+        assert held_logits(output).dtype is BF16
+        output = convert_to_fp32(output)
         output.loss.backward()
-        assert is_lazy(output.logits) == is_fused(model)
+        assert is_lazy(output) == is_fused(model)
         return output.loss, output.logits + 0, gradients(model)
 
     assert_same(program, place=place, tolerance=0.02)
@@ -292,18 +300,30 @@ def test_gradient_checkpointing(reentrant):
     assert_same(program)
 
 
-def test_a_model_that_checkpoints_its_head():
+def as_own_forward(model, use):
     class Model(type(build())):
-        def forward(self, tokens, labels):
-            def loss_of(hidden):
-                return self.loss_function(self.lm_head(hidden), labels, CLASSES)
+        def forward(self, input_ids, labels):
+            use(self.lm_head(self.model(input_ids)[0]))
 
-            return checkpoint(loss_of, self.model(tokens)[0], use_reentrant=False)
+    model.__class__ = Model
 
-    ours, theirs = build(), build()
-    ours.__class__ = Model
-    fused(ours)(TOKENS, LABELS).backward()
-    assert_close(gradients(ours), step(theirs)[1])
+
+def as_loss_function(model, use):
+    model.loss_function = functools.wraps(model.loss_function)(lambda logits, **_: use(logits))
+
+
+@pytest.mark.parametrize(("install", "reason"), [(as_own_forward, "forward"), (as_loss_function, "loss function")])
+def test_a_programs_own_code_inside_the_model_meets_plain_logits(install, reason):
+    install(model := build(), (seen := []).append)
+    run(fused(model))
+    assert [type(each) for each in seen] == [torch.Tensor] and reason in head.survey(model)["lm_head"]
+
+
+def test_so_does_a_hook_between_the_head_and_the_loss():
+    model, seen = fused(build("BertForMaskedLM")), []
+    model.cls.register_forward_hook(lambda _, inputs, logits: seen.append(type(logits)))
+    run(model)
+    assert seen == [torch.Tensor]
 
 
 @pytest.fixture
@@ -320,19 +340,17 @@ def test_distributed_data_parallel(process_group, options, uses_logits):
         parallel = nn.parallel.DistributedDataParallel(model, **options)
         for _ in range(3):
             output = parallel(TOKENS, labels=LABELS, use_cache=False)
-            assert is_lazy(output.logits) == is_fused(model)
+            assert is_lazy(output) == is_fused(model)
             (output.loss + (output.logits.square().mean() if uses_logits else 0)).backward()
         return gradients(model)
 
     assert_same(program)
 
 
-def test_a_compiled_model_and_a_compiled_use_of_lazy_logits():
+def test_a_compiled_model():
     torch.compiler.reset()
     expected = step(build())
     assert_close(step(torch.compile(fused(build()), fullgraph=True, backend="eager"), use_cache=False), expected)
-    square = torch.compile(lambda logits: logits.square().mean(), backend="aot_eager")
-    assert_same(lambda model: (square(run(model).logits).backward(), gradients(model)))
 
 
 def test_the_logits_are_plain_where_laziness_gains_nothing():
@@ -340,25 +358,23 @@ def test_the_logits_are_plain_where_laziness_gains_nothing():
     with torch.no_grad():
         without_gradients = run(model)
     for output in (without_gradients, model(TOKENS), model(TOKENS[:1], labels=LABELS[:1])):
-        assert type(output.logits) is torch.Tensor
+        assert not is_lazy(output)
 
 
-def test_a_frozen_weight_is_not_copied():
+def test_a_frozen_head_may_change_before_its_logits_are_read():
     model = fused(build())
     model.lm_head.requires_grad_(False)
-    first, second = (model.forward(TOKENS[:1], labels=LABELS[:1]).logits for _ in range(2))  # As peft calls it.
-    assert is_lazy(first)
-    assert_close(first + 0, build()(TOKENS[:1]).logits)
+    output = model.forward(TOKENS, labels=LABELS)  # As peft calls it.
     model.lm_head.weight.zero_()
-    with pytest.raises(RuntimeError, match="has since changed in place"):
-        second.sum()
+    assert is_lazy(output)
+    assert_close(output.logits, build()(TOKENS).logits)
 
 
 def test_the_copy_of_the_weight_goes_with_the_output():
     gc.disable()
     try:
         output = run(fused(build()))
-        loss, kept = output.loss, weakref.ref(output.logits._memory.operands)
+        loss, kept = output.loss, weakref.ref(held_logits(output)._call)
         loss.backward()
         del output
         assert kept() is None
@@ -384,7 +400,7 @@ def test_the_model_stays_what_it_was():
     with pytest.raises(IndexError, match="target has 99"):
         model(TOKENS, labels=torch.full_like(TOKENS, 99))
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fused(model)):
-        assert is_lazy(run(each).logits) and type(each).__base__ is type(original)
+        assert is_lazy(run(each)) and type(each).__base__ is type(original)
     head.restore(model)
     assert type(model) is type(original) and head.survey(model) == {"lm_head": "its model is not accelerated"}
 
@@ -396,7 +412,7 @@ def test_a_head_that_is_left_has_a_reason():
 
     def reason(model):
         ((name, why),) = reasons(nn.Sequential(model)).items()
-        assert name == "0.lm_head" and type(run(model).logits) is torch.Tensor
+        assert name == "0.lm_head" and not is_lazy(run(model))
         return why
 
     wrapped, hooked = build(), fused(build())
@@ -414,4 +430,4 @@ def test_a_sharded_head_is_left(process_group):
     from torch.distributed.fsdp import fully_shard
 
     model = fully_shard(fused(build()), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-    assert "sharded" in head.survey(model)["lm_head"] and type(run(model).logits) is torch.Tensor
+    assert "sharded" in head.survey(model)["lm_head"] and not is_lazy(run(model))

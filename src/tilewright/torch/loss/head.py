@@ -1,7 +1,7 @@
 """Fuses the head of a transformers language model with its loss.
 
 A fused model's class changes to a subclass. While that runs with labels and gradients, its head gives lazy logits.
-Nothing is assumed of what the model then does: whatever is not their plain cross-entropy computes them.
+Whatever is not their plain cross-entropy computes them. Only transformers' own code is given them.
 
 Pickled models name this module's `blank_model`, so that must stay here.
 """
@@ -17,12 +17,15 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES
+from tilewright.torch.checkpoints import is_checkpointed
+from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.layers import Linear
 from tilewright.torch.loss.lazy import HeadCall
+from tilewright.torch.loss.output import conceal
 from tilewright.torch.observers import is_eager, is_real, is_unwatched
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.rules import is_plain
@@ -78,6 +81,8 @@ def _is_fused(owner: nn.Module) -> bool:
 def _why_unfused(owner: nn.Module, head: nn.Module) -> str | None:
     if not _is_fused(owner):
         return _why_not_owner(owner) or "its model is not accelerated"
+    if reason := _why_not_private(owner, head):
+        return reason
     return "its model's latest loss was not the plain cross-entropy of its logits" if head in _NEEDED_LOGITS else None
 
 
@@ -103,6 +108,32 @@ def _why_not_head(head: Any) -> str | None:
     return None if is_unwatched(head) else "it has hooks, or its forward has been replaced"
 
 
+def _why_not_private(owner: Any, head: nn.Module) -> str | None:
+    """Why code other than transformers' own would meet the logits before the model returns, if it would."""
+    _, *between = holders = _holders(owner, head)
+    if not all(_is_from("transformers", getattr(type(x), "_unfused", type(x)).forward) for x in holders):
+        return "its model's forward is not transformers' own"
+    # Without either of these, asking for it logs a warning, and gives transformers' default.
+    losses = [x.loss_function for x in holders if getattr(x, "loss_type", None) or hasattr(x, "_loss_function")]
+    if not (all(_is_from("transformers", each) for each in losses) and _is_from("torch", functional.cross_entropy)):
+        return "its model's loss function has been replaced"
+    return None if all(map(is_unwatched, between)) else "a module that holds it has hooks, or a replaced forward"
+
+
+def _holders(module: nn.Module, head: nn.Module) -> list[nn.Module]:
+    """The modules from this one down to the head's parent, or none."""
+    if head in (children := list(module.children())):
+        return [module]
+    return next(([module, *inner] for child in children if (inner := _holders(child, head))), [])
+
+
+def _is_from(package: str, function: Any) -> bool:
+    """With all that it wraps. A wrapper takes the `__module__` of that, so only its globals tell."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(f"{package}."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_from(package, function.__wrapped__)
+
+
 def _is_whole(tensor: Any) -> bool:
     return type(tensor) in PLAIN_TYPES and is_plain(tensor)
 
@@ -114,10 +145,15 @@ def _fused(original: Any) -> type:
     @wraps(original.forward)  # Trainer and generate read its signature.
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
         labels = arguments[labels_at] if len(arguments) > labels_at else named.get("labels")
-        if labels is None or not _is_training_eagerly() or _why_not_head(head := _head_of(self)):
+        head = _head_of(self) if labels is not None and _is_training_eagerly() else None
+        if head is None or _why_not_head(head) or _why_not_private(self, head):
             return original.forward(self, *arguments, **named)
-        with _lazy_logits(head):
-            return original.forward(self, *arguments, **named)
+        with _lazy_logits(head) as calls:
+            output = original.forward(self, *arguments, **named)
+        if conceal(output):
+            for call in calls:  # Only now, when the loss has freed its chunk of logits.
+                call.copy_inputs()
+        return output
 
     return derive_in_disguise(original, blank_model, forward=forward, _unfused=original)
 
@@ -128,36 +164,29 @@ def blank_model(original: type) -> Any:
 
 
 def _is_training_eagerly() -> bool:
-    """A traced graph would compute the logits all the same, as one of its results."""
-    return bool(torch.is_grad_enabled()) and is_eager()
+    """A traced graph would compute the logits, as one of its results. A checkpoint's second run might."""
+    return bool(torch.is_grad_enabled()) and is_eager() and not is_checkpointed()
 
 
 @contextmanager
-def _lazy_logits(head: nn.Module) -> Iterator[None]:
+def _lazy_logits(head: nn.Module) -> Iterator[list[HeadCall]]:
     """The head keeps its class, and has another `forward` only in here."""
     calls: list[HeadCall] = []
-    context = _context()
+    thread = threading.get_ident()
 
     def forward(input: Tensor) -> Tensor:
-        if not (_is_training_eagerly() and _context() == context and _is_worth_deferring(input, head)):
+        if not (_is_training_eagerly() and threading.get_ident() == thread and _is_worth_deferring(input, head)):
             return Linear.forward(head, input)
         calls.append(HeadCall(input, head.weight, head.bias))
         return calls[-1].logits()
 
     vars(head)["forward"] = forward
     try:
-        yield
+        yield calls
     finally:
         vars(head).pop("forward", None)
-    for call in calls:
-        call.close()
     if calls:
         (_NEEDED_LOGITS.discard if any(call.has_fused for call in calls) else _NEEDED_LOGITS.add)(head)
-
-
-def _context() -> tuple[Any, ...]:
-    """It differs for another thread's call; and inside a checkpoint, which would run the head again, and not lazily."""
-    return threading.get_ident(), _top_saved_tensors_default_hooks(True)
 
 
 def _is_worth_deferring(x: Any, head: nn.Module) -> bool:
@@ -165,6 +194,5 @@ def _is_worth_deferring(x: Any, head: nn.Module) -> bool:
         return False
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # A replay would leave computed logits stale.
         return False
-    if head.weight.requires_grad:  # Lazy logits keep a copy of it, so they must stand for something larger.
-        return bool(x.numel() // x.shape[-1] >= head.in_features)
-    return bool(x.requires_grad)
+    # Lazy logits keep a copy of the weight, so they must stand for something larger.
+    return is_recorded(x, head.weight) and bool(x.numel() // x.shape[-1] >= head.in_features)

@@ -1,0 +1,89 @@
+"""A model's output while it holds lazy logits.
+
+Its class is then a subclass. As soon as a program could reach the logits, they are computed, and the output has its own
+class again.
+"""
+
+import inspect
+import sys
+from collections import OrderedDict
+from functools import cache
+from typing import Any
+
+from tilewright.api.arrays.torch_kind import never_compiled
+from tilewright.torch.loss.lazy import LazyLogits, compute
+
+_REBUILDERS = {("torch.nn.parallel.distributed", "_post_forward"), ("accelerate.utils.operations", "convert_to_fp32")}
+"""Each takes an output apart only to make another, with clones or conversions to f32. They may have lazy logits."""
+_GIVE_ALL = {"items", "values", "copy", "popitem", "to_tuple", "__dict__", "__reduce__", "__reduce_ex__"}
+
+
+def conceal(output: Any) -> bool:
+    """Computes the lazy logits that it cannot hide, as in a tuple. Gives whether any are left."""
+    if not isinstance(output, sys.modules["transformers.utils.generic"].ModelOutput):
+        compute(output)
+        return False
+    compute([each for each in _values(output) if type(each) is not LazyLogits])
+    if is_lazy := LazyLogits in map(type, _values(output)):
+        kind: Any = type(output)
+        output.__class__ = _concealing(kind)
+    return is_lazy
+
+
+def _values(output: Any) -> tuple[Any, ...]:
+    return tuple(OrderedDict.values(output))
+
+
+def _reveal(output: Any) -> None:
+    compute(_values(output))
+    _restore_class(output)
+
+
+def _restore_class(output: Any) -> None:
+    object.__setattr__(output, "__class__", getattr(type(output), "_original", type(output)))
+
+
+def _is_being_rebuilt() -> bool:
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _REBUILDERS:
+        frame = frame.f_back
+    return frame is not None
+
+
+class _Concealing:
+    @never_compiled
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        _restore_class(self)
+        type(self).__init__(self, *arguments, **named)
+        conceal(self)
+
+    @never_compiled
+    def __getattribute__(self, name: str) -> Any:
+        if name in _GIVE_ALL and not _is_being_rebuilt():
+            _reveal(self)
+        return _taken(self, object.__getattribute__(self, name))
+
+    @never_compiled
+    def __getitem__(self: Any, key: Any) -> Any:
+        """`ModelOutput`'s own would ask for all the items."""
+        if isinstance(key, int):
+            return _taken(self, _values(self)[key])
+        if isinstance(key, str) and (value := OrderedDict.get(self, key)) is not None:
+            return _taken(self, value)
+        _reveal(self)
+        return self[key]
+
+    def get(self: Any, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _taken(output: Any, value: Any) -> Any:
+    if type(value) is LazyLogits:
+        _reveal(output)
+    return value
+
+
+@cache
+def _concealing(original: type) -> type:
+    """It keeps this module's name, or it would replace the original among the serialised names of pytrees."""
+    return type(original.__name__, (_Concealing, original), {"__module__": __name__, "_original": original})
