@@ -1,7 +1,10 @@
 """What the tests of tilewright.torch share."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 
@@ -9,6 +12,29 @@ F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat1
 def tensors(*shapes, dtype=F64, place="cpu", grad=True):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(place, dtype).requires_grad_(grad) for shape in shapes]
+
+
+def noise(like):
+    return tensors(like.shape, dtype=like.dtype, place=like.device, grad=False)[0]
+
+
+def ramp(like):
+    return torch.linspace(0.5, 1.5, like.numel(), device=like.device).view(like.shape).to(like.dtype)
+
+
+def with_gradients(function, inputs, leaves=None, upstream=noise, **options):
+    """Its results, and then the leaves' gradients. By default those are its inputs and its parameters."""
+    results = tree_leaves(function(*inputs, **options))
+    if leaves is None:
+        parameters = function.parameters() if isinstance(function, torch.nn.Module) else ()
+        leaves = [each for each in (*inputs, *parameters) if getattr(each, "requires_grad", False)]
+    if not leaves:
+        return results
+    floats = [each for each in results if each.requires_grad]
+    return [*results, *torch.autograd.grad(floats, leaves, [upstream(each) for each in floats], allow_unused=True)]
+
+
+with_ramped_gradients = partial(with_gradients, upstream=ramp)
 
 
 def compiled_backward(loss):

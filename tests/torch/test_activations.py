@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from tensors import tensors
+from tensors import tensors, with_gradients
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -48,10 +48,6 @@ class Swish(nn.Module):
         return x * (self.beta * x).sigmoid()
 
 
-def with_gradients(result, inputs):
-    return result, *torch.autograd.grad(result.sin().sum(), inputs)
-
-
 def test_the_spellings_of_each_name():
     assert {name: set(map(name_of, ways)) for name, ways in SPELLINGS.items()} == {name: {name} for name in SPELLINGS}
 
@@ -79,12 +75,12 @@ def test_every_function_takes_it(activation):
     routing = torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
 
     def block(hidden):
-        return with_gradients(hidden @ down[0].T, inputs)
+        return with_gradients(torch.matmul, (hidden, down[0].T), inputs)
 
     expected = block(function(x @ gate.T) * (x @ up.T))
     assert_close(block(twt.linear(x, gate, None, activation) * (x @ up.T)), expected)
     assert_close(block(twt.gated_matmul(x, gate.T, up.T, activation)), expected)
-    assert_close(with_gradients(twt.experts(x, gate_up, down, *routing, activation), inputs), expected)
+    assert_close(with_gradients(twt.experts, (*inputs, *routing, activation)), expected)
     with torch.no_grad():
         assert_close(tw.gated_matmul(x, gate.T, up.T, activation) @ down[0].T, expected[0])
 

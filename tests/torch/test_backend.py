@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from tensors import with_ramped_gradients as with_gradients
 from torch import nn
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -88,12 +89,6 @@ def infer(function, *arguments, **options):
     compiled = Compiled(function, **options)
     torch.testing.assert_close(compiled.run(*arguments), function(*arguments), rtol=1e-4, atol=1e-4, equal_nan=True)
     return compiled
-
-
-def with_gradients(function, arguments, leaves):
-    result = function(*arguments)
-    weights = torch.linspace(0.5, 1.5, result.numel(), device=result.device).view(result.shape)
-    return [result, *torch.autograd.grad(result, leaves, weights.to(result.dtype))]
 
 
 def error(results, answers):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from kernels import tiny_hopper
-from tensors import BF16, F16, F32, F64, Operators, tensors
+from tensors import BF16, F16, F32, F64, Operators, tensors, with_gradients
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -46,13 +46,6 @@ def looped(x, gate_up, down, ids, weights, activation="silu"):
     return result.to(x.dtype)
 
 
-def with_gradients(function, inputs, *options):
-    result = function(*inputs, *options)
-    (gradient,) = tensors(result.shape, dtype=result.dtype, place=result.device, grad=False)
-    leaves = [each for each in inputs if getattr(each, "requires_grad", False)]
-    return [result, *(torch.autograd.grad(result, leaves, gradient.flip(0)) if leaves else ())]
-
-
 def assert_near(results, expected, dtype):
     tolerance = {F64: 1e-12, F32: 1e-5, F16: 2e-3, BF16: 1.6e-2}[dtype]
     for ours, theirs in zip(results, expected, strict=True):
@@ -80,7 +73,11 @@ def test_a_layer_for_the_matrix_cores(tokens):
 @pytest.mark.parametrize("activation", ["gelu", "leaky_relu"])
 def test_other_activations(activation):
     inputs = layer()
-    assert_near(with_gradients(experts, inputs, activation), with_gradients(looped, inputs, activation), F64)
+    assert_near(
+        with_gradients(experts, inputs, activation=activation),
+        with_gradients(looped, inputs, activation=activation),
+        F64,
+    )
 
 
 def test_gradcheck():

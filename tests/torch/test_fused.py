@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from tensors import BF16, F32, F64, Operators, assert_replays, tensors
+from tensors import BF16, F32, F64, Operators, assert_replays, tensors, with_gradients
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -22,14 +22,6 @@ LONG_K, SHORT_K = 40, 5
 
 def theirs(a, b, epilogue, operands=()):
     return epilogue(a @ b, *operands)
-
-
-def with_gradients(function, inputs):
-    results = flattened(function(*inputs))
-    floats = [each for each in results if each.requires_grad]
-    weights = tensors(*(each.shape for each in floats), place=inputs[0].device, grad=False)
-    loss = sum((each * weight).sum() for each, weight in zip(floats, weights, strict=True))
-    return *results, *torch.autograd.grad(loss, [each for each in inputs if each.requires_grad], allow_unused=True)
 
 
 def applied(matmul, epilogue):

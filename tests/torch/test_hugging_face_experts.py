@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from tensors import BF16, F64, Operators, tensors
+from tensors import BF16, F64, Operators, tensors, with_gradients
 from torch.testing import assert_close
 
 from tilewright.torch import accelerate
@@ -42,10 +42,9 @@ def tiny(name, implementation="eager", place="cpu"):
     return model.to(place).eval()
 
 
-def with_gradients(model, *inputs):
-    result = model(*inputs)
-    result = getattr(result, "logits", result)
-    return result, torch.autograd.grad(result.square().mean(), list(model.parameters()))
+def outcome(model, *inputs, **options):
+    """With the gradients of the mean square, which are about as large for any model."""
+    return with_gradients(model, inputs, upstream=lambda y: 2 * y.detach() / y.numel(), **options)
 
 
 def stages_run(model):
@@ -56,7 +55,9 @@ def stages_run(model):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_logits_and_gradients(name, place):
-    ours, theirs = (with_gradients(tiny(name, each, place), TOKENS.to(place)) for each in ("tilewright", "eager"))
+    ours, theirs = (
+        outcome(tiny(name, each, place), TOKENS.to(place), use_cache=False) for each in ("tilewright", "eager")
+    )
     assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
     assert stages_run(tiny(name, "tilewright")) == 2 * STAGES
 
@@ -67,8 +68,8 @@ def test_a_compiled_block_under_autocast(name):
     x, weights = tensors((18, 32), (18, 2), dtype=torch.float32, grad=False)
     inputs = x, torch.stack([TOKENS.flatten() % 2, TOKENS.flatten() % 2 + 2], 1), weights
     with torch.autocast("cpu", BF16):
-        results = with_gradients(torch.compile(ours, fullgraph=True, backend="aot_eager"), *inputs)
-        assert_close(results, with_gradients(ours, *inputs), rtol=0, atol=0)
+        results = outcome(torch.compile(ours, fullgraph=True, backend="aot_eager"), *inputs)
+        assert_close(results, outcome(ours, *inputs), rtol=0, atol=0)
     assert_close(results[0], theirs(*inputs), rtol=0.03, atol=0.15)
 
 
@@ -81,9 +82,9 @@ def test_experts_with_no_gate():
     theirs.up_proj.data, theirs.down_proj.data, x, weights = tensors((4, 24, 32), (4, 32, 24), (9, 32), (9, 2))
     ours, inputs = accelerate(copy.deepcopy(theirs)), (x, TOKENS.T % 5, weights)
     with Operators() as seen:
-        results = with_gradients(ours, *inputs)
+        results = outcome(ours, *inputs)
     assert seen.products[:3] == STAGES
-    assert_close(results, with_gradients(theirs, *inputs))
+    assert_close(results, outcome(theirs, *inputs))
 
 
 def test_accelerate_selects_it_and_a_pickle_keeps_it():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from kernels import tiny_hopper
 from tensors import BF16, F16, F32, F64, Operators, tensors
+from tensors import with_ramped_gradients as with_gradients
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -43,12 +44,6 @@ def pytorchs(x, weight, target, bias=None, ignore_index=-100, reduction="mean"):
 
 def exact(x, weight, target, bias=None, **options):
     return pytorchs(x.double(), weight.double(), target, None if bias is None else bias.double(), **options)
-
-
-def with_gradients(function, inputs, **options):
-    loss = function(*inputs, **options)
-    gradient = torch.linspace(0.7, 1.9, loss.numel()).view(loss.shape).to(loss)
-    return [loss, *torch.autograd.grad(loss, [each for each in inputs if each.requires_grad], gradient)]
 
 
 def assert_exact(inputs, function=linear_cross_entropy, **options):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from tensors import BF16, F16, F32, F64, Operators, assert_replays, tensors
+from tensors import BF16, F16, F32, F64, Operators, assert_replays, tensors, with_gradients
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.nn import functional
 from torch.testing import assert_close
@@ -49,12 +49,6 @@ def unfused(x, weight, bias=None, activation=None, residual=None):
 
 def layer(linear, activation="gelu"):
     return lambda x, weight, bias, residual: linear(x, weight, bias, activation, residual)
-
-
-def with_gradients(function, inputs):
-    result = function(*inputs)
-    (weights,) = tensors(result.shape, dtype=result.dtype, place=result.device, grad=False)
-    return result, *torch.autograd.grad(result, [each for each in inputs if each.requires_grad], weights)
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from safetensors import torch as safetensors
-from tensors import BF16, F16, F32, Operators
+from tensors import BF16, F16, F32, Operators, with_gradients
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
@@ -51,12 +51,6 @@ def quantised_names(model):
     return [name for name, layer in model.named_modules() if hasattr(layer, "packed")]
 
 
-def with_gradients(model, x):
-    x = x.clone().requires_grad_()
-    y = model(x)
-    return y, torch.autograd.grad(y.square().sum(), [x, *(each for each in model.parameters() if each.requires_grad)])
-
-
 @pytest.mark.parametrize("format", NAMED_FORMATS)
 def test_a_layer_multiplies_by_the_rounded_weight(format, place):
     (ours, dense), x = both(nn.Linear(160, 72).to(place), format), torch.randn(2, 3, 160, device=place)
@@ -76,8 +70,8 @@ def test_the_dense_weights_are_freed():
 def test_gradients_reach_the_input_and_the_bias(place):
     (ours, dense), x = both(mlp().to(place)), torch.randn(2, 3, 160, device=place)
     with Operators() as seen:
-        found = with_gradients(ours, x)
-    assert_close(found, with_gradients(dense, x), **CLOSE)
+        found = with_gradients(ours, [x.requires_grad_()])
+    assert_close(found, with_gradients(dense, [x]), **CLOSE)
     assert seen.products == ["tilewright::quantised_linear"] * 4
 
 
@@ -110,9 +104,9 @@ def test_a_repeated_call_and_a_new_m_take_the_hot_path(monkeypatch):
 
 
 def test_it_compiles_whole_and_autocasts(place):
-    (ours, dense), x = both(mlp().to(place)), torch.randn(6, 160, device=place)
+    (ours, dense), x = both(mlp().to(place)), torch.randn(6, 160, device=place, requires_grad=True)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_close(with_gradients(compiled, x), with_gradients(dense, x), **CLOSE)
+    assert_close(with_gradients(compiled, [x]), with_gradients(dense, [x]), **CLOSE)
     with torch.autocast(place, BF16):
         assert_close(ours(x), dense(x), atol=0.01, rtol=0.02)
 
