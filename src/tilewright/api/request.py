@@ -85,8 +85,6 @@ def make_request(
     offsets: Any = None,
     rows: Any = None,
 ) -> Request:
-    if not isinstance(operands, tuple | list):
-        raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
     activation = named(activation) if isinstance(activation, str) else activation
     if (up is None) != (activation is None) or not (activation is None or callable(activation)):
         raise TypeError(f"a gated product needs both `up` and a name or function as `activation`, not {activation!r}")

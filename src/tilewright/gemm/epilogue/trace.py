@@ -266,6 +266,8 @@ def trace(
 
     With an `activation`, the product is `activation(first product) * second product`.
     """
+    if not isinstance(operands, (tuple, list)):
+        raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
     tracer = Tracer()
     value: Any = tracer.record("product", (), 0)
     if activation is not None:

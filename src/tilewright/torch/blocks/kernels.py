@@ -1,7 +1,6 @@
 """A block's fused products, on tensors that have memory. Weights are [N, K]."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,11 +8,11 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
-from tilewright.api.request import Request, make_request
 from tilewright.torch import rules
 from tilewright.torch.gating import Hidden, through_gate
 from tilewright.torch.kernels import linear_call, precision_for
 from tilewright.torch.quantised.words import Description
+from tilewright.torch.requests import traced_request
 
 
 class Operands(NamedTuple):
@@ -49,7 +48,7 @@ def hidden(x: Tensor, operands: Operands, fused: Hidden, only_cached: bool = Fal
     """With `only_cached`, it gives None for layouts that it has not run before."""
     (weights, biases, description), precision = operands, precision_for(x)
     key, inputs = (fused, len(biases), precision, description), (x, *weights, *biases)
-    result = PLANS.run(key, inputs, _trace(fused, len(biases), precision).scalars, None, fused.is_gated)
+    result = PLANS.run(key, inputs, traced_request(fused, len(biases), precision).scalars, None, fused.is_gated)
     if result is not None or only_cached:
         return result
     call = hidden_call(x, operands, fused)
@@ -66,7 +65,7 @@ def hidden_call(x: Tensor, operands: Operands, fused: Hidden) -> Call:
         else:
             rules.quantised_linear_shape(x, weight, Description.parse(description).shape, bias)
             matrices.append(Description.parse(description).packed(weight).T)
-    request = _trace(fused, len(biases), "full" if description else precision_for(x))
+    request = traced_request(fused, len(biases), "full" if description else precision_for(x))
     return Call(request.with_options(out_dtype=x.dtype)._replace(inputs=(x, *matrices, *biases)), None)
 
 
@@ -87,12 +86,6 @@ def backward(dy: Tensor, down: Tensor | None, preactivations: Sequence[Tensor], 
     multiplied = (dy.new_empty(len(dy), 0), dy.new_empty(0, dy.shape[1]), dy) if down is None else (dy, down)
     inputs = (*multiplied, *preactivations)
     key = fused, len(inputs) - 2, precision_for(dy)
-    request = _trace(*key)
+    request = traced_request(*key)
     results: tuple[Tensor, ...] | None = PLANS.run(key, inputs, request.scalars, None)
     return results or Call(request.with_options(out_dtype=dy.dtype)._replace(inputs=inputs), None).run(key)
-
-
-@lru_cache(1024)
-def _trace(fused: Hidden | Backward, operands: int, precision: str) -> Request:
-    up, arrays = object() if isinstance(fused, Hidden) and fused.is_gated else None, [object() for _ in range(operands)]
-    return make_request(None, None, up=up, operands=arrays, precision=precision, **fused.options())

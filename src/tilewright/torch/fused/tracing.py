@@ -19,8 +19,6 @@ _encoded = lru_cache(1024)(encode)
 
 
 def traced(epilogue: Any, operands: Sequence[Any], activation: Any = None) -> Trace:
-    if not isinstance(operands, (tuple, list)):
-        raise TypeError(f"operands must be a tuple, but is a {type(operands).__name__}; write operands=(x,)")
     found = trace(1, 1, None, epilogue, operands, activation)
     for name, array in zip(found.names, found.arrays, strict=True):
         if not isinstance(array, Tensor):

@@ -1,18 +1,17 @@
-"""The loss's products. What each fuses is a hashable record, so it is traced once and not at every call."""
+"""The loss's products, and what each fuses."""
 
 from dataclasses import dataclass
-from functools import cache
 from math import e, inf, log2
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
-from tilewright.api.request import Request, make_request
 from tilewright.gemm.epilogue.operations import call
 from tilewright.torch.kernels import precision_for
+from tilewright.torch.requests import traced_request
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,18 @@ def times(_: Any, values: Any, scale: Any) -> Any:
     return values * scale
 
 
+class _Epilogue(NamedTuple):
+    function: Any
+
+    def options(self) -> dict[str, Any]:
+        return {"epilogue": self.function}
+
+
 def product(a: Tensor, b: Tensor, epilogue: Any = None, *operands: Tensor | None, out: Any) -> None:
     """As `tw.matmul`. An operand that is None is left out."""
     inputs = (a, b, *[each for each in operands if each is not None])
-    variant = epilogue, len(inputs) - 2, precision_for(a)
-    request = _traced(*variant)
+    variant = _Epilogue(epilogue), len(inputs) - 2, precision_for(a)
+    request = traced_request(*variant)
     if PLANS.run(variant, inputs, request.scalars, out) is None:
         Call(request._replace(inputs=inputs), out).run(variant)
 
@@ -64,10 +70,3 @@ def product(a: Tensor, b: Tensor, epilogue: Any = None, *operands: Tensor | None
 def elementwise(epilogue: Any, *operands: Tensor, out: Tensor) -> None:
     """A product with an empty K is the map kernel."""
     product(out[:, :0], out[:0], epilogue, *operands, out=out)
-
-
-@cache
-def _traced(epilogue: Any, operands: int, precision: str) -> Request:
-    return make_request(
-        None, None, epilogue=epilogue, operands=[object() for _ in range(operands)], precision=precision
-    )

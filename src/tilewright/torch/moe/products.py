@@ -1,6 +1,5 @@
-"""The layer's grouped products. What each fuses is a hashable record, so it is traced once and not at every call."""
+"""The layer's grouped products, and what each fuses."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +8,9 @@ from torch import Tensor
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
 from tilewright.api.request import make_request
-from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.torch.gating import Hidden, through_gate
 from tilewright.torch.kernels import precision_for
+from tilewright.torch.requests import traced_request
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,6 @@ class Backward:
 
 
 _PLAIN = Affine()
-_SCALARS: dict[Hashable, tuple[Scalar, ...]] = {}
-"""The numbers in each traced variant."""
 
 
 def grouped(
@@ -69,12 +66,10 @@ def grouped(
     out: tuple[Tensor, ...] | None = None,
 ) -> Any:
     """As `tw.grouped_matmul`."""
-    variant = fused, rows is None, precision_for(a)
-    if (scalars := _SCALARS.get(variant)) is not None:
-        inputs = tuple([each for each in (a, b, up, *operands, offsets, rows) if each is not None])
-        if (result := PLANS.run(variant, inputs, scalars, out, up is not None)) is not None:
-            return result
+    precision = precision_for(a)
+    variant, scalars = (fused, rows is None, precision), traced_request(fused, len(operands), precision).scalars
+    inputs = tuple([each for each in (a, b, up, *operands, offsets, rows) if each is not None])
+    if (result := PLANS.run(variant, inputs, scalars, out, up is not None)) is not None:
+        return result
     arrays = {"offsets": offsets, "rows": rows, "up": up, "operands": operands}
-    request = make_request(a, b, precision=precision_for(a), **arrays, **fused.options())
-    _SCALARS[variant] = request.scalars
-    return Call(request, out).run(variant)
+    return Call(make_request(a, b, precision=precision, **arrays, **fused.options()), out).run(variant)
