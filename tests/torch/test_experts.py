@@ -285,9 +285,21 @@ def test_bad_arguments(at, change, error, message):
         experts(*inputs)
 
 
-def test_other_derivatives_are_refused():
+def test_transforms_are_refused():
     x, *others = layer()
     with pytest.raises(ValueError, match=r"experts does not work under torch\.func"):
         torch.func.grad(lambda x: experts(x, *others).sum())(x)
-    with pytest.raises(RuntimeError, match="experts has no second derivative"):
-        torch.autograd.grad(experts(x, *others).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("frozen", [(), (1, 2)])
+def test_second_derivatives_and_batched_gradients(frozen):
+    def derivatives(function):
+        result = function(*inputs)
+        (upstream,) = tensors((2, *result.shape), grad=False)
+        batched = torch.autograd.grad(result, leaves, upstream, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(result.square().sum(), leaves, create_graph=True)
+        return batched, first, torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    inputs = [each.detach() if place in frozen else each for place, each in enumerate(layer())]
+    leaves = [each for each in inputs if each.requires_grad]
+    assert_close(derivatives(experts), derivatives(looped))

@@ -73,6 +73,17 @@ def test_a_compiled_block_under_autocast(name):
     assert_close(results[0], theirs(*inputs), rtol=0.03, atol=0.15)
 
 
+def test_second_derivatives_with_biases():
+    def curvature(implementation):
+        module = tiny("gpt_oss", implementation).model.layers[0].mlp.experts.to(F64)
+        x, weights = tensors((9, 32), (9, 2))
+        leaves = [x, weights, *module.parameters()]
+        first = torch.autograd.grad(module(x, TOKENS.T % 4, weights).square().sum(), leaves, create_graph=True)
+        return first, torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    assert_close(curvature("tilewright"), curvature("eager"))
+
+
 def test_experts_with_no_gate():
     from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHConfig, NemotronHExperts
 

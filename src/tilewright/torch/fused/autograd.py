@@ -33,7 +33,7 @@ def fused(
     dtypes: Sequence[Any],
 ) -> list[Tensor]:
     """`FUSED`, by the shortest route that all who are watching can follow."""
-    if is_transforming() or _are_batched_gradients(operands):
+    if is_transforming() or are_batched_gradients(operands):
         run = _transformed
     elif is_direct(a, b, up, *operands):
         run = _record if is_recorded(a, b, up, *operands) else kernel
@@ -57,7 +57,7 @@ def _summed_axes(own: Shape, shape: Shape, batch_rank: int) -> Axes:
     return (*range(batch_rank), *in_matrix) if in_matrix and is_shared else in_matrix
 
 
-def _are_batched_gradients(operands: Sequence[Tensor]) -> bool:
+def are_batched_gradients(operands: Sequence[Tensor]) -> bool:
     """`is_grads_batched=True` has a vmap of its own, which cannot loop over an operator that takes a list."""
     return not torch.compiler.is_compiling() and any(map(is_legacy_batchedtensor, operands))
 

@@ -1,6 +1,6 @@
 """The steps of `kernels` as operators, with their fakes and flops, and the gradient that joins them."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tilewright.torch.functions import linear
 from tilewright.torch.loss import kernels
 from tilewright.torch.loss.kernels import Gradients, empty_gradients, headroom
 from tilewright.torch.operators import define
+from tilewright.torch.recompute import recomputed_gradients
 from tilewright.torch.rules import accumulator_dtype
 
 _NO_GRADIENTS = (False, False, False)
@@ -62,7 +63,8 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, target, *kept = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *_differentiable_gradients(ctx, (x, weight, bias), target, grad_loss), None, None, None
+            loss = partial(unfused_cross_entropy, target=target, ignore_index=ctx.ignore_index, reduction=ctx.reduction)
+            return *recomputed_gradients(loss, (x, weight, bias), ctx.needs_input_grad[:3], grad_loss), None, None, None
         # What is ignored has no gradient, even if the loss's own is NaN, as after a division by no tokens.
         is_counted = target != ctx.ignore_index
         if ctx.reduction == "none":
@@ -72,16 +74,6 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
         count = is_counted.sum()
         scale = (grad_loss / count if ctx.reduction == "mean" else grad_loss).where(count > 0, 0) / headroom(x.dtype)
         return *[None if each is None else _SCALED(each, scale, x.dtype) for each in kept], None, None, None
-
-
-def _differentiable_gradients(ctx: Any, inputs: Sequence[Any], target: Tensor, grad_loss: Tensor) -> list[Any]:
-    """For `create_graph=True`. Aliases keep out the paths from one input to another, as from a tied weight to `x`."""
-    x, weight, bias = aliases = [None if each is None else each.view_as(each) for each in inputs]
-    loss = unfused_cross_entropy(x, weight, bias, target, ctx.ignore_index, ctx.reduction)
-    wanted = ctx.needs_input_grad[:3]
-    leaves = [each for each, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
-    gradients = iter(torch.autograd.grad(loss, leaves, grad_loss, create_graph=True))
-    return [next(gradients) if is_wanted else None for is_wanted in wanted]
 
 
 def _fake_forward(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor | None, ...]:

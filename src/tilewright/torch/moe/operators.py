@@ -10,7 +10,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tilewright.torch.autograd import register_gradient
 from tilewright.torch.dispatch import is_unobserved
-from tilewright.torch.moe import kernels
+from tilewright.torch.fused.autograd import are_batched_gradients
+from tilewright.torch.moe import kernels, looped
 from tilewright.torch.moe.kernels import Gradients, Routing
 from tilewright.torch.moe.weights import shape_of
 from tilewright.torch.operators import define
@@ -64,7 +65,8 @@ class _Expand(torch.autograd.Function):  # type: ignore[misc]
         if gradient is None:
             return (None,) * 7
         x, weight, *routing = ctx.saved_tensors
-        gradients = _expand_backward(gradient, x, weight, routing, ctx.description, ctx.needs_input_grad[:3])
+        backward = looped.expand_backward if _needs_loop(gradient) else _expand_backward
+        gradients = backward(gradient, x, weight, routing, ctx.description, ctx.needs_input_grad[:3])
         return *gradients, None, None, None, None
 
 
@@ -77,16 +79,17 @@ class _Contract(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "experts has no second derivative, so its backward pass cannot have create_graph=True; "
-                'for a transformers model, call model.set_experts_implementation("eager")'
-            )
         source, weight, bias, scales, *routing = ctx.saved_tensors
         wanted = any(ctx.needs_input_grad[:2]), *ctx.needs_input_grad[2:5]
         arguments = source, weight, bias, scales, routing, ctx.description, ctx.activation, wanted
-        grad_source, *others = _contract_backward(gradient, *arguments)
+        backward = looped.contract_backward if _needs_loop(gradient) else _contract_backward
+        grad_source, *others = backward(gradient, *arguments)
         return *((None, grad_source) if ctx.activation else (grad_source, None)), *others, None, None, None
+
+
+def _needs_loop(gradient: Tensor) -> bool:
+    """The backward kernels have no derivative of their own, and no rule for vmap."""
+    return bool(torch.is_grad_enabled()) or are_batched_gradients([gradient])
 
 
 def _fake_expand(
