@@ -16,7 +16,7 @@ from tilewright.torch.blocks.kernels import Operands
 from tilewright.torch.blocks.members import Block, block_at, down_after
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame
-from tilewright.torch.checkpoints import as_in_first_run
+from tilewright.torch.checkpointing import as_in_first_run
 from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.gating import Hidden
 from tilewright.torch.layers import parameters_of

@@ -13,7 +13,7 @@ from tilewright.torch.blocks.fusion import fuse
 from tilewright.torch.blocks.members import activation_name
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, program_of
-from tilewright.torch.checkpoints import as_in_first_run
+from tilewright.torch.checkpointing import as_in_first_run
 from tilewright.torch.layers import is_accelerated
 from tilewright.torch.observers import is_eager
 from tilewright.torch.subclasses import derive_in_disguise, set_class, standing_in_for, why_underivable

@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES
-from tilewright.torch.checkpoints import is_checkpointed
+from tilewright.torch.checkpointing import is_checkpointed
 from tilewright.torch.dispatch import is_recorded
 from tilewright.torch.layers import Linear
 from tilewright.torch.loss.lazy import HeadCall
@@ -110,14 +110,14 @@ def _why_not_head(head: Any) -> str | None:
 
 def _why_not_private(owner: Any, head: nn.Module) -> str | None:
     """Why code other than transformers' own would meet the logits before the model returns, if it would."""
-    _, *between = holders = _holders(owner, head)
+    holders = _holders(owner, head)
     if not all(_is_from("transformers", getattr(type(x), "_unfused", type(x)).forward) for x in holders):
         return "its model's forward is not transformers' own"
     # Without either of these, asking for it logs a warning, and gives transformers' default.
     losses = [x.loss_function for x in holders if getattr(x, "loss_type", None) or hasattr(x, "_loss_function")]
     if not (all(_is_from("transformers", each) for each in losses) and _is_from("torch", functional.cross_entropy)):
         return "its model's loss function has been replaced"
-    return None if all(map(is_unwatched, between)) else "a module that holds it has hooks, or a replaced forward"
+    return None if all(map(is_unwatched, holders[1:])) else "a module that holds it has hooks, or a replaced forward"
 
 
 def _holders(module: nn.Module, head: nn.Module) -> list[nn.Module]:

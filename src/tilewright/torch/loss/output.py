@@ -15,7 +15,8 @@ from tilewright.torch.loss.lazy import LazyLogits, compute
 
 _REBUILDERS = {("torch.nn.parallel.distributed", "_post_forward"), ("accelerate.utils.operations", "convert_to_fp32")}
 """Each takes an output apart only to make another, with clones or conversions to f32. They may have lazy logits."""
-_GIVE_ALL = {"items", "values", "copy", "popitem", "to_tuple", "__dict__", "__reduce__", "__reduce_ex__"}
+_REACH_ALL = {"items", "values", "copy", "popitem", "clear", "__dict__", "__reduce__", "__reduce_ex__"}
+"""These reach the values without `__getitem__`."""
 
 
 def conceal(output: Any) -> bool:
@@ -51,6 +52,8 @@ def _is_being_rebuilt() -> bool:
 
 
 class _Concealing:
+    """A method that was bound earlier may run when the output has its own class again, so none uses `super()`."""
+
     @never_compiled
     def __init__(self, *arguments: Any, **named: Any) -> None:
         _restore_class(self)
@@ -59,7 +62,7 @@ class _Concealing:
 
     @never_compiled
     def __getattribute__(self, name: str) -> Any:
-        if name in _GIVE_ALL and not _is_being_rebuilt():
+        if name in _REACH_ALL and not _is_being_rebuilt():
             _reveal(self)
         return _taken(self, object.__getattribute__(self, name))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tilewright.errors import warn
 from tilewright.torch.activations import known_name
 from tilewright.torch.autocast import autocast_inputs
-from tilewright.torch.checkpoints import as_in_first_run
+from tilewright.torch.checkpointing import as_in_first_run
 from tilewright.torch.dispatch import is_transforming, needs_pytorchs_operators
 from tilewright.torch.moe.function import experts, unfused_experts
 from tilewright.torch.moe.sort import MAX_EXPERTS
