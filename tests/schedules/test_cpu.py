@@ -185,12 +185,21 @@ def test_prefetching_stops_at_the_last_task_of_a_full_raster_group(down):
     a, b = operand_pair(6 * down, 16, 8)
     plan, device = tw.plan(a, b, schedule=Packed(6, 2, 256)), get_device("cpu")
     (launch,) = plan._plan.planned.program.launches
-    tasks = {"task_rows": 6, "task_columns": 64, "tasks": down, "tasks_each": 1}
+    tasks = {"task_rows": 6, "task_columns": 64, "tasks": down, "runs": down, "run": 1, "tasks_each": 1}
     launch = launch._replace(blocks=down, arguments=launch.arguments | tasks)
     program = plan._plan.planned.program._replace(launches=(launch,))
     result = np.empty((6 * down, 16), F32)
     device.load(program)((a.ctypes.data, b.ctypes.data, result.ctypes.data), 0)()
     assert_equal(result, product(a, b))
+
+
+def test_runs_that_are_claimed_in_portions_take_each_task_once():
+    a, b = operand_pair(8, 2500, 200)
+    device, total = CpuDevice(CpuTarget("avx2", 32, 16, 1 << 20, 3)), np.ones((8, 2500), F32)
+    plan = tw.plan(a, b, c=total, out=total, schedule=Packed(2, 1, 512, a_in_place=True), device=device)
+    (launch,) = plan._plan.planned.program.launches
+    assert launch.arguments["runs"] == 3 and launch.arguments["tasks_each"] < launch.arguments["run"]
+    assert_equal(plan(a, b, c=total, out=total), product(a, b) + 1)
 
 
 @pytest.mark.parametrize("m", [1, 3, 16])

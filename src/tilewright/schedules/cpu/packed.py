@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from math import lcm
+from math import ceil, lcm
 from typing import ClassVar, Self
 
 from tilewright.compiler.ir.types import BF16, DType
@@ -29,6 +29,8 @@ _AMPLE_SIDE = 256
 _MAX_VECTORS = _MAX_STREAMS = 8
 _LONGEST_RUN_CYCLES = 2e6
 """Short tasks are taken several at a time, so that each can fetch for the next."""
+_PORTION_CYCLES = 50_000
+"""Where each thread has one run, they claim so much of it at a time."""
 _EFFICIENCY = 0.97
 _BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
@@ -183,7 +185,10 @@ class Packed(Schedule[CpuTarget]):
         variant = kernel.Variant(self.rows, self.vectors, self.a_in_place, self.b_in_place, self.streams)
         written = kernel.packed_kernel(variant, problem.unaligned_signature, target)
         shape, depth = (rows, tasks.columns), self.depth(problem.sample, target)
-        launch_tasks(builder, written, problem, target, shape, tasks.threads, tasks.run, block_depth=depth)
+        portion = tasks.run
+        if tasks.blocks == tasks.threads:
+            portion = min(portion, ceil(tasks.run * _PORTION_CYCLES / tasks.cycles))
+        launch_tasks(builder, written, problem, target, shape, tasks.threads, tasks.run, portion, block_depth=depth)
 
     def depth(self, problem: Problem, target: CpuTarget) -> int:
         """Of equal blocks, in words."""
@@ -281,7 +286,8 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
     b_pack = 0 if schedule.b_in_place else words / lanes * costs.PACK_CYCLES[b_axis]
     block_k, store = min(k, depth * arithmetic.group), costs.store_cycles(problem)
     finish = costs.finish_cycles(problem, lanes, transposes=kernel.stores_transposed(problem.signature))
-    grain, is_a_cached = kernel.grain(schedule.rows), a.distinct_bytes(problem.batch) <= target.l2_bytes // 2
+    grain, column_bytes = kernel.grain(schedule.rows), products * arithmetic.acc.size
+    a_bytes = a.distinct_bytes(problem.batch)
     tile_cycles = [
         words * _step_cycles(schedule, problem, arithmetic, rows) + blocks * _MICROKERNEL_CYCLES if rows else 0
         for rows in range(0, schedule.rows + 1, grain)
@@ -293,12 +299,14 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 
     def cycles(rows: int, columns: int, run: int) -> float:
         rows, columns = min(rows, m), min(columns, n)
-        results, accumulator_bytes = rows * columns, rows * columns * products * arithmetic.acc.size
+        results, accumulator_bytes = rows * columns, rows * columns * column_bytes
         copy = rows * a_pack + round_up(columns, width) * products * b_pack + results * finish
         copy += rows * costs.cut_row_cycles(problem, columns, target)
         if accumulator_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * accumulator_bytes * costs.CACHE_CYCLES_PER_BYTE / 2
         b_block = products * costs.fetch_cycles(b, block_k, columns)
+        # A stays in L2 beside this block of B and the next, which never count for more than half of it.
+        is_a_cached = a_bytes + min(2 * depth * columns * column_bytes, target.l2_bytes // 2) <= target.l2_bytes
         a_block = costs.fetch_cycles(a, rows, block_k) / (run if is_a_cached and rows == m else 1)
         fetch = blocks * (a_block + b_block) + results * store
         # Unless the processor streams it, nothing hides the wait for the first block of B.
@@ -308,7 +316,6 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
 
     threads = costs.useful_threads(problem.batches * cycles(m, n, 1), target)
     row_grain, column_grain = schedule.grains(problem, target)
-    column_bytes = products * arithmetic.acc.size
     widest = min(schedule.widest_task(problem, target), target.l2_bytes // 2 // (depth * column_bytes))
     share_out = partial(Tasks.of_triangle, n) if problem.triangular else Tasks.of
     options = []
@@ -322,8 +329,10 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
             count = num_tiles(problem, rows, columns)
             plenty = count // (threads * _BLOCKS_A_THREAD)
             longest = max(1, int(_LONGEST_RUN_CYCLES / max(1, multiplying(rows, columns))))
-            for run in (plenty, ceil_div(count, threads)) if suits_runs else (plenty,):
-                run = max(1, min(run, longest))
+            runs, share = [max(1, min(plenty, longest))], max(1, ceil_div(count, threads))
+            if suits_runs:  # In a taller result, threads that went far apart would no longer share B.
+                runs.append(share if rows >= m else min(share, longest))
+            for run in runs:
                 options.append(share_out(rows, columns, run, ceil_div(count, run), threads, cycles(rows, columns, run)))
             if plenty > 1:
                 break

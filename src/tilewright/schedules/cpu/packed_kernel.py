@@ -28,6 +28,7 @@ from tilewright.schedules.cpu.microkernel import Legs, Microkernel
 from tilewright.schedules.cpu.pack import pack
 from tilewright.schedules.cpu.packed_b import InPlaceB, StagedB
 from tilewright.schedules.cpu.sweep import Block, Sweep
+from tilewright.schedules.cpu.tasks import own_tasks
 from tilewright.schedules.gemm import Gemm, Group
 from tilewright.schedules.output import Output
 from tilewright.schedules.tile_scheduler import TileScheduler, WorkTile
@@ -151,11 +152,10 @@ class _PackedWriter:
         w, gemm = self.w, self.gemm
         by_rows = self.is_transposed or gemm.signature.grouped_axis in ("m", "n")
         scheduler = TileScheduler.of(gemm, self.task_rows, self.task_columns, 1 if by_rows else _RASTER_GROUP)
-        tasks, tasks_each = scheduler.count(w.scalar("tasks", I64)), w.scalar("tasks_each", I64)
-        end = w.let("end", minimum((w.block_id + 1) * tasks_each, tasks))
-        with w.loop("task", w.block_id * tasks_each, end) as task:
-            work, next_task = scheduler.tile(task), scheduler.tile(minimum(task + 1, end - 1))
-            next_task = next_task._replace(k_start=select(task + 1 < end, next_task.k_start, gemm.k))
+        first, end, run_end = own_tasks(w, scheduler.count(w.scalar("tasks", I64)))
+        with w.loop("task", first, end) as task:
+            work, next_task = scheduler.tile(task), scheduler.tile(minimum(task + 1, run_end - 1))
+            next_task = next_task._replace(k_start=select(task + 1 < run_end, next_task.k_start, gemm.k))
             # An empty K still makes one pass, which stores the epilogue of zero.
             with w.loop("block", work.k_start, maximum(work.k_length, 1), self.block_k) as k:
                 with w.when(k > 0):
@@ -164,8 +164,8 @@ class _PackedWriter:
                 after = _either(last, next_task, work._replace(k_start=k + self.block_k))
                 self._block(work._replace(k_start=k), after, last)
         method = (
-            "Each block makes tasks_each rectangles of task_rows by task_columns, in steps of block_depth words "
-            f"along k, with a {self.rows}x{self.tile_width} microkernel."
+            "Each block makes tasks_each rectangles of task_rows by task_columns, from each of the runs in turn, in "
+            f"steps of block_depth words along k, with a {self.rows}x{self.tile_width} microkernel."
         )
         shape = self.name
         if gemm.signature.triangular:
