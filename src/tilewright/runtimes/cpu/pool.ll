@@ -270,10 +270,18 @@ entry:
   store i64 %mode, ptr %mode.field
   %threads = add i64 %helpers, 1
   store i64 %threads, ptr %counter
+  %start.field = getelementptr %Pool, ptr %pool, i32 0, i32 4, i32 0
+  %GOMP_parallel_start = load ptr, ptr %start.field
+  %may.sleep = icmp eq ptr %GOMP_parallel_start, null
   br label %invite
 invite:
   %guest = phi i64 [0, %entry], [%next.guest, %invited]
   %guest.state = getelementptr %Worker, ptr %workers, i64 %guest
+  br i1 %may.sleep, label %ask, label %post
+post:  ; Exchanges wait for one line after another, where stores overlap. And OpenMP wakes its own threads.
+  store atomic i64 2, ptr %guest.state release, align 8
+  br label %invited
+ask:
   %was = atomicrmw xchg ptr %guest.state, i64 2 seq_cst
   %asleep = icmp eq i64 %was, 1
   br i1 %asleep, label %wake, label %invited
