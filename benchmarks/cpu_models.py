@@ -11,7 +11,9 @@ import copy
 import statistics
 import sys
 import timeit
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +23,14 @@ import tilewright.torch
 from tilewright.bench.timing import in_turns, median_ratio
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Case(NamedTuple):
+    name: str
+    model: nn.Module
+    run: Callable
+    checked: Callable | None = None
+    """A longer run. Most of a token's error is one shift of all its logits, so a few tokens' error is mostly chance."""
 
 
 class Block(nn.Module):
@@ -36,7 +46,7 @@ class Block(nn.Module):
 def blocks(random_weights):
     x, model = torch.randn(496, 384), nn.Sequential(*[Block(384) for _ in range(6)])
     inputs = {dtype: x.to(dtype) for dtype in (torch.float64, *DTYPES.values())}
-    return "Six LayerNorm and MLP blocks, 496×384", model, lambda model, dtype: model(inputs[dtype])
+    return Case("Six LayerNorm and MLP blocks, 496×384", model, lambda model, dtype: model(inputs[dtype]))
 
 
 def minilm(random_weights):
@@ -47,7 +57,7 @@ def minilm(random_weights):
     else:
         model = BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     tokens = torch.randint(model.config.vocab_size, (8, 64))
-    return "all-MiniLM-L6-v2, 8×64 tokens", model, lambda model, dtype: model(tokens).last_hidden_state
+    return Case("all-MiniLM-L6-v2, 8×64 tokens", model, lambda model, dtype: model(tokens).last_hidden_state)
 
 
 @cache
@@ -64,35 +74,37 @@ def smollm2_prefill(random_weights):
     """As `generate` reads a prompt: it fills the cache, and needs only the last token's logits."""
     model = smollm2(random_weights)
     tokens = torch.randint(model.config.vocab_size, (1, 256))
-    return "SmolLM2-135M, prefill of 256 tokens", model, lambda model, dtype: model(tokens, logits_to_keep=1).logits
+
+    def run(kept, model, dtype):
+        return model(tokens, logits_to_keep=kept).logits
+
+    return Case("SmolLM2-135M, prefill of 256 tokens", model, partial(run, 1), partial(run, 256))
 
 
 def smollm2_decoding(random_weights):
     """The tokens are given, since a near tie could send the two sides' texts apart."""
     model = smollm2(random_weights)
-    prompt, *steps = torch.randint(model.config.vocab_size, (1, 72)).split([64] + [1] * 8, 1)
+    prompt, *steps = torch.randint(model.config.vocab_size, (1, 128)).split([64] + [1] * 64, 1)
     after_prompt = cache(lambda model: model(prompt, logits_to_keep=1).past_key_values)
 
-    def run(model, dtype):
+    def run(count, model, dtype):
         past = copy.deepcopy(after_prompt(model))
-        return torch.cat([model(token, past_key_values=past).logits for token in steps])
+        return torch.cat([model(token, past_key_values=past).logits for token in steps[:count]])
 
-    return "SmolLM2-135M, decoding 8 tokens after 64", model, run
+    return Case("SmolLM2-135M, decoding 8 tokens after 64", model, partial(run, 8), partial(run, 64))
 
 
 MODELS = {"blocks": blocks, "minilm": minilm, "smollm2-prefill": smollm2_prefill, "smollm2-decoding": smollm2_decoding}
 
 
 def relative_error(result, answer):
-    """About each row's mean. A shift of all of a token's logits means nothing, and would be most of their error."""
-    result, answer = (each.double() - each.double().mean(-1, keepdim=True) for each in (result, answer))
-    return ((result - answer).norm() / answer.norm()).item()
+    return ((result.double() - answer).norm() / answer.norm()).item()
 
 
-def compare(name, model, run, answer, dtype, rounds):
+def compare(name, model, run, checked, answer, dtype, rounds):
     theirs = copy.deepcopy(model).to(dtype)
     ours = tilewright.torch.accelerate(copy.deepcopy(theirs))
-    errors = [relative_error(run(each, dtype), answer) for each in (theirs, ours)]
+    errors = [relative_error(checked(each, dtype), answer) for each in (theirs, ours)]
     if not errors[1] <= max(1.25 * errors[0], 2e-6):
         sys.exit(f"{name}: the relative error is {errors[1]:.1e}, and PyTorch's only {errors[0]:.1e}")
     timers = {
@@ -117,10 +129,11 @@ def main():
     print("| forward pass | PyTorch | Tilewright | ratio | relative error of each |\n|---|---|---|---|---|")
     with torch.no_grad():
         for make in options.models:
-            name, model, run = MODELS[make](options.random_weights)
-            answer = run(copy.deepcopy(model.eval()).double(), torch.float64)
+            name, model, run, checked = MODELS[make](options.random_weights)
+            checked = checked or run
+            answer = checked(copy.deepcopy(model.eval()).double(), torch.float64)
             for dtype in options.dtypes:
-                compare(f"{name}, {dtype}", model, run, answer, DTYPES[dtype], options.rounds)
+                compare(f"{name}, {dtype}", model, run, checked, answer, DTYPES[dtype], options.rounds)
 
 
 if __name__ == "__main__":
