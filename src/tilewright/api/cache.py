@@ -7,13 +7,12 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from tilewright.api.arrays.lookup import KINDS, NUMPY, probe_with_packed
-from tilewright.api.launch_plan import LAUNCHERS, LaunchPlan, OverlapError, Template, UnfitError, default_device
+from tilewright.api.launch_plan import LAUNCHERS, LaunchPlan, OverlapError, Template, UnfitError
 from tilewright.api.lowering import alignments_of
 from tilewright.gemm.epilogue.formula import flattened
 from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.planner.planner import Planner
 from tilewright.runtimes.base import BEFORE_EVICTION, BoundedDict
-from tilewright.runtimes.cpu.threads import LIMITS
 
 _Entry = TypeVar("_Entry", LaunchPlan, Template)
 
@@ -61,6 +60,8 @@ class PlanCache:
         self._entries = BoundedDict[Any](4096)
         self._prepared = BoundedDict[Planner](1024)
         """Apart from the entries, so that they outlast any number of values of M."""
+        self.shortcuts = BoundedDict[Any](1024)
+        """Whatever callers have made of its plans. It is cleared with them."""
         self._takes_any_m = takes_any_m
 
     def run(
@@ -81,14 +82,12 @@ class PlanCache:
             if (plan := self._entries.get(key)) is None:
                 if (plan := self._for_new_m(Key(*key), len(inputs), len(outs), is_gated)) is None:
                     return None
-            elif plain and kind.recognises and not key[2]:
+            elif plain and kind.recognises and not plan.template.alignments:
                 if plan is latest or not plan.recognise:  # It also tells apart training, inference and autocast.
                     plan.recognise = kind.recogniser(arrays)
                 self._entries.put(shortcut, plan)
         try:
-            if plan.default_device and plan.default_device != default_device():
-                raise UnfitError
-            if plan.threads and self._takes_any_m and plan.threads != LIMITS.allowed():  # A `tw.Plan` keeps its cut.
+            if plan.is_stale(self._takes_any_m):  # A `tw.Plan` keeps its cut.
                 raise UnfitError
             if outs:
                 plan.launch(addresses, scalars)
@@ -118,6 +117,9 @@ class PlanCache:
         self._entries.put(key, plan)
         return plan
 
+    def find(self, key: Key) -> LaunchPlan | None:
+        return self._entries.get(key)
+
     def get(self, key: Key, make: Callable[[], _Entry]) -> _Entry:
         found: _Entry = self._entries.get(key) or self._entries.put(key, make())
         return found
@@ -144,6 +146,7 @@ class PlanCache:
     def clear_unprepared(self) -> None:
         """What was prepared keeps its kernels loaded, as a `tw.Plan` does."""
         self._entries.clear()
+        self.shortcuts.clear()
         LAUNCHERS.clear()
 
 

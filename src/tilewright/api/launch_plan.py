@@ -23,6 +23,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.planner.planner import Planned, Planner
 from tilewright.runtimes.base import BoundedDict, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
+from tilewright.runtimes.cpu.threads import LIMITS
 
 LAUNCHERS = BoundedDict[Launcher](8192)
 """Packed arguments, by plan, words and stream."""
@@ -97,6 +98,12 @@ class LaunchPlan:
         template = copy(self.template)
         template.planner = planner
         return LaunchPlan(template, self.m, self.shape)
+
+    def is_stale(self, follows_threads: bool = True) -> bool:
+        """Whether the default device, or the number of threads, has changed since it was made."""
+        if self.default_device and self.default_device != default_device():
+            return True
+        return follows_threads and self.threads != 0 and self.threads != LIMITS.allowed()
 
     def launch(self, addresses: tuple[int, ...], scalars: Sequence[Scalar]) -> None:
         """`addresses` are those of the inputs and then of the results."""

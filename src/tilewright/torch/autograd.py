@@ -17,10 +17,15 @@ from tilewright.torch import kernels
 from tilewright.torch.autocast import autocast_inputs
 from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming
 from tilewright.torch.operators import LIBRARY, MATMUL, Multiply
+from tilewright.torch.shortcuts import Shortcuts
+
+_SHORTCUTS = Shortcuts(kernels.matmul_key)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, by the shortest route that all who are watching can follow."""
+    if (result := _SHORTCUTS.take(a, b)) is not None:
+        return result
     if is_transforming():
         import tilewright.torch.transforms as transforms
 

@@ -17,7 +17,7 @@ from tilewright.torch.autograd import product
 from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming
 from tilewright.torch.fused.autograd import fused
 from tilewright.torch.fused.tracing import as_argument, text_of, traced
-from tilewright.torch.linear_gradient import record_linear
+from tilewright.torch.linear_gradient import AFFINE, record_linear
 from tilewright.torch.operators import LINEAR
 from tilewright.torch.rules import is_plain
 
@@ -92,6 +92,9 @@ def linear(
         residual: It broadcasts to the result, whose type it widens if it is wider than `x`.
         batch_invariant: As for `tw.matmul`. It holds for the result, and not for the gradients.
     """
+    is_affine = activation is None and residual is None and not batch_invariant
+    if is_affine and (result := AFFINE.take(x, weight, bias)) is not None:
+        return result
     if type(weight) is Packed:
         raise TypeError(f"weight: {_NO_PACKED}")
     name = None if activation is None else name_of(activation)

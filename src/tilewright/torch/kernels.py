@@ -3,6 +3,7 @@
 Their plans have keys of their own in the cache, so a call finds only layouts that have passed the operators' rules.
 """
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -17,12 +18,15 @@ from tilewright.torch.activations import ACTIVATIONS
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    precision = precision_for(a)
-    key = ("torch.matmul", precision)
+    key = matmul_key(a, b)
     if (result := PLANS.run(key, (a, b), (), None)) is not None:
         return result
     rules.matmul_shape(a, b)
-    return Call(make_request(a, b, out_dtype=a.dtype, precision=precision), None).run(key)
+    return Call(make_request(a, b, out_dtype=a.dtype, precision=precision_for(a)), None).run(key)
+
+
+def matmul_key(a: Tensor, b: Tensor) -> Hashable:
+    return "torch.matmul", precision_for(a)
 
 
 def linear(
@@ -33,26 +37,29 @@ def linear(
     residual: Tensor | None = None,
     batch_invariant: bool = False,
     with_preactivation: bool = False,
-    only_cached: bool = False,
 ) -> Any:
-    """With `only_cached`, it gives None for layouts that it has not run before."""
-    variant = (
-        bias is not None,
-        activation,
-        residual is not None,
-        with_preactivation,
-        precision_for(x),
-        batch_invariant,
-    )
+    key = linear_key(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
     inputs = (x, weight) if bias is None else (x, weight, bias)
     if residual is not None:
         inputs += (residual,)
-    result = PLANS.run(variant, inputs, trace_linear(*variant).scalars, None)
-    if result is not None or only_cached:
+    if (result := PLANS.run(key, inputs, trace_linear(*key).scalars, None)) is not None:
         return result
     call = linear_call(x, weight, bias, activation, residual, batch_invariant, with_preactivation)
     call.arrays = inputs  # The cache is to know the weight as it comes: transposing it would be a tenth of a call.
-    return call.run(variant)
+    return call.run(key)
+
+
+def linear_key(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    batch_invariant: bool = False,
+    with_preactivation: bool = False,
+) -> tuple[bool, str | None, bool, bool, str, bool]:
+    """It is also what `trace_linear` takes."""
+    return bias is not None, activation, residual is not None, with_preactivation, precision_for(x), batch_invariant
 
 
 def linear_call(
@@ -65,8 +72,8 @@ def linear_call(
     with_preactivation: bool = False,
 ) -> Call:
     rules.linear_shape(x, weight, bias, activation, residual)
-    has_bias, has_residual, dtype = bias is not None, residual is not None, rules.linear_dtype(x, weight, residual)
-    request = trace_linear(has_bias, activation, has_residual, with_preactivation, precision_for(x), batch_invariant)
+    dtype = rules.linear_dtype(x, weight, residual)
+    request = trace_linear(*linear_key(x, weight, bias, activation, residual, batch_invariant, with_preactivation))
     request = request.with_options(out_dtype=(dtype, x.dtype) if with_preactivation else dtype)
     return Call(
         request._replace(inputs=(x, weight.t(), *(each for each in (bias, residual) if each is not None))), None

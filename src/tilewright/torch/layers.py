@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from tilewright.torch import kernels
-from tilewright.torch.dispatch import is_direct, is_recorded, is_transforming, needs_pytorchs_operators
+from tilewright.torch.dispatch import is_direct, is_transforming, needs_pytorchs_operators
 from tilewright.torch.functions import direct_linear, linear, require_plain
+from tilewright.torch.linear_gradient import AFFINE
 from tilewright.torch.quantised.layer import Quantised
 from tilewright.torch.rules import is_plain
 from tilewright.torch.subclasses import derive, set_class
@@ -26,13 +25,11 @@ from tilewright.torch.subclasses import derive, set_class
 def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It hands PyTorch what we do not support: a model that worked must go on working."""
     if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
-        direct = is_direct(x, weight, bias) and not is_transforming()
-        if direct and not (is_recorded(x, weight, bias) or _is_any_autocast_enabled()):
-            result = kernels.linear(x, weight, bias, only_cached=True)  # Layouts that ran before are of plain tensors.
-            if result is not None:
-                return result
+        result = AFFINE.take(x, weight, bias)
+        if result is not None:
+            return result
         if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)):
-            if direct:
+            if is_direct(x, weight, bias) and not is_transforming():
                 return direct_linear(x, weight, bias)
             if not needs_pytorchs_operators():
                 return linear(x, weight, bias)

@@ -11,15 +11,16 @@ from tilewright.torch.autograd import product, recorder, register_gradient, weig
 from tilewright.torch.dispatch import is_direct
 from tilewright.torch.gating import gate_gradients
 from tilewright.torch.operators import LINEAR, LINEAR_WITH_PREACTIVATION
+from tilewright.torch.shortcuts import Launch, Shortcuts
 
 
 class _Affine(torch.autograd.Function):  # type: ignore[misc]
     """A layer's own call, with no activation or residual. It is the commonest by far, so it does the least."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = kernels.linear(x, weight, bias)
-        for_x, for_weight, _ = ctx.needs_input_grad
+    def forward(ctx: Any, launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = launch((x, weight) if bias is None else (x, weight, bias))
+        _, for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.weight_strides = weight.stride()
         return result
@@ -28,7 +29,7 @@ class _Affine(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grad_x, grad_weight = _through_product(gradient, x, weight, ctx.weight_strides)
-        return grad_x, grad_weight, gradient if ctx.needs_input_grad[2] else None  # Autograd sums the bias's rows.
+        return None, grad_x, grad_weight, gradient if ctx.needs_input_grad[3] else None  # Autograd sums its rows.
 
 
 class _Linear(torch.autograd.Function):  # type: ignore[misc]
@@ -86,6 +87,8 @@ def _through_activation(
 
 
 _record_affine, _record_any = recorder(_Affine), recorder(_Linear)
+AFFINE = Shortcuts(kernels.linear_key, _record_affine)
+"""To `linear` with at most a bias."""
 
 
 def record_linear(
@@ -93,7 +96,7 @@ def record_linear(
 ) -> Tensor:
     """For a call that skips the dispatcher."""
     if activation is None and residual is None and not batch_invariant:
-        return _record_affine(x, weight, bias)
+        return _record_affine(lambda inputs: kernels.linear(*inputs), x, weight, bias)
     return _record_any(x, weight, bias, activation, residual, batch_invariant, activation is not None)[0]
 
 

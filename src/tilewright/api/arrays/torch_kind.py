@@ -82,7 +82,25 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> tup
     return dtype.itemsize, span(shape, strides, dtype.itemsize)[1]
 
 
-def _addresses(tensors: Sequence[Any], extents: list[tuple[int, int]]) -> tuple[int, ...] | None:
+def extents_of(tensors: Sequence[Any]) -> list[tuple[int, int]]:
+    return [_extent(x.shape, x.stride(), x.dtype) for x in tensors]
+
+
+def guard_for(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+    """One of torch.compile's, which compares type, device, shape, strides and flags in one native call.
+
+    It compares dispatch keys too, and those show every tracer that is not a dispatch mode. On a nested tensor, it
+    aborts the process.
+    """
+    try:
+        check: Callable[..., bool]
+        check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):  # They are private, so another version may lack them.
+        return None
+    return check
+
+
+def addresses_of(tensors: Sequence[Any], extents: list[tuple[int, int]]) -> tuple[int, ...] | None:
     """None if one does not fit its storage, which can be resized under it at any time."""
     addresses: tuple[int, ...] = ()
     for tensor in tensors:
@@ -216,22 +234,17 @@ class TorchKind(Kind):
                 # No call is learnt whose `out` is read-only, so none is found for one.
                 layouts += (shape, strides, dtype, x.device, may_write_any or not x.is_inference())
                 extents.append((dtype.itemsize, x.nbytes) if x.is_contiguous() else _extent(shape, strides, dtype))
-            addresses = _addresses(arrays, extents)
+            addresses = addresses_of(arrays, extents)
         except RuntimeError:  # It has no strides or no storage, and `view` will say so.
             return None
         return None if addresses is None else (layouts, addresses)
 
     @never_compiled
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
-        # The guards of torch.compile check type, device, shape, strides and flags in one native call.
-        try:
-            guards = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        except (AttributeError, TypeError):  # They are private, so another version may lack them.
+        if (matches := guard_for(arrays)) is None:
             return super().recogniser(arrays)
-        matches, extents = guards.check, [_extent(x.shape, x.stride(), x.dtype) for x in arrays]
-        tracked = any(array.requires_grad for array in arrays)
-        # The guards compare dispatch keys. Those show every tracer that is not a dispatch mode, and they show an
-        # inference tensor only where these tensors have autograd's keys.
+        extents, tracked = extents_of(arrays), any(array.requires_grad for array in arrays)
+        # Dispatch keys show an inference tensor only where these tensors have autograd's.
         may_be_inference = _is_below_autograd() or any(array.is_inference() for array in arrays)
 
         @never_compiled
@@ -239,13 +252,13 @@ class TorchKind(Kind):
             if is_dynamo_compiling() or _dispatch_modes() or forward_ad._current_level >= 0:
                 return None
             for x in arrays:
-                if type(x) not in PLAIN_TYPES or x.is_nested:  # On a nested tensor, the guards abort the process.
+                if type(x) not in PLAIN_TYPES or x.is_nested:
                     return None
             if not matches(*arrays) or (tracked and torch.is_grad_enabled()):
                 return None
             if may_be_inference and not torch.is_inference_mode_enabled() and any(map(_is_inference, arrays)):
                 return None
-            return _addresses(arrays, extents)
+            return addresses_of(arrays, extents)
 
         return recognise
 
