@@ -35,6 +35,8 @@ _EFFICIENCY = 0.97
 _BLOCK_CYCLES = 200
 _MICROKERNEL_CYCLES = 60
 """To start it, and to put its accumulators away."""
+_STRIP_CYCLES = 60
+"""To find the rows of a strip in place, which a narrow task does for few microkernels."""
 _LOAD_SHARE = 0.25
 """What loading an element of A costs, beside one multiply-add that uses it."""
 _DECODING_ROWS = {BF16: 0.5}
@@ -301,6 +303,7 @@ def _tasks(schedule: Packed, problem: Problem, target: CpuTarget) -> Tasks:
         rows, columns = min(rows, m), min(columns, n)
         results, accumulator_bytes = rows * columns, rows * columns * column_bytes
         copy = rows * a_pack + round_up(columns, width) * products * b_pack + results * finish
+        copy += schedule.a_in_place * blocks * ceil_div(rows, schedule.rows) * _STRIP_CYCLES
         copy += rows * costs.cut_row_cycles(problem, columns, target)
         if accumulator_bytes > target.l2_bytes // 2:
             copy += (blocks - 1) * accumulator_bytes * costs.CACHE_CYCLES_PER_BYTE / 2
