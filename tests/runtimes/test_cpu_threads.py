@@ -103,7 +103,7 @@ def test_a_signal_handler_forks_and_waits_for_another_threads_product(team):
         }
     """
     script = f"""
-        import os, signal, struct, threading
+        import os, signal, threading
         import tilewright as tw
         from support import check_product, operand_pair
         from tilewright.runtimes.cpu import jit, pool
@@ -124,7 +124,8 @@ def test_a_signal_handler_forks_and_waits_for_another_threads_product(team):
         library, pool._STANDSTILL_SECONDS = jit.Library({kernel!r}), 0.05
         signal.signal(signal.SIGINT, handler)
         try:
-            pool.pool().run(struct.pack("2Q", library.address("doze"), 46), 0, 2, 3)
+            fields = pool.job_fields(library.address("doze"), 46, [], {{}})
+            pool.pool().run(pool.Job(fields, 0, 2, lambda: 3, library), (), 0)
         except tw.UnavailableError as error:
             assert "forked" in str(error)
             os.write(1, b"unfinished ")

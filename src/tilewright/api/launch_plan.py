@@ -21,7 +21,7 @@ from tilewright.gemm.epilogue.trace import Scalar
 from tilewright.gemm.operand import LOOKUPS, Operand, Role
 from tilewright.gemm.problem import Problem
 from tilewright.planner.planner import Planned, Planner
-from tilewright.runtimes.base import BoundedDict, Launcher
+from tilewright.runtimes.base import BoundedDict, HostBinder, Launcher
 from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.runtimes.cpu.threads import LIMITS
 
@@ -89,6 +89,10 @@ class LaunchPlan:
         self.returned = formula.returned if formula.returns_tuple else None
         self.threads = _threads_that_matter(template.planner, self.planned)
         self._is_square = bool(self.planned) and m == resolved.n
+        binder = self.planned.binder if self.planned else None
+        self._runner = binder.runner(m) if isinstance(binder, HostBinder) and not template.hazards else None
+        self.direct = None if size or self._is_square else self._runner
+        """On a CPU, all that `launch` comes to, if it needs nothing but addresses and the scalars' words."""
 
     @cached_property
     def symmetric(self) -> LaunchPlan | None:
@@ -116,6 +120,9 @@ class LaunchPlan:
             # Taken for each call, on the call's stream, so that no two streams ever share it.
             _memory, address = self._workspace(stream)
             words += (address,)
+        if self._runner:
+            self._runner(words, 0)
+            return
         launcher = LAUNCHERS.get((self, words, stream))
         if launcher is None:
             if self.planned is None:

@@ -4,7 +4,7 @@ import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -23,6 +23,24 @@ Launcher: TypeAlias = Callable[[], None]
 class Binder(Protocol):
     def __call__(self, words: tuple[int, ...], stream: int, size: int = 0) -> Launcher:
         """Takes a program's words, and the size that its expressions are in. Any thread may call the launcher."""
+
+
+Runner: TypeAlias = Callable[[tuple[int, ...], int], None]
+"""Takes a program's words, and the limit on threads if the caller has just read that, or else 0."""
+
+
+class HostBinder(ABC):
+    """On the host, arguments are quicker to pack than to look up. So its programs can also run without being bound."""
+
+    _latest: tuple[int, Runner] | None = None
+
+    @abstractmethod
+    def runner(self, size: int) -> Runner: ...
+
+    def __call__(self, words: tuple[int, ...], stream: int, size: int = 0) -> Launcher:
+        if (latest := self._latest) is None or latest[0] != size:
+            self._latest = latest = size, self.runner(size)
+        return partial(latest[1], words, 0)
 
 
 DEFAULT_STREAM = 0
@@ -155,21 +173,27 @@ class ArgumentWords:
         self._constants = [each % 2**64 if isinstance(each, int) else 0 for each in arguments]
         self._expressions = [(place, each) for place, each in enumerate(arguments) if type(each) is Expression]
         slots = [(place, each) for place, each in enumerate(arguments) if isinstance(each, Slot)]
-        self._slots = [(place, program.position(slot), slot.offset) for place, slot in slots]
+        self.slots = [(place, program.position(slot), slot.offset) for place, slot in slots]
+        """For each parameter that takes one of the program's words: its place, that word's, and an offset to add."""
         self._latest: tuple[int | None, list[int]] = None, []
         """A size, and the words at that size before any address is added. A model's addresses change more often."""
+
+    def unfilled(self, size: int) -> list[int]:
+        """A slot holds only its offset."""
+        values = self._constants.copy()
+        for place, expression in self._expressions:
+            values[place] = evaluate(expression, size)
+        for place, _, offset in self.slots:
+            values[place] = evaluate(offset, size)
+        return values
 
     def filled(self, words: tuple[int, ...], size: int) -> list[int]:
         known_size, values = self._latest
         if size != known_size:
-            values = self._constants.copy()
-            for place, expression in self._expressions:
-                values[place] = evaluate(expression, size)
-            for place, _, offset in self._slots:
-                values[place] = evaluate(offset, size)
+            values = self.unfilled(size)
             self._latest = size, values
         values = values.copy()
-        for place, position, _ in self._slots:
+        for place, position, _ in self.slots:
             values[place] += words[position]
         return values
 

@@ -1,10 +1,9 @@
 """The host's processor as a device."""
 
 import ctypes
-import struct
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,10 @@ from tilewright.compiler.program import Launch, Program
 from tilewright.compiler.sizes import evaluate
 from tilewright.compiler.target import AMX, CpuTarget
 from tilewright.errors import UnavailableError
-from tilewright.runtimes.base import Allocation, ArgumentWords, Binder, Device, Launcher, in_sequence, keeping_loaded
+from tilewright.runtimes.base import Allocation, ArgumentWords, Binder, Device, HostBinder, Runner, keeping_loaded
 from tilewright.runtimes.cpu.host import extensions, host_target, integer_dots, request_amx
 from tilewright.runtimes.cpu.jit import Library
-from tilewright.runtimes.cpu.pool import pool
+from tilewright.runtimes.cpu.pool import Job, job_fields, pool
 from tilewright.runtimes.cpu.threads import LIMITS
 from tilewright.runtimes.machine import require_host_memory
 
@@ -69,7 +68,7 @@ class CpuDevice(Device):
 
     def load(self, program: Program) -> Binder:
         launches = [_CpuLaunch(launch, program, self._variants, self._allowed) for launch in program.launches]
-        return in_sequence([launch.bind for launch in launches])
+        return _CpuProgram(launches)
 
     def allocate(self, size: int, stream: int) -> Allocation:
         require_host_memory(size, "an array")
@@ -90,21 +89,31 @@ def _library(kernel: Kernel, variants: tuple[str, ...]) -> Library:
     return Library(print_llvm(kernel, variants))
 
 
+class _CpuProgram(HostBinder):
+    def __init__(self, launches: "list[_CpuLaunch]") -> None:
+        self._launches = launches
+
+    def runner(self, size: int) -> Runner:
+        runners = [launch.runner(size) for launch in self._launches]
+
+        def run_all(words: tuple[int, ...], allowed: int) -> None:
+            for run in runners:
+                run(words, allowed)
+
+        return runners[0] if len(runners) == 1 else run_all
+
+
 class _CpuLaunch:
     def __init__(self, launch: Launch, program: Program, variants: tuple[str, ...], allowed: Callable[[], int]) -> None:
         kernel, self._allowed = launch.kernel, allowed
         self._run = pool().run  # First, as kernels link against it.
-        self._library = _library(kernel, variants)  # The launcher keeps its code loaded.
+        self._library = _library(kernel, variants)
         self._function = self._library.address(kernel.name)
         self._arguments = ArgumentWords(launch, program)
-        self._pack = struct.Struct(f"{2 + len(kernel.parameters)}Q").pack
-        self._grid = lru_cache(1)(lambda size: (evaluate(launch.blocks, size), evaluate(launch.workers, size)))
-        self._scratch_bytes = kernel.shared_bytes
+        self._positions = {place: position for place, position, _ in self._arguments.slots}
+        self._blocks, self._workers, self._scratch_bytes = launch.blocks, launch.workers, kernel.shared_bytes
 
-    def bind(self, words: tuple[int, ...], stream: int, size: int = 0) -> Launcher:
-        blocks, workers = self._grid(size)
-        return partial(self._start, self._pack(self._function, blocks, *self._arguments.filled(words, size)), workers)
-
-    def _start(self, job: bytes, threads: int) -> None:
-        allowed = self._allowed() if threads > 1 else 1  # The limit may have fallen since this was planned.
-        self._run(job, self._scratch_bytes, threads if threads < allowed else allowed, allowed)
+    def runner(self, size: int) -> Runner:
+        arguments, threads = self._arguments.unfilled(size), evaluate(self._workers, size)
+        fields = job_fields(self._function, evaluate(self._blocks, size), arguments, self._positions)
+        return partial(self._run, Job(fields, self._scratch_bytes, threads, self._allowed, self._library))

@@ -8,6 +8,8 @@
 
 ; the kernel, the number of blocks, and then the kernel's arguments
 %Job = type { ptr, i64 }
+; one word of a job: a value, and the position of the call's word that is added to it, or -1
+%Field = type { i64, i64 }
 ; GOMP_parallel_start, GOMP_parallel_end, omp_get_thread_num and omp_in_parallel, or nulls
 %OpenMp = type { ptr, ptr, ptr, ptr }
 ; the job, the workers, how many are invited, a lock that is always held, OpenMP, the caller's floating-point mode,
@@ -25,6 +27,13 @@ declare void @PyThread_release_lock(ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare i32 @PyErr_CheckSignals()
+declare ptr @PyErr_Occurred()
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyBytes_Size(ptr)
+declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
+declare ptr @PyTuple_GetItem(ptr, i64)
 declare i32 @tilewright_yield()
 declare i32 @tilewright_timespec_get(ptr, i32)
 
@@ -243,7 +252,7 @@ decline:
 }
 
 ; Runs every block on the calling thread.
-define void @run_alone(ptr %job, ptr %scratch) {
+define private void @run_alone(ptr %job, ptr %scratch) {
   %caller = alloca %Caller
   %counter = alloca i64
   call void @release_interpreter(ptr %caller)
@@ -254,7 +263,7 @@ define void @run_alone(ptr %job, ptr %scratch) {
 }
 
 ; Runs every block, with the help of the first `helpers` workers. One caller at a time.
-define void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
+define private void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers) {
 entry:
   %caller = alloca %Caller
   call void @release_interpreter(ptr %caller)
@@ -332,6 +341,69 @@ close.region:
 done:
   call void @resume_interpreter(ptr %caller)
   ret void
+}
+
+; A built-in function of Python's, since ctypes and struct would take longer than a small product.
+; Its arguments: a job's fields as bytes, the call's words as a tuple, the scratch, the pool, and the number of helpers.
+; On Windows a stack probe would call a compiler's helper, which a process need not have.
+define ptr @launch(ptr %self, ptr %arguments, i64 %argument.count) "no-stack-arg-probe" {
+entry:
+  %objects = load [5 x ptr], ptr %arguments
+  %bytes = extractvalue [5 x ptr] %objects, 0
+  %words = extractvalue [5 x ptr] %objects, 1
+  %fields = call ptr @PyBytes_AsString(ptr %bytes)
+  %size = call i64 @PyBytes_Size(ptr %bytes)
+  %count = lshr i64 %size, 4
+  %job = alloca i64, i64 %count
+  br label %read
+read:
+  %place = phi i64 [0, %entry], [%next.place, %write]
+  %field.address = getelementptr %Field, ptr %fields, i64 %place
+  %field = load %Field, ptr %field.address
+  %value = extractvalue %Field %field, 0
+  %position = extractvalue %Field %field, 1
+  %is.constant = icmp slt i64 %position, 0
+  br i1 %is.constant, label %write, label %add
+add:
+  %word.object = call ptr @PyTuple_GetItem(ptr %words, i64 %position)
+  %word = call i64 @PyLong_AsUnsignedLongLongMask(ptr %word.object)
+  %sum = add i64 %value, %word
+  br label %write
+write:
+  %filled = phi i64 [%value, %read], [%sum, %add]
+  %destination = getelementptr i64, ptr %job, i64 %place
+  store i64 %filled, ptr %destination
+  %next.place = add i64 %place, 1
+  %more = icmp ult i64 %next.place, %count
+  br i1 %more, label %read, label %check
+check:
+  %scratch.object = extractvalue [5 x ptr] %objects, 2
+  %pool.object = extractvalue [5 x ptr] %objects, 3
+  %helpers.object = extractvalue [5 x ptr] %objects, 4
+  %scratch = call ptr @PyLong_AsVoidPtr(ptr %scratch.object)
+  %pool = call ptr @PyLong_AsVoidPtr(ptr %pool.object)
+  %helpers = call i64 @PyLong_AsUnsignedLongLongMask(ptr %helpers.object)
+  %refusal = call ptr @PyErr_Occurred()
+  %is.valid = icmp eq ptr %refusal, null
+  br i1 %is.valid, label %choose, label %raise
+choose:
+  %is.alone = icmp eq i64 %helpers, 0
+  br i1 %is.alone, label %alone, label %together
+alone:
+  call void @run_alone(ptr %job, ptr %scratch)
+  br label %finish
+together:
+  call void @run_together(ptr %job, ptr %scratch, ptr %pool, i64 %helpers)
+  br label %finish
+finish:
+  %interruption = call ptr @PyErr_Occurred()
+  %is.whole = icmp eq ptr %interruption, null
+  br i1 %is.whole, label %done, label %raise
+done:
+  %zero = call ptr @PyLong_FromLongLong(i64 0)
+  ret ptr %zero
+raise:
+  ret ptr null
 }
 
 ; A worker thread's whole life.

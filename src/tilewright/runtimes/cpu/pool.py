@@ -3,13 +3,15 @@
 import ctypes
 import os
 import re
+import struct
 import sys
 import threading
-from ctypes import c_char_p, c_int64, c_ulong, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_char_p, c_int, c_ulong, c_void_p, py_object
 from functools import cache
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -30,6 +32,7 @@ _SPINS = 100_000
 """A few milliseconds: enough to bridge a straggler and the Python between two products. Waking costs far more."""
 _STANDSTILL_SECONDS = 1.0
 _THREAD_FAILED = c_ulong(-1).value
+_METH_FASTCALL = 0x80
 _X86 = {
     "relax": "call void @llvm.x86.sse2.pause()",
     "read_mode": """%mxcsr = alloca i32
@@ -65,13 +68,42 @@ def _library() -> Library:
     llvm.add_symbol("tilewright_yield", address_of(yield_core))
     llvm.add_symbol("tilewright_timespec_get", address_of(clock))
     library = Library(source)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run it while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(py_object(library))  # Workers run it while the interpreter shuts down.
     llvm.add_symbol("tilewright_is_abandoned", library.address("tilewright_is_abandoned"))
     return library
 
 
 def _python_api(name: str) -> int:
     return address_of(getattr(ctypes.pythonapi, name))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p))
+
+
+def _builtin(name: str) -> Any:
+    """One of the library's functions, as Python's own are called."""
+    definition = _MethodDef(name.encode(), _library().address(name), _METH_FASTCALL, None)
+    new = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(_python_api("PyCFunction_NewEx"))
+    return new(ctypes.addressof(definition), definition, None)  # As its `self`, the definition lives as long.
+
+
+class Job(NamedTuple):
+    """A launch that lacks only the call's words."""
+
+    fields: bytes
+    scratch_bytes: int
+    threads: int
+    allowed: Callable[[], int]
+    """The most threads that any of the caller's products may use just now."""
+    library: Library
+    """This keeps the kernel's code loaded."""
+
+
+def job_fields(kernel: int, blocks: int, arguments: Sequence[int], positions: dict[int, int]) -> bytes:
+    """`positions` says which of the call's words to add to an argument, by its place."""
+    fields = [(kernel, -1), (blocks, -1), *[(each, positions.get(place, -1)) for place, each in enumerate(arguments)]]
+    return b"".join([struct.pack("Qq", *field) for field in fields])
 
 
 class _Scratch:
@@ -144,11 +176,7 @@ class _Pool:
     """Callers take turns with our own threads. OpenMP gives each caller a team, so those work side by side."""
 
     def __init__(self) -> None:
-        library = _library()
-        # They release the GIL themselves, so that ctypes passes on what a signal handler raises.
-        self._alone = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p)(library.address("run_alone"))
-        prototype = ctypes.PYFUNCTYPE(None, c_char_p, c_void_p, c_void_p, c_int64)
-        self._together = prototype(library.address("run_together"))
+        self._launch = _builtin("launch")
         self._spare: list[_Scratch] = []
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
@@ -170,30 +198,30 @@ class _Pool:
         self._teams = [self._own_team]
         self._spare_teams: list[_Team] = []
 
-    def run(self, job: bytes, scratch_bytes: int, threads: int, allowed: int) -> None:
-        """Uses this many `threads`. `allowed` is the most that any of the caller's products may use."""
+    def run(self, job: Job, words: tuple[int, ...], allowed: int) -> None:
+        """With a job, it is a `Runner`."""
+        fields, scratch_bytes, threads, _, _ = job
         try:
             own = self._spare.pop()
         except IndexError:
             own = _Scratch(scratch_bytes)
         if own.size < scratch_bytes:
             own = _Scratch(scratch_bytes)
-        if threads == 1 or not self._run_together(job, own, scratch_bytes, threads - 1, allowed):
-            self._alone(job, own.address)
+        could, teams = False, self._teams
+        # The limit may have fallen since this was planned. And a signal handler may run at any point, and do anything.
+        if threads > 1 and (allowed := allowed or job.allowed()) > 1:
+            helpers = (threads if threads < allowed else allowed) - 1
+            if openmp := LIMITS.openmp_for(allowed):
+                could = self._run_on_openmp(openmp, job, words, own, helpers)
+            else:
+                could = self._run_on_own_threads(job, words, own, helpers)
+        if not could:
+            self._launch(fields, words, own.address, 0, 0)
+        elif teams is not self._teams:
+            raise UnavailableError("device: a signal handler forked this process in mid-product, so it is unfinished")
         self._spare.append(own)
 
-    def _run_together(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int, allowed: int) -> bool:
-        """Says whether it could. A signal handler may run at any point of this, and may do anything."""
-        teams = self._teams
-        if openmp := LIMITS.openmp_for(allowed):
-            could = self._run_on_openmp(openmp, job, own, scratch_bytes, helpers)
-        else:
-            could = self._run_on_own_threads(job, own, scratch_bytes, helpers)
-        if could and teams is not self._teams:
-            raise UnavailableError("device: a signal handler forked this process in mid-product, so it is unfinished")
-        return could
-
-    def _run_on_openmp(self, openmp: OpenMp, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+    def _run_on_openmp(self, openmp: OpenMp, job: Job, words: tuple[int, ...], own: _Scratch, helpers: int) -> bool:
         spare = self._spare_teams
         try:
             team = spare.pop()
@@ -202,15 +230,15 @@ class _Pool:
         if team is None or team.openmp is not openmp:
             self._teams.append(team := _Team(openmp))
         try:
-            helpers = team.prepare(helpers, scratch_bytes)
+            helpers = team.prepare(helpers, job.scratch_bytes)
             if openmp.is_inherited:  # A signal handler has just forked.
                 return False
-            self._together(job, own.address, team.address, helpers)
+            self._launch(job.fields, words, own.address, team.address, helpers)
         finally:
             spare.append(team)
         return True
 
-    def _run_on_own_threads(self, job: bytes, own: _Scratch, scratch_bytes: int, helpers: int) -> bool:
+    def _run_on_own_threads(self, job: Job, words: tuple[int, ...], own: _Scratch, helpers: int) -> bool:
         turn, team = self._turn, self._own_team
         try:
             # If it is busy, this is a signal handler, and the workers are on the product that it interrupted.
@@ -219,8 +247,8 @@ class _Pool:
             try:
                 self._is_busy = True
                 self._turns += 1
-                if helpers := team.prepare(helpers, scratch_bytes):
-                    self._together(job, own.address, team.address, helpers)
+                if helpers := team.prepare(helpers, job.scratch_bytes):
+                    self._launch(job.fields, words, own.address, team.address, helpers)
             finally:
                 self._is_busy = False
         finally:
