@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright.torch as twt
+from tilewright.torch.blocks.program import Frame
 
 WIDTH, INNER, ROWS = 16, 32, (2, 5)
 
@@ -573,3 +574,79 @@ class Rebuilt(Gated):
 def test_a_class_that_would_notice_a_subclass_is_left(kind, reason):
     model = twt.accelerate(kind())
     assert type(model) is kind and reason in twt.report(model).entries[0].detail
+
+
+def repeated(model, x):
+    """In inference. From the third call on, a module that is only a block takes a shortcut."""
+    with torch.no_grad():
+        return [model(x) for _ in range(3)][-1]
+
+
+def leaky():
+    return nn.Sequential(nn.Linear(WIDTH, INNER), nn.LeakyReLU(0.25), nn.Identity(), nn.Linear(INNER, WIDTH))
+
+
+@pytest.mark.parametrize("make", [Gated, partial(Gated, bias=True), plain, leaky])
+def test_repeated_inference_is_not_interpreted(make, place, monkeypatch):
+    (theirs, ours), x = pair(make().to(place)), tokens(place=place)
+    repeated(ours, tokens(place=place))
+    monkeypatch.setattr(Frame, "run", lambda *_: pytest.fail("it went the long way"))
+    assert_close(repeated(ours, x), theirs(x))
+
+
+class Shifted(Gated):
+    def forward(self, x):
+        x += 1
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("make", [Functional, Halved, Branching, Keyword, Shifted, lambda: plain().append(nn.Tanh())])
+def test_repeated_inference_leaves_out_nothing_around_a_block(make):
+    x = tokens()
+    assert_close(*(repeated(model, x.detach().clone()) for model in pair(make())))
+
+
+BETWEEN_CALLS = LATER | {
+    "another known activation": lambda model: setattr(model, "act", nn.ReLU()),
+    "new values": lambda model: setattr(model.gate.weight, "data", torch.randn(INNER, WIDTH)),
+    "a shadowed member": lambda model: vars(model).update(up=torch.nn.Linear(WIDTH, INNER)),
+    **{
+        f"{change} on {member}": lambda model, change=change, member=member: CHANGES[change](getattr(model, member))
+        for change in ("forward hook", "forward pre-hook", "patch")
+        for member in ("gate", "up", "act", "drop", "down")
+    },
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_CALLS)
+def test_repeated_inference_notices_a_change(change):
+    results, x = [], tokens()
+    for model in pair(Gated()):
+        repeated(model, x)
+        torch.manual_seed(1)
+        BETWEEN_CALLS[change](model)
+        results.append(repeated(model, x).as_subclass(torch.Tensor))
+    assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("tool", TOOLS)
+def test_tools_get_the_original_forward_after_repeated_inference(tool):
+    (theirs, ours), x = pair(Gated()), tokens()
+    repeated(ours, x)
+    with torch.no_grad():
+        assert_close(TOOLS[tool](ours, x), TOOLS[tool](theirs, x))
+
+
+def test_repeated_inference_follows_modes_autocast_and_storage():
+    model, x = twt.accelerate(Gated(bias=True)), tokens()
+    repeated(model, x)
+    with torch.no_grad():
+        with Operators() as seen:
+            model(x)
+        assert seen.products == ["tilewright::linear"] * 3
+        with torch.autocast("cpu", BF16):
+            assert model(x).dtype is BF16
+        model.up.bias.untyped_storage().resize_(4)
+        with pytest.raises(TypeError, match="resized to 4 bytes"):
+            model(x)

@@ -24,7 +24,7 @@ _SHORTCUTS = Shortcuts(kernels.matmul_key)
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, by the shortest route that all who are watching can follow."""
-    if (result := _SHORTCUTS.take(a, b)) is not None:
+    if (result := _SHORTCUTS.take((a, b))) is not None:
         return result
     if is_transforming():
         import tilewright.torch.transforms as transforms

@@ -93,7 +93,7 @@ def linear(
         batch_invariant: As for `tw.matmul`. It holds for the result, and not for the gradients.
     """
     is_affine = activation is None and residual is None and not batch_invariant
-    if is_affine and (result := AFFINE.take(x, weight, bias)) is not None:
+    if is_affine and (result := AFFINE.take((x, weight) if bias is None else (x, weight, bias))) is not None:
         return result
     if type(weight) is Packed:
         raise TypeError(f"weight: {_NO_PACKED}")

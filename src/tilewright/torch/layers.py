@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting
 from torch.nn import functional
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
@@ -24,8 +25,8 @@ from tilewright.torch.subclasses import derive, set_class
 
 def layer_forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """It hands PyTorch what we do not support: a model that worked must go on working."""
-    if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
-        result = AFFINE.take(x, weight, bias)
+    if not is_scripting():  # TorchScript skips only what this test alone guards.
+        result = AFFINE.take((x, weight) if bias is None else (x, weight, bias))
         if result is not None:
             return result
         if is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias)):
@@ -53,7 +54,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
     batch_invariant = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # TorchScript skips only what this test alone guards.
+        if not is_scripting():  # TorchScript skips only what this test alone guards.
             weight, bias = parameters_of(self)
             return (invariant_forward if self.batch_invariant else layer_forward)(input, weight, bias)
         return functional.linear(input, self.weight, self.bias)
@@ -68,7 +69,7 @@ class _Conv1D(nn.Module):  # type: ignore[misc]
     batch_invariant = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             weight, bias = parameters_of(self)
             return (invariant_forward if self.batch_invariant else layer_forward)(x, weight, bias)
         return functional.linear(x, self.weight.t(), self.bias)

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import _profiler_enabled, forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tilewright.api.arrays.lookup import KINDS
 from tilewright.api.arrays.torch_kind import PLAIN_TYPES, addresses_of, extents_of, guard_for, never_compiled
 from tilewright.api.cache import PLANS, Key
 from tilewright.api.launch_plan import LaunchPlan, UnfitError
 from tilewright.api.lowering import alignments_of
+from tilewright.gemm.epilogue.trace import Scalar
+from tilewright.runtimes.cpu.threads import CALLER
 from tilewright.torch.dispatch import is_transforming
 
 Launch: TypeAlias = Callable[[tuple[Any, ...]], Tensor]
@@ -28,18 +30,23 @@ _MOST_ALIKE = 4
 
 
 class Shortcuts:
-    """To one of the products in `kernels`. `key_of` takes its inputs, and gives the key of their plan.
+    """To one product. `key_of` takes its inputs, and gives the key of their plan. `scalars` are its epilogue's.
 
     Where autograd must see a call, `record` takes a `Launch`, A, B and the bias. Or else it goes the long way.
     """
 
-    def __init__(self, key_of: Callable[..., Hashable], record: Callable[..., Tensor] | None = None) -> None:
-        self._key_of, self._record = key_of, record
+    def __init__(
+        self,
+        key_of: Callable[..., Hashable],
+        record: Callable[..., Tensor] | None = None,
+        scalars: tuple[Scalar, ...] = (),
+    ) -> None:
+        self._key_of, self._record, self._scalars = key_of, record, scalars
 
-    def take(self, a: Any, b: Any, bias: Any = None) -> Tensor | None:
-        """None, if the call must go the long way."""
+    def take(self, inputs: tuple[Any, ...]) -> Tensor | None:
+        """A and B come first. It gives None if the call must go the long way."""
         if (
-            is_compiling()
+            is_dynamo_compiling()
             or _is_torch_function_mode_enabled()
             or _len_torch_dispatch_stack()
             or _is_any_autocast_enabled()
@@ -48,15 +55,15 @@ class Shortcuts:
             or forward_ad._current_level >= 0
         ):
             return None
-        inputs = (a, b) if bias is None else (a, b, bias)
         for x in inputs:
             if type(x) not in PLAIN_TYPES or x.is_nested:
                 return None
-        sizes = self, a.numel(), b.numel(), bias is None
+        sizes = self, inputs[0].numel(), inputs[1].numel(), len(inputs)
         for matches, launch, is_tracked in PLANS.shortcuts.get(sizes, ()):
             if matches(*inputs):
                 try:
                     if is_tracked and is_grad_enabled():
+                        a, b, bias = (*inputs, None)[:3]
                         return self._record(launch, a, b, bias) if self._record else None
                     return launch(inputs)
                 except UnfitError:
@@ -74,7 +81,11 @@ class Shortcuts:
             probe = KINDS[Tensor].probe(inputs)
         plan = probe and PLANS.find(Key(self._key_of(*inputs), probe[0], alignments_of(probe[1])))
         if plan and not plan.template.alignments and (matches := guard_for(inputs)):
-            shortcut = matches, self._launch_for(plan, inputs), any(x.requires_grad for x in inputs)
+            shortcut = (
+                matches,
+                (self._direct_for if plan.direct else self._launch_for)(plan, inputs),
+                any(x.requires_grad for x in inputs),
+            )
             PLANS.shortcuts.put(sizes, (shortcut, *PLANS.shortcuts.get(sizes, ()))[:_MOST_ALIKE])
 
     def _launch_for(self, plan: LaunchPlan, inputs: tuple[Tensor, ...]) -> Launch:
@@ -88,7 +99,24 @@ class Shortcuts:
             if addresses is None or plan.is_stale() or (key and key != key_of(*inputs)):
                 raise UnfitError
             result, address = allocate()
-            plan.launch((*addresses, address), ())
+            plan.launch((*addresses, address), self._scalars)
+            return result
+
+        return launch
+
+    def _direct_for(self, plan: LaunchPlan, inputs: tuple[Tensor, ...]) -> Launch:
+        extents, (allocate,), run, threads = extents_of(inputs), plan.allocators, plan.direct, plan.threads
+        scalar_words = plan.template.scalar_words(self._scalars)
+        assert run
+
+        @never_compiled
+        def launch(inputs: tuple[Tensor, ...]) -> Tensor:
+            addresses = addresses_of(inputs, extents)
+            if addresses is None or plan.is_stale():
+                raise UnfitError
+            result, address = allocate()
+            CALLER.uses_pytorch = True
+            run(addresses + (address,) + scalar_words, threads)  # noqa: RUF005 (unpacking goes through a list)
             return result
 
         return launch

@@ -1,6 +1,7 @@
 """A block's fused products, on tensors that have memory. Weights are [N, K]."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from tilewright.torch.gating import Hidden, through_gate
 from tilewright.torch.kernels import linear_call, precision_for
 from tilewright.torch.quantised.words import Description
 from tilewright.torch.requests import traced_request
+from tilewright.torch.shortcuts import Shortcuts
 
 
 class Operands(NamedTuple):
@@ -54,6 +56,14 @@ def hidden(x: Tensor, operands: Operands, fused: Hidden, only_cached: bool = Fal
     call = hidden_call(x, operands, fused)
     call.arrays = inputs  # The cache is to know the weights as they come, neither transposed nor wrapped.
     return call.run(key)
+
+
+@lru_cache(256)
+def hidden_shortcuts(activation: str, is_gated: bool, biases: int) -> Shortcuts:
+    """To `hidden`, for dense weights, when nothing is kept. Its inputs are x, the weights and then the biases."""
+    fused = Hidden(activation, False, is_gated)
+    scalars = traced_request(fused, biases, "full").scalars
+    return Shortcuts(lambda x, *_: (fused, biases, precision_for(x), None), scalars=scalars)
 
 
 def hidden_call(x: Tensor, operands: Operands, fused: Hidden) -> Call:

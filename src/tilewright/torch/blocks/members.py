@@ -24,7 +24,7 @@ def block_at(site: Site, frame: Frame) -> Block | str:
     """Or why there is none just now. That follows the words "it has"."""
     layers = [frame.look_up(link.callee) for link in site.layers]
     for layer in layers:
-        if obstacle := _obstacle(layer):
+        if obstacle := obstacle_in(layer):
             return obstacle
     member = frame.look_up(site.activation.callee)
     if (activation := activation_name(member, site.activation)) is None:
@@ -39,7 +39,7 @@ def down_after(site: Site, frame: Frame) -> tuple[Any, tuple[int, ...]]:
     steps = site.steps
     for link in site.tail:
         member, steps = frame.look_up(link.callee), (*steps, link.result)
-        if not _does_nothing(member):
+        if not does_nothing(member):
             return (member, steps) if _is_plain_layer(member) else (None, site.steps)
     return None, site.steps
 
@@ -50,7 +50,7 @@ def activation_name(member: Any, link: Link) -> str | None:
     return known_name(partial(member, **link.keywords) if link.keywords else member)
 
 
-def _obstacle(layer: Any) -> str | None:
+def obstacle_in(layer: Any) -> str | None:
     if not is_accelerated(layer):
         return f"a layer that is not accelerated, {type(layer).__name__}"
     if not is_unwatched(layer):
@@ -63,12 +63,12 @@ def _obstacle(layer: Any) -> str | None:
 
 
 def _is_plain_layer(member: Any) -> bool:
-    if _obstacle(member) or isinstance(member, Quantised):
+    if obstacle_in(member) or isinstance(member, Quantised):
         return False
     return is_real(weight := member.weight) and weight.ndim == 2 and (member.bias is None or is_real(member.bias))
 
 
-def _does_nothing(member: Any) -> bool:
+def does_nothing(member: Any) -> bool:
     kind = type(member)
     is_idle = kind is nn.Identity or (kind is nn.Dropout and not (member.training and member.p))
     return is_idle and is_unwatched(member)

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 
 from tilewright.torch.blocks.fusion import fuse
 from tilewright.torch.blocks.members import activation_name
 from tilewright.torch.blocks.patterns import Site
 from tilewright.torch.blocks.program import Frame, program_of
+from tilewright.torch.blocks.whole import run_whole
 from tilewright.torch.checkpointing import as_in_first_run
 from tilewright.torch.layers import is_accelerated
 from tilewright.torch.observers import is_eager
@@ -62,8 +63,11 @@ def swap_back(module: nn.Module) -> None:
 @cache
 def _fused(original: Any) -> type:
     def forward(self: nn.Module, *arguments: Any, **named: Any) -> Any:
-        # Dynamo need not read further than the first test.
-        if not torch.compiler.is_compiling() and as_in_first_run(self, is_eager):
+        if is_compiling():  # Dynamo need not read further.
+            return original.forward(self, *arguments, **named)
+        if len(arguments) == 1 and not named and (result := run_whole(self, original.forward, *arguments)) is not None:
+            return result
+        if as_in_first_run(self, is_eager):
             program, parameters = program_of(self, original.forward)
             if program is not None:
                 parameters += arguments

@@ -102,11 +102,11 @@ def program_of(module: nn.Module, forward: Any) -> tuple[Program | None, tuple[A
     if forward is nn.Sequential.forward:
         members = tuple(module)
         return _chain(len(members)), members
-    return _program(forward), (module,)
+    return program_for(forward), (module,)
 
 
 @lru_cache(1024)
-def _program(forward: Any) -> Program | None:
+def program_for(forward: Any) -> Program | None:
     program = Program(graph) if (graph := graph_of(forward)) else None
     return program if program and any(path.sites for path in program.paths()) else None
 
