@@ -26,7 +26,7 @@ from tilewright.runtimes.buffers import SAME_BUFFER
 from tilewright.runtimes.cpu.threads import LIMITS
 
 LAUNCHERS = BoundedDict[Launcher](8192)
-"""Packed arguments, by plan, words and stream."""
+"""Packed arguments, by plan, words and stream. A CPU needs them only to skip the check that results overlap nothing."""
 _DEVICE_KEY = "TILEWRIGHT_DEVICE" if os.name == "nt" else b"TILEWRIGHT_DEVICE"
 """As `os.environ` stores it."""
 

@@ -81,15 +81,12 @@ class Shortcuts:
             probe = KINDS[Tensor].probe(inputs)
         plan = probe and PLANS.find(Key(self._key_of(*inputs), probe[0], alignments_of(probe[1])))
         if plan and not plan.template.alignments and (matches := guard_for(inputs)):
-            shortcut = (
-                matches,
-                (self._direct_for if plan.direct else self._launch_for)(plan, inputs),
-                any(x.requires_grad for x in inputs),
-            )
+            shortcut = matches, self._launch_for(plan, inputs), any(x.requires_grad for x in inputs)
             PLANS.shortcuts.put(sizes, (shortcut, *PLANS.shortcuts.get(sizes, ()))[:_MOST_ALIKE])
 
     def _launch_for(self, plan: LaunchPlan, inputs: tuple[Tensor, ...]) -> Launch:
         extents, (allocate,), key_of = extents_of(inputs), plan.allocators, self._key_of
+        direct, threads, scalar_words = plan.direct, plan.threads, plan.template.scalar_words(self._scalars)
         # PyTorch's permission to use tf32 may come and go.
         key = key_of(*inputs) if inputs[0].is_cuda and inputs[0].dtype is torch.float32 else None
 
@@ -99,24 +96,13 @@ class Shortcuts:
             if addresses is None or plan.is_stale() or (key and key != key_of(*inputs)):
                 raise UnfitError
             result, address = allocate()
-            plan.launch((*addresses, address), self._scalars)
-            return result
-
-        return launch
-
-    def _direct_for(self, plan: LaunchPlan, inputs: tuple[Tensor, ...]) -> Launch:
-        extents, (allocate,), run, threads = extents_of(inputs), plan.allocators, plan.direct, plan.threads
-        scalar_words = plan.template.scalar_words(self._scalars)
-        assert run
-
-        @never_compiled
-        def launch(inputs: tuple[Tensor, ...]) -> Tensor:
-            addresses = addresses_of(inputs, extents)
-            if addresses is None or plan.is_stale():
-                raise UnfitError
-            result, address = allocate()
-            CALLER.uses_pytorch = True
-            run(addresses + (address,) + scalar_words, threads)  # noqa: RUF005 (unpacking goes through a list)
+            addresses += (address,)
+            if direct is None:
+                plan.launch(addresses, self._scalars)
+                return result
+            if threads:
+                CALLER.uses_pytorch = True
+            direct(addresses + scalar_words, threads)  # The plan is not stale, so that is the limit.
             return result
 
         return launch

@@ -102,8 +102,10 @@ class Job(NamedTuple):
 
 def job_fields(kernel: int, blocks: int, arguments: Sequence[int], positions: dict[int, int]) -> bytes:
     """`positions` says which of the call's words to add to an argument, by its place."""
-    fields = [(kernel, -1), (blocks, -1), *[(each, positions.get(place, -1)) for place, each in enumerate(arguments)]]
-    return b"".join([struct.pack("Qq", *field) for field in fields])
+    fields = [kernel, -1, blocks, -1]
+    for place, argument in enumerate(arguments):
+        fields += argument % 2**64, positions.get(place, -1)
+    return struct.pack("Qq" * (len(fields) // 2), *fields)
 
 
 class _Scratch:
