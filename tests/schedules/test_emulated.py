@@ -63,6 +63,16 @@ def test_each_kind_of_hopper_kernel_in_place_with_batches(schedule):
     assert_equal(out.numpy(), (product(a, b) + c.astype(F64)).astype(BF16))
 
 
+@pytest.mark.parametrize("width", [128, 160, 144], ids=["whole chunks", "half a chunk over", "a quarter over"])
+def test_16_bit_matrices_in_the_epilogue_reach_their_own_accumulators(hopper, width):
+    """They are loaded as vectors, and shuffled; but in pairs for a last chunk that is narrower than a quad's."""
+    (a, b), first, second = operand_pair(150, 200, 64, F16), integers((150, 200), F16, 2), integers((150, 200), BF16, 3)
+    there = [put(each, hopper) for each in (a, b, first, second)]
+    same = {"epilogue": lambda acc, x, y: acc + 2 * x - y, "out_dtype": F32}
+    result = tw.matmul(*there[:2], operands=there[2:], schedule=Hopper(128, width, pingpong=True), **same)
+    assert_equal(result.numpy(), (product(a, b) + 2 * first.astype(F64) - second.astype(F64)).astype(F32))
+
+
 @pytest.mark.parametrize(
     ("schedule", "dtype", "layout"),
     [

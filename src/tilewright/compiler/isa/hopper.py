@@ -50,6 +50,18 @@ PDL_WAIT = ptx("pdl_wait()", "Waits for the stream's previous kernel, and its wr
 PDL_LAUNCH_DEPENDENTS = ptx(
     "pdl_launch_dependents()", "Lets the stream's next kernel start.", "griddepcontrol.launch_dependents;", effect=HINT
 )
+SCHEDULING_FENCE = ptx(
+    "scheduling_fence()",
+    "Signals an event that only profilers count. ptxas moves no instruction across it, not even arithmetic.",
+    "pmevent 0;",
+    effect=HINT,
+)
+PIN = ptx(
+    "pin(i32 row, i32 column)",
+    "No instruction. It keeps the compiler from putting off their computation until they are used.",
+    "",
+    effect=HINT,
+)
 
 # ---- mbarriers
 

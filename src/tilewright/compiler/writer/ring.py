@@ -33,15 +33,17 @@ class Cursor:
 class Ring:
     """Each stage has a `full` mbarrier, which its TMA loads complete, and an `empty` one, which its consumers do.
 
-    If several `blocks` write into each other's stages, a consumer arrives at the `empty` of each. They are
-    neighbours in a `cluster` that may have more. A stage is not full until any `copying_threads` have arrived too.
+    Under multicast, the blocks of a `grid` write to the stages of all in their row and column, so each of the `readers`
+    arrives at the `empty` of all those. The grid's ranks run down its columns, in a `cluster` that may have more.
+    A stage is not full until any `copying_threads` have arrived too.
     """
 
     def __init__(
-        self, w: KernelWriter, stages: int, reading_warps: int, blocks: int, cluster: int, copying_threads: int = 0
+        self, w: KernelWriter, stages: int, readers: int, grid: tuple[int, int], cluster: int, copying_threads: int = 0
     ) -> None:
-        self.w, self.stages, self.blocks, self.cluster = w, stages, blocks, cluster
-        self.arrivals, self.copying_threads = reading_warps * blocks, copying_threads
+        self.w, self.stages, self.grid, self.cluster = w, stages, grid, cluster
+        self.writers = sum(grid) - 1
+        self.arrivals, self.copying_threads = readers * self.writers, copying_threads
         self.full = w.shared("full", U64, stages, alignment=8)
         self.empty = w.shared("empty", U64, stages, alignment=8)
 
@@ -64,7 +66,7 @@ class Ring:
 
     def drain(self, cursor: Cursor) -> None:
         """Producer: keeps the block alive until no other block will touch its mbarriers."""
-        if self.blocks > 1:
+        if self.writers > 1:
             self.w.comment("Stay until the other blocks have sent their last arrivals here.")
             with self.w.loop("unreleased", 0, self.stages):
                 self.acquire(cursor)
@@ -73,11 +75,20 @@ class Ring:
         """Consumer: waits for the data of the stage that it will take next."""
         self.w.call(isa.MBARRIER_WAIT, element(self.full, cursor.stage), cursor.phase)
 
-    def release(self, stage: Value, lane: Value) -> None:
-        """Consumer: this warp has finished with a stage."""
-        with self.w.when(lane < self.blocks):
-            if self.blocks > 1:
-                first = self.w.block_id % self.cluster // self.blocks * self.blocks if self.cluster > self.blocks else 0
-                self.w.call(isa.MBARRIER_ARRIVE_REMOTE, element(self.empty, stage), first + lane)
+    def release(self, stage: Value, thread: Value) -> None:
+        """Consumer: a reader has finished with a stage. Its first few threads, by this number, tell a block each."""
+        with self.w.when(thread < self.writers):
+            if self.writers > 1:
+                self.w.call(isa.MBARRIER_ARRIVE_REMOTE, element(self.empty, stage), self._writer(thread))
             else:
                 self.w.call(isa.MBARRIER_ARRIVE, element(self.empty, stage))
+
+    def _writer(self, number: Value) -> Value:
+        """The rank of a block that writes to this one's stages: those of its column, and then the rest of its row."""
+        (rows, columns), rank = self.grid, self.w.block_id % self.cluster
+        blocks = rows * columns
+        first = rank // blocks * blocks if self.cluster > blocks else 0
+        if self.writers == blocks:
+            return first + number
+        in_row = first + (rank + (number - rows + 1) * rows) % blocks
+        return select(number < rows, rank // rows * rows + number, in_row)

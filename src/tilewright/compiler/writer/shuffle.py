@@ -13,7 +13,7 @@ from tilewright.compiler.layout import COLUMNS, Layout
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile
-from tilewright.compiler.writer.values import Value, join
+from tilewright.compiler.writer.values import Value, join, select
 
 Combine: TypeAlias = Callable[[Value, Value], Value]
 
@@ -48,6 +48,20 @@ def shuffle(w: KernelWriter, value: Value, lane: Value) -> Value:
         return [w.result("shuffled", ampere.SHUFFLE_INDEXED, word.bitcast(F32), lane.cast(U32)).bitcast(word.dtype)]
 
     return _in_words(w, value, move)[0]
+
+
+def transpose_between_threads(w: KernelWriter, values: Sequence[Value]) -> list[Value]:
+    """Of so many neighbouring threads as there are values, the i-th gets the i-th value of each."""
+    values, block = list(values), 1
+    while block < len(values):
+        is_upper = w.let("is_upper", (w.thread_id & block).differs(0))
+        for low in (at for at in range(len(values)) if not at & block):
+            first, second = values[low], values[low + block]
+            received = shuffle_xor(w, select(is_upper, first, second), block)
+            values[low] = w.let("traded", select(is_upper, received, first))
+            values[low + block] = w.let("traded", select(is_upper, second, received))
+        block *= 2
+    return values
 
 
 def reduce_tile(w: KernelWriter, tile: Tile, axis: int, combine: Combine, threads: Layout) -> Tile:

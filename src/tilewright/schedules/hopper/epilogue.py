@@ -13,14 +13,14 @@ from tilewright.compiler.isa import hopper as isa
 from tilewright.compiler.isa.hopper import WARP_LANES, WARP_ROWS, WARPGROUP_WARPS, WGMMA_M
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
 from tilewright.compiler.program import TensorShape
-from tilewright.compiler.sizes import ceil_div
 from tilewright.compiler.writer.convert import convert
 from tilewright.compiler.writer.kernel import KernelWriter, element
-from tilewright.compiler.writer.tiles import Tile, View
+from tilewright.compiler.writer.tiles import Tile
 from tilewright.compiler.writer.values import Value, clamp, constant, join
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.problem import Problem, Signature
 from tilewright.schedules.gemm import Gemm, Group
+from tilewright.schedules.hopper import operands
 from tilewright.schedules.hopper.cluster_reduction import piece_columns
 from tilewright.schedules.hopper.tma import dense_maps, ragged_map
 from tilewright.schedules.output import Operands, Output
@@ -37,7 +37,6 @@ _STMATRIX_COLUMNS = 16
 _CHUNK_REGISTERS = CHUNK // 2
 _WORKING_REGISTERS = 56
 """What addresses and the epilogue's own arithmetic are left, when operands are fetched ahead."""
-_LINE_BYTES = 128
 _FIRST_NAMED_BARRIER = 3
 """After the block's own, and the two by which consumers take turns."""
 
@@ -96,6 +95,7 @@ def warp_cell(tiling: Tiling, products: int) -> Cell:
 class WarpTile(NamedTuple):
     """A warp's part of a work tile."""
 
+    work: WorkTile
     corner: tuple[Value, ...]
     """Its first column, its first row and its batch index, in TMA's order. A group's end stands for its index."""
     output: Output
@@ -117,21 +117,16 @@ class Epilogue:
         self.stores = StagedStores(gemm, tiling, staging, self.chunks, warp, lane)
 
     def locate(self, work: WorkTile, warp_row: Value) -> WarpTile:
-        """It also prefetches the epilogue's operands into L2, so it belongs early in the main loop."""
-        row, column, lane = self.w.let("warp_row", warp_row), work.column, self.lane
         output = Output.open(self.gemm, work.batch, stored_elsewhere=list(self.stores.outputs))
-        for view in output.operands.values():
-            line = _LINE_BYTES // view.buffer.dtype.size
-            if view.is_contiguous(COLUMNS) and view.is_broadcast(ROWS):
-                view.prefetch(0, column + lane * ceil_div(self.width, WARP_LANES), into_l1=True)
-            elif view.is_contiguous(COLUMNS):
-                lines = view.at(row + lane % WARP_ROWS, column + lane // WARP_ROWS * line)
-                for down in self.tiling.strips:
-                    for across in range(0, self.width, line * WARP_LANES // WARP_ROWS):
-                        lines.prefetch(down, across)
-        if isinstance(work.batch, Group) and _clips_at_groups(self.gemm.signature):
-            return WarpTile((column, row, work.batch.end), output)
-        return WarpTile((column, row, *work.batch), output)
+        batch = work.batch
+        if isinstance(batch, Group) and _clips_at_groups(self.gemm.signature):
+            batch = [batch.end]
+        return WarpTile(work, (work.column, self.w.let("warp_row", warp_row), *batch), output)
+
+    def prefetch(self, tile: WarpTile) -> None:
+        column, row, *_ = tile.corner
+        for view in tile.output.operands.values():
+            operands.prefetch(view, row, column, self.tiling.strips, self.width, self.lane)
 
     def fetch_ahead(self, tile: WarpTile) -> WarpTile:
         """While the last wgmmas run: loads the operands of as many chunks as the spare registers hold."""
@@ -160,7 +155,8 @@ class Epilogue:
                     self.w.comment(f"Finish the chunk at row {row}, column {column}.")
                     tile, here = self._fetch(tile, finished=chunk, at_least=1), output.at(0, column)
                     products = self._products(accumulators[row // WGMMA_M], column)
-                    results = here.evaluate(products, tile.fetched[chunk])
+                    fetched = {key: operands.as_accumulators(self.w, each) for key, each in tile.fetched[chunk].items()}
+                    results = here.evaluate(products, fetched)
                     # All are rounded before any waits for a slot, which halves the registers that they hold meanwhile.
                     for number in self.stores.outputs:
                         self.stores.round(StoreChunk(number, row, column), results[number], packed)
@@ -180,22 +176,17 @@ class Epilogue:
         freed = finished * _CHUNK_REGISTERS // (2 if self.stores.deferred else 1)
         waiting = max(len(self.stores.outputs) - 1, 0) * _CHUNK_REGISTERS // 2  # Rounded, behind the first result.
         spare = self.spare_registers + freed - waiting
-        fitting = spare // max(1, sum(map(_chunk_registers, tile.output.operands.values())))
+        fitting = spare // max(1, sum(operands.registers(view, CHUNK) for view in tile.output.operands.values()))
         due = self.chunks[len(tile.fetched) : finished + max(fitting, at_least)]
-        more = tuple(tile.output.at(row, column).fetch(self._layout(column)) for row, column in due)
-        return tile._replace(fetched=tile.fetched + more)
+        return tile._replace(fetched=(*tile.fetched, *(self._fetch_chunk(tile.output, *each) for each in due)))
+
+    def _fetch_chunk(self, output: Output, row: int, column: int) -> Operands:
+        views, columns = output.operands.items(), self._layout(column).shape[COLUMNS]
+        return {number: operands.fetch(view.at(row, column), columns, self.lane) for number, view in views}
 
     def _layout(self, column: int) -> Layout:
         """Of the chunk that starts there. The last may be narrow."""
         return isa.warp_accumulator_layout(min(CHUNK, self.width - column))
-
-
-def _chunk_registers(view: View) -> int:
-    """How many a chunk of this operand takes, before it is widened."""
-    size = view.buffer.dtype.size
-    in_pairs = view.is_contiguous(COLUMNS) and view.vector > 1 and size <= 2
-    per_row = 1 if view.is_broadcast(COLUMNS) else CHUNK // 8 * (1 if in_pairs else 2)
-    return per_row * (1 if view.is_broadcast(ROWS) else 2) * max(1, size // 4)
 
 
 # ---- 16-bit results, through shared memory
@@ -275,16 +266,21 @@ class StagedStores:
         return self.w.variable(name, Type(U32, min(_STMATRIX_COLUMNS, self.width - place.column) // 4))
 
     def _send(self, chunk: StoreChunk, packed: Rounded, corner: Sequence[Value]) -> None:
-        """A narrow last chunk reaches back into the one before it, whose results it stores a second time."""
+        """A narrow last chunk reaches back into the one before it, whose results it stores a second time.
+
+        By columns, each warp stores 16 of them, so those that have nothing new store nothing.
+        """
         w, number = self.w, self.chunks.index(chunk)
-        chunk = chunk._replace(column=min(chunk.column, self.width - CHUNK))
+        overlap = max(0, chunk.column + CHUNK - self.width)
+        idle_warps = overlap // _STMATRIX_COLUMNS if self.by_columns else 0
+        chunk = chunk._replace(column=chunk.column - overlap)
         slot = self.own_slots + number % self.slots * SLOT_LENGTH
         if not self.maps:
             w.call(isa.WARP_SYNC)
         elif number == 0 or number >= self.slots:
             w.call(isa.tma_store_wait(self.slots - 1 if number else 0))
             self._synchronise()
-        for count, place in enumerate(self._new_in(chunk)):
+        for count, place in enumerate(self._new_in(chunk)[idle_warps:], idle_warps):
             self._stage(slot, count, _sixteen_columns(packed, place))
         column, row, *batch = corner
         if not self.maps:
@@ -302,7 +298,8 @@ class StagedStores:
             start, batch = (along, WARP_ROWS - inside), [line + inside]
         with w.when(w.result("elected", isa.ELECT).differs(0)):
             source, tensor_map = element(self.staging, slot), self.maps[chunk.output]
-            w.call(isa.tma_store(len(corner)), source, tensor_map, *start, *batch)
+            with w.when(self.warp % WARPGROUP_WARPS >= idle_warps) if idle_warps else nullcontext():
+                w.call(isa.tma_store(len(corner)), source, tensor_map, *start, *batch)
             # If a tile's chunks all fit the slots, they are waited for together, and so form one group.
             if len(self.chunks) > self.slots or number == len(self.chunks) - 1:
                 w.call(isa.TMA_STORE_COMMIT)

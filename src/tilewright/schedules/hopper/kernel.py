@@ -19,12 +19,11 @@ from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.gemm import Gemm
-from tilewright.schedules.hopper.epilogue import Epilogue, output_maps
+from tilewright.schedules.hopper.epilogue import Epilogue, WarpTile, output_maps
 from tilewright.schedules.hopper.gather import Gatherer
 from tilewright.schedules.hopper.panels import PanelLoader, ScaleLoader, StagedRow, WeightFragments, code_fragment
 from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, num_stages
 from tilewright.schedules.hopper.tma import Loader, TmaLoader
-from tilewright.schedules.output import Output
 from tilewright.schedules.quantised.input import store_levels
 from tilewright.schedules.tile_scheduler import ClusterScheduler
 
@@ -171,6 +170,9 @@ class _Consumer:
         self.b_descriptor = block.b.descriptor(0)
         self.epilogue = Epilogue(block.gemm, tiling, block.shared.staging, self.warp, block.lane)
         self.cursor = self.ring.start()
+        self.releasing_thread = block.lane
+        if block.shared.is_released_by_warpgroups:  # Its warps share the work.
+            self.releasing_thread = self.w.let("releasing", block.lane * WARPGROUP_WARPS + self.warp % WARPGROUP_WARPS)
 
     def run(self) -> None:
         w, tiling, scheduler = self.w, self.tiling, self.block.scheduler
@@ -188,40 +190,49 @@ class _Consumer:
         self.epilogue.stores.flush()
 
     def _make_tile(self, number: Value) -> None:
-        w, block, epilogue, scheduler = self.w, self.block, self.epilogue, self.block.scheduler
-        pingpong, reduction = self.tiling.pingpong, block.shared.reduction
-        if pingpong:
+        w, tiling, scheduler, epilogue = self.w, self.tiling, self.block.scheduler, self.epilogue
+        tile, reduction = self._locate(number), self.block.shared.reduction
+        if tiling.pingpong:
             w.comment("Wait for the other consumer to start its last step.")
             with w.when(number > scheduler.first):
                 w.call(isa.NAMED_SYNC, 1 + self.index, 2 * WARPGROUP_THREADS)
+        elif not reduction:
+            epilogue.prefetch(tile)
         accumulators, last_stage = self._begin_main_loop()
-        work = scheduler.tile(number)
-        if reduction:
-            output = Output.open(block.gemm, work.batch).at(work.row, work.column)
-        else:
-            tile = epilogue.locate(work, work.row + self.first_row + block.warp % WARPGROUP_WARPS * WARP_ROWS)
         if last_stage is not None:
             self._continue_main_loop(accumulators, last_stage, number)
+        if tiling.pingpong:  # Only now, since its epilogue can wait, and L2 has no room for two tiles' operands.
+            epilogue.prefetch(tile)
         if not reduction:
             tile = epilogue.fetch_ahead(tile)
         if last_stage is not None:
-            self._await(*accumulators.values())
-            if not reduction or self.tiling.multicast_blocks > 1:  # Otherwise nobody waits for it.
-                self.ring.release(last_stage, block.lane)
-        if pingpong:
+            self._end_main_loop(accumulators, last_stage)
+        if tiling.pingpong:
             self.cursor.skip(scheduler.steps(number + scheduler.stride))
         if reduction:
-            block.meet_late()
-            reduction.finish(output, self._by_strip(accumulators), scheduler.rank_k, self.warp, block.lane)
+            self.block.meet_late()
+            output = tile.output.at(tile.work.row, tile.work.column)
+            reduction.finish(output, self._by_strip(accumulators), scheduler.rank_k, self.warp, self.block.lane)
         else:
             epilogue.finish(tile, self._by_strip(accumulators))
+
+    def _locate(self, number: Value) -> WarpTile:
+        self.w.comment("Locate the tile now. Left to the compiler, its divisions would hold up wgmmas, or the end.")
+        work = self.block.scheduler.tile(number)
+        self.w.call(isa.PIN, work.row, work.column)
+        self.w.call(isa.SCHEDULING_FENCE)
+        warp_row = self.first_row + self.block.warp % WARPGROUP_WARPS * WARP_ROWS
+        return self.epilogue.locate(work, work.row + warp_row)
+
+    def _release(self, stage: Value) -> None:
+        self.ring.release(stage, self.releasing_thread)
 
     def _sit_out(self) -> None:
         self.w.comment("The group ends above this consumer's rows, so it leaves the matrix cores to the others.")
         with self.w.loop("step", 0, self.steps):
             self.ring.wait(self.cursor)
             self.w.call(isa.WARP_SYNC)  # A lane that fell two phases behind would wait for ever.
-            self.ring.release(self.cursor.take(), self.block.lane)
+            self._release(self.cursor.take())
 
     def _begin_main_loop(self) -> tuple[dict[int, Value], Value | None]:
         """Starts the first step, and gives its stage. The loops that keep no step in flight run to their end."""
@@ -251,7 +262,7 @@ class _Consumer:
             stage = self.cursor.take()
             self._multiply(stage, accumulators)
             w.call(isa.wgmma_wait(1))
-            self.ring.release(previous, self.block.lane)
+            self._release(previous)
             w.assign(previous, stage)
             if stores.deferred:
                 with w.when(step <= len(stores.deferred)):
@@ -260,6 +271,13 @@ class _Consumer:
             with w.when(number + scheduler.stride < scheduler.num_tiles):
                 w.call(isa.NAMED_ARRIVE, 2 - self.index, 2 * WARPGROUP_THREADS)
         stores.send_deferred(self.steps - 1, and_later=True)
+
+    def _end_main_loop(self, accumulators: dict[int, Value], last_stage: Value) -> None:
+        self._await(*accumulators.values())
+        if self.tiling.cluster_k == 1 or self.tiling.multicast_blocks > 1:  # Otherwise nobody waits for it.
+            self._release(last_stage)
+            self.w.comment("Or ptxas does the epilogue's arithmetic first, while the ring stands still.")
+            self.w.call(isa.SCHEDULING_FENCE)
 
     def _promoting_main_loop(self, accumulators: dict[int, Value]) -> None:
         w = self.w
@@ -274,7 +292,7 @@ class _Consumer:
                     self.epilogue.stores.send_deferred(step)
                 self._await(fresh)
                 if row == max(accumulators):
-                    self.ring.release(stage, self.block.lane)
+                    self._release(stage)
                 w.assign(total, total + fresh)
 
     def _scaling_main_loop(self, accumulators: dict[int, Value]) -> None:
@@ -300,7 +318,7 @@ class _Consumer:
                     w.assign(total, w.multiply_add(fresh.cast(F32), scales, total))
             w.comment("One lane releases a stage, which every lane has read.")
             w.call(isa.WARP_SYNC)
-            self.ring.release(stage, block.lane)
+            self._release(stage)
 
     def _decoding_main_loop(self, accumulators: dict[int, Value]) -> None:
         w, block, half = self.w, self.block, self.block.arithmetic.depth // 2
@@ -317,12 +335,12 @@ class _Consumer:
                 w.call(isa.wgmma_wait(1))
                 if first == 0:
                     with w.when(step > 0):
-                        self.ring.release(previous, block.lane)
+                        self._release(previous)
             w.comment("One lane releases a stage, which every lane has read.")
             w.call(isa.WARP_SYNC)
             w.assign(previous, stage)
         self._await(*accumulators.values())
-        self.ring.release(previous, block.lane)
+        self._release(previous)
 
     def _decoder(self, stage: Value, step: Value, warp_row: Value, strip: int) -> Callable[[int], Value]:
         """Gives a strip's fragment at each k of a step."""

@@ -143,10 +143,12 @@ class SharedStorage:
             self.stage_bytes += self.scale_box.copied_bytes
         self.levels = allocate_levels(w, a.quantisation) if a.quantisation else None
         self.reduction = ClusterReduction(w, signature, tiling, self.a) if tiling.cluster_k > 1 else None
-        readers = tiling.consumers_per_tile * WARPGROUP_WARPS
-        self.ring = Ring(
-            w, stages, readers, tiling.multicast_blocks, tiling.cluster, WARPGROUP_THREADS if gathered else 0
-        )
+        is_read_only_by_wgmma = not arithmetic.register_a and signature.grouped_axis != "m"
+        self.is_released_by_warpgroups = tiling.multicast_blocks > 1 and is_read_only_by_wgmma
+        """Otherwise by each warp. In a cluster of eight, so many arrivals from other blocks cost a seventh."""
+        readers = tiling.consumers_per_tile * (1 if self.is_released_by_warpgroups else WARPGROUP_WARPS)
+        grid = tiling.cluster_m, tiling.cluster_n
+        self.ring = Ring(w, stages, readers, grid, tiling.cluster, WARPGROUP_THREADS if gathered else 0)
 
 
 @lru_cache(4 * KERNELS_KEPT)

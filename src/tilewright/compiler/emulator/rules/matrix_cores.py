@@ -115,10 +115,11 @@ def wgmma_commit(team: Team) -> None:
 
 
 def wgmma_wait(team: Team, pending: int) -> None:
+    """It waits for the whole warpgroup's, so any one thread may then release a stage, as in CUTLASS's pipelines."""
     queue = _queue(team)
     finished = queue.committed - pending
-    for warp, agent in zip(team.acting.reshape(-1, 32), _agents(team), strict=True):
-        team.clocks.learn(warp, agent, finished)
+    for agent in _agents(team):
+        team.clocks.learn(team.acting, agent, finished)
     for name in [name for name, group in queue.readers.items() if group <= finished]:
         del queue.readers[name], team.hazards[name]
     for name in [name for name, group in queue.writers.items() if group <= finished]:
