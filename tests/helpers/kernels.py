@@ -27,6 +27,7 @@ HOPPER_KINDS = {
     "pingpong": Hopper(128, 160, pingpong=True),
     "three consumers": Hopper(192, 128, 3, store_slots=1),
     "one consumer": Hopper(64, 96, 1, prefetch_steps=4),
+    "multicast both ways": Hopper(64, 72, 1, cluster_m=2, cluster_n=2, swapped=True, stages_columns=True),
     "cluster split-K": Hopper(128, 64, cluster_k=2),
     "split-K in the ring's memory, multicast": Hopper(128, 96, cluster_n=2, cluster_k=2),
     "stored by columns": Hopper(128, 88, pingpong=True, swapped=True, stages_columns=True),

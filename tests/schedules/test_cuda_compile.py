@@ -18,6 +18,8 @@ from tilewright.gemm.operand import Operand, Role
 from tilewright.planner.choose import choose
 from tilewright.runtimes.cuda.nvrtc import compile_cuda
 from tilewright.schedules.exact import exact_program
+from tilewright.schedules.hopper import configs
+from tilewright.schedules.hopper.prepared import prepare
 from tilewright.schedules.hopper.schedule import Hopper
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -110,10 +112,12 @@ def test_the_widest_fitted_tilings_compile_cleanly(m, tile_m):
 
 @pytest.mark.slow
 def test_swapped_tilings_have_room_for_a_bias_and_gelu():
-    def is_tight(each):
-        return getattr(each, "stages_columns", False) and each.accumulator_registers * each.consumers > 280
-
-    assert_clean(problem(BF16, m=4096, n=4096, **GELU), "hopper", among=is_tight)
+    work = problem(BF16, m=4096, n=4096, **GELU)
+    widest = configs._affordable(prepare(work, True), configs._SWAPPED_ANY_WAVES + configs._SWAPPED_ONE_WAVE)
+    tight = [each for each in widest if each.accumulator_registers * each.consumers > 280]
+    assert len(tight) == 2
+    for each in tight:
+        assert_clean(work, Hopper(**vars(each), swapped=True))
 
 
 def test_a_wgmma_must_fit_the_registers_that_a_thread_starts_with():

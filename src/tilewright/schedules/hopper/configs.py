@@ -9,29 +9,34 @@ from functools import cache
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.problem import Problem
-from tilewright.schedules.hopper.epilogue import CHUNK, staged_outputs
+from tilewright.schedules.hopper.epilogue import CHUNK, staged_outputs, stores_by_tma
 from tilewright.schedules.hopper.grid import L2_RESIDENT_BYTES, max_active_clusters
 from tilewright.schedules.hopper.prepared import Prepared
 from tilewright.schedules.hopper.tiling import Tiling
 
 _NARROW_WIDTHS = (8, 16, 32, 48)
 _FEWEST_SPLIT_STEPS = 12
-_FITTED_STEP, _FINE_STEP, _WIDEST_FITTED = 16, 8, 224
-_FITTED = (
-    Tiling(64, 96, 1, stages_columns=True),
-    Tiling(64, 96, 1, cluster_m=4, cluster_n=2),
-    Tiling(128, 96, cluster_m=2, cluster_n=2, cluster_k=2),
-    *(Tiling(128, width, cluster_k=4) for width in (64, 112)),
-    *(Tiling(128, width, stages_columns=True) for width in (64, 80)),
-    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (96, 112, 144, 160, 176, 208)),
-    *(Tiling(128, width, deferred=True, stages_columns=True) for width in (224, 240)),
-    *(Tiling(192, width, 3, stages_columns=True) for width in (96, 144)),
-    *(Tiling(256, width, store_slots=1, stages_columns=True) for width in (144, 160)),
+_FINE_STEP, _FITTED_STEP, _SLAB_STEP = 8, 16, 32
+_WIDEST_FINE, _WIDEST_FITTED = 208, 224
+_MOST_FITTED_WAVES = 6
+"""With more, one of the usual tiles wastes little."""
+_LARGEST_DOUBLE_SLOTTED = 128 * 256
+"""Results. A larger tile's second store slot would cost its ring a stage."""
+
+# The widest tiles of each kind that is fitted to a product: those that gained most on drawn shapes.
+_ANY_WAVES = (Tiling(128, 256, deferred=True),)
+_ONE_WAVE = Tiling(64, 256, 1), Tiling(64, 256, 1, cluster_m=4), Tiling(64, 192, 1, cluster_k=2)
+_SWAPPED_ANY_WAVES = (
+    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (112, 160, 176, 208)),
+    Tiling(128, 256, deferred=True, stages_columns=True),
 )
-"""Those that gained most on drawn shapes."""
-_ONE_WAVE = Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=2), Tiling(128, 240, deferred=True)
-_SWAPPED_ONE_WAVE = Tiling(64, 224, 1, stages_columns=True), Tiling(192, 160, 3, stages_columns=True)
-"""The widest of each kind."""
+_SWAPPED_ONE_WAVE = (
+    Tiling(64, 208, 1, stages_columns=True),
+    Tiling(64, 128, 1, cluster_m=4, cluster_n=2, stages_columns=True),
+    *(Tiling(64, 160, 1, cluster_m=down, cluster_n=4 // down, cluster_k=2) for down in (1, 4)),
+    *(Tiling(64, 128, 1, cluster_k=blocks) for blocks in (3, 4)),
+    Tiling(192, 192, 3, stages_columns=True),
+)
 
 
 def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
@@ -49,28 +54,22 @@ def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
     return fitting[-1:] or tilings[:1]
 
 
-def fitted(prepared: Prepared) -> Iterator[Tiling]:
-    """For a swapped product. Its M is then a wgmma's width, whose fine steps can fill the last wave."""
+def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
+    """Of each kind, the narrowest tile that takes no more waves than the widest. So it fills the last wave."""
     problem = prepared.problem
-    # Of those that are alike and take as many tiles, only the narrowest.
-    widest_first = sorted(_affordable(prepared, _FITTED), key=lambda each: -each.tile_n)
-    distinct = {(x.tile_m, x.cluster, x.cluster_k, ceil_div(problem.n, x.tile_n)): x for x in widest_first}
-    for (*_, across), tiling in distinct.items():
-        yield _with_width(tiling, _narrowest(prepared, across)) if tiling.cluster == 1 else tiling
-
-
-def one_wave(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
-    """For each of a few heights, the narrowest tile that leaves no block a second one."""
-    problem = prepared.problem
-    for widest in _affordable(prepared, _SWAPPED_ONE_WAVE if problem.swapped else _ONE_WAVE):
-        across = max_active_clusters(widest, target) // (problem.batches * ceil_div(problem.m, widest.tile_m))
-        if across and (width := _narrowest(prepared, across)) <= widest.tile_n:
-            yield _with_width(widest, width)
+    any_waves, one_wave = (_SWAPPED_ANY_WAVES, _SWAPPED_ONE_WAVE) if problem.swapped else (_ANY_WAVES, _ONE_WAVE)
+    for widest in _affordable(prepared, any_waves + one_wave):
+        clusters = max_active_clusters(widest, target)
+        down = problem.batches * ceil_div(problem.m, widest.tile_m * widest.cluster_m)
+        waves = ceil_div(down * ceil_div(problem.n, widest.tile_n * widest.cluster_n), clusters)
+        if waves <= (_MOST_FITTED_WAVES if widest in any_waves else 1):
+            across = waves * clusters // down * widest.cluster_n
+            yield _with_width(widest, _rounded_width(ceil_div(problem.n, across), prepared, widest))
 
 
 @cache
 def _with_width(tiling: Tiling, width: int) -> Tiling:
-    return replace(tiling, tile_n=width)
+    return replace(tiling, tile_n=width, store_slots=1 if tiling.tile_m * width > _LARGEST_DOUBLE_SLOTTED else 2)
 
 
 def _affordable(prepared: Prepared, tilings: Iterable[Tiling]) -> list[Tiling]:
@@ -79,16 +78,22 @@ def _affordable(prepared: Prepared, tilings: Iterable[Tiling]) -> list[Tiling]:
     has_only_vectors = all(0 in each.steps for each in signature.epilogue_operands)
     if problem.products > 1 or problem.reduced or prepared.arithmetic.promotes or problem.n <= _NARROW_WIDTHS[-1]:
         return []
-    if not (_has_lean_epilogue(problem) and has_only_vectors and staged_outputs(signature, _FITTED[-1])):
+    staged = staged_outputs(signature, _SWAPPED_ONE_WAVE[0])
+    if not (_has_lean_epilogue(problem) and has_only_vectors and staged and stores_by_tma(staged)):
         return []
     most_registers = 256 if problem.epilogue.work <= 1 else 160
     return [each for each in tilings if each.accumulator_registers <= most_registers]
 
 
-def _narrowest(prepared: Prepared, across: int) -> int:
-    """The width of so many tiles. Only a swapped product gains enough by the finest steps to be worth their kernels."""
-    is_fine = prepared.problem.swapped and not prepared.arithmetic.a.is_integer
-    return max(CHUNK, round_up(ceil_div(prepared.problem.n, across), _FINE_STEP if is_fine else _FITTED_STEP))
+def _rounded_width(width: int, prepared: Prepared, tiling: Tiling) -> int:
+    """Each width is a kernel. Only a swapped product's narrower tiles gain enough by the finest steps."""
+    if not prepared.signature.b[0].is_k_major:  # Its slabs would straddle lines, which the lowest tiles cannot afford.
+        step = CHUNK if tiling.tile_m == 64 and tiling.cluster_m == 1 else _SLAB_STEP
+    elif prepared.problem.swapped and width <= _WIDEST_FINE and not prepared.arithmetic.a.is_integer:
+        step = _FINE_STEP
+    else:
+        step = _FITTED_STEP
+    return min(max(CHUNK, round_up(width, step)), tiling.tile_n)
 
 
 def fitted_pairs(prepared: Prepared) -> Iterator[Tiling]:
@@ -124,7 +129,8 @@ def _fitted_width(problem: Problem, parts: int) -> int:
 def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     problem = prepared.problem
     yield from (Tiling(64, width, 1) for width in (64, 96, 128))
-    yield from (Tiling(64, 128, 1, cluster_m=2), Tiling(64, 128, 1, cluster_m=2, cluster_n=4))
+    yield from (Tiling(64, width, 1, cluster_m=2) for width in (64, 96, 128))
+    yield Tiling(64, 128, 1, cluster_m=2, cluster_n=4)
     yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
     yield from (Tiling(64, width, 1, cluster_m=2, cluster_k=4) for width in (64, 96))
     if problem.products > 1:
@@ -143,7 +149,9 @@ def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
         yield from (Tiling(192, 192, 3, store_slots=1), Tiling(256, 160, store_slots=1))
     else:
         yield Tiling(128, 192, deferred=True)
-    yield Tiling(128, 256, deferred=True)
+    if problem.products > 1 and _fits_few_registers(problem):  # Each product's half is one whole chunk.
+        yield Tiling(192, 128, pingpong=True)
+    yield from (Tiling(128, 256, deferred=True, cluster_m=blocks) for blocks in (1, 2))
 
 
 def tuning_only(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
@@ -157,6 +165,10 @@ def tuning_only(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
 
 def _has_lean_epilogue(problem: Problem) -> bool:
     """Whether it fits the few registers that the largest tiles leave."""
+    return _fits_few_registers(problem) and len(problem.outputs) <= 1
+
+
+def _fits_few_registers(problem: Problem) -> bool:
     operands = problem.signature.epilogue_operands
     simple = len(operands) <= 2 and all(each.vector > 1 or 0 in each.steps for each in operands)
-    return simple and len(problem.outputs) <= 1 and problem.epilogue.work <= 24
+    return simple and problem.epilogue.work <= 24

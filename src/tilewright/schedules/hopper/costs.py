@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WGMMA_M
+from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WARP_ROWS, WGMMA_M
 from tilewright.compiler.layout import ROWS
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
@@ -27,33 +27,29 @@ _RESULTS_PER_CYCLE = 32
 
 @dataclass(frozen=True)
 class Costs:
-    """Between two fits to drawn shapes in context: 2,300 timings on an H100, and 4,000 on an H200. In each, half
-    of the estimates were within 5%, and nine in ten within 12%. benchmarks/fit_hopper_costs.py fits them."""
+    """Fitted to some 8,000 timings of 455 drawn shapes, in context on an H200, with most weight on the ranking of each
+    shape's tilings. Half of the estimates were within 6%. benchmarks/fit_hopper_costs.py fits them to times alone."""
 
     launch_cycles: float = 3300
     second_block_saves_cycles: float = 120
-    cluster_launch_cycles: float = 350
-    next_turn_cycles: float = 440
-    next_tile_cycles: float = 100
-    ramp_cycles: float = 700
+    cluster_launch_cycles: float = 310
+    next_turn_cycles: float = 90
+    next_tile_cycles: float = 280
+    ramp_cycles: float = 600
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
 
     # A step
-    load_latency_cycles: float = 1600
-    tma_cycles_per_line: float = 1.3
-    tma_cycles_per_empty_line: float = 6.1
-    multicast_cycles: float = 50
-    l2_cycles_per_line: float = 1.6
-    l2_cycles_per_empty_line: float = 11
-    l2_cycles_per_multicast_line: float = 2.4
-    """All are for when every SM asks for as much. An empty line lies past the edge. Neighbouring SMs that want the same
-    line are served together, but not if they multicast it."""
-    unshared_extra_share: float = 0.88
-    """In a cluster, an SM's neighbours want other lines."""
-    straddling_extra_lines: float = 0.76
-    tall_extra_share: float = 0.046
-    """For tiles of over 128 rows, unless their results are stored lane by lane. No drawn shape's are, and the one such
-    product that was timed on an H100 was faster with a tall tile."""
+    load_latency_cycles: float = 1400
+    tma_cycles_per_line: float = 1.4
+    tma_cycles_per_empty_line: float = 6
+    multicast_cycles: float = 31
+    l2_cycles_per_line: float = 2.7
+    l2_cycles_per_empty_line: float = 5.7
+    """Both are for when every SM asks for as much. An empty line lies past the edge."""
+    l2_cycles_per_shared_line: float = 1.6
+    l2_cycles_per_shared_multicast_line: float = 3
+    """Other clusters want these too. Neighbouring SMs are served together, but in clusters they seldom agree."""
+    straddling_extra_lines: float = 0.88
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
@@ -74,22 +70,27 @@ class Costs:
 
     # The epilogue. A staged result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
-    tma_store_cycles: float = 0.039
+    tma_store_cycles: float = 0.09
     lane_store_cycles: float = 0.085
     direct_store_cycles: float = 0.17
-    column_store_cycles: float = 0.042
-    direct_column_store_cycles: float = 0.22
-    deferred_exposed_share: float = 0.37
-    cluster_reduction_cycles: float = 110
-    cluster_reduction_cycles_per_result: float = 0.35
+    column_store_cycles: float = 0.1
+    direct_column_store_cycles: float = 0.2
+    pingpong_exposed_share: float = 0.15
+    reduction_exposed_share: float = 0.5
+    """Of the other consumer's arithmetic, which delays the issue of wgmmas. Comparisons issue at half rate."""
+    deferred_exposed_share: float = 0.28
+    steady_store_share: float = 0.43
+    """The stores' cycles are for when all SMs store at once. Consumers that take turns spread theirs out."""
+    cluster_reduction_cycles: float = 90
+    cluster_reduction_cycles_per_result: float = 0.31
 
     # Memory and power
     bandwidth_share: float = 0.88
-    reread_extra_share: float = 0.0084
+    reread_extra_share: float = 0.06
+    """It is 0.01 in context, and up to 0.2 under PDL, which scatters the blocks that share a line."""
     written_byte_weight: float = 1.1
     power_limit_onset_cycles: float = 64000
-    energy_exponent: float = 0.32
-    loaded_line_energy_in_results: float = 10
+    loaded_line_energy_in_results: float = 3
 
 
 FITTED_COSTS = Costs()
@@ -114,7 +115,8 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
     by_columns = any(each.contiguous_axis == ROWS for each in problem.outputs)
     store_cycles = costs.direct_column_store_cycles if by_columns else costs.direct_store_cycles
     if staged:
-        bytes_per_result *= round_up(width, CHUNK) / width  # A narrow last chunk stores some a second time.
+        # A narrow last chunk stores some a second time.
+        bytes_per_result *= round_up(width, WARP_ROWS if by_columns else CHUNK) / width
         store_cycles = costs.column_store_cycles if by_columns else costs.tma_store_cycles
         store_cycles = store_cycles if stores_by_tma(staged) else costs.lane_store_cycles
     computing_cycles = tiling.tile_m * width * problem.epilogue.work * costs.cycles_per_operation
@@ -129,20 +131,21 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
         tail_cycles = costs.cluster_reduction_cycles + per_result + tail_cycles / tiling.cluster_k
         tile_cycles = main_loop_cycles + tail_cycles + costs.launch_cycles
     elif tiling.pingpong:
-        # The other consumer's arithmetic delays the issue of wgmmas, and narrow ones have less slack.
-        # A reduction's comparisons issue at half rate, and on an H100 next to none of them were hidden.
-        exposed_share = 1 if problem.reduced else 0.1 if tiling.tile_n > 128 else 0.5
+        exposed_share = costs.reduction_exposed_share if problem.reduced else costs.pingpong_exposed_share
         exposed_cycles = costs.next_turn_cycles + computing_cycles * exposed_share
-        tile_cycles = slowest(main_loop_cycles + exposed_cycles, tail_cycles)
+        if not stores_by_tma(staged):  # Its lanes take L1 from the wgmmas.
+            exposed_cycles += storing_cycles
+        finishing_cycles = computing_cycles + storing_cycles * (costs.steady_store_share if staged else 1)
+        tile_cycles = slowest(main_loop_cycles + exposed_cycles, finishing_cycles)
     else:
         exposed_share = costs.deferred_exposed_share if defers(prepared.signature, tiling) else 1
         tile_cycles = main_loop_cycles + costs.next_tile_cycles + computing_cycles + storing_cycles * exposed_share
 
-    # A long kernel meets the power limit. Its time then follows its energy: its work, and the operands moved for it.
+    # A long kernel meets the power limit. It then also pays for the energy of the lines that it loads.
     working_cycles = (num_waves - 1) * tile_cycles + main_loop_cycles
-    energy = busy_share * (1 + costs.loaded_line_energy_in_results * (1 / tiling.tile_m + 1 / tiling.tile_n))
+    lines_per_result = 1 / (tiling.tile_m * tiling.cluster_m) + 1 / (tiling.tile_n * tiling.cluster_n)
     limited_share = working_cycles / (working_cycles + costs.power_limit_onset_cycles)
-    working_cycles *= energy ** (costs.energy_exponent * limited_share)
+    working_cycles *= 1 + costs.loaded_line_energy_in_results * lines_per_result * limited_share
 
     # A line that two clusters want at once may be fetched into both halves of L2.
     is_reread = problem.m > tiling.tile_m * tiling.cluster_m and problem.n > tiling.tile_n * tiling.cluster_n
@@ -151,10 +154,9 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
     cycles_per_byte = _CYCLES_PER_SECOND / (costs.bandwidth_share * target.memory_bandwidth)
     memory_cycles = (read_bytes + written_bytes) * cycles_per_byte
 
-    # With few steps of K, memory falls behind with the earlier waves' results. It is then still busy during the tail,
-    # which so overlaps the ramp.
+    # With few steps of K, memory falls behind with the earlier waves' results. It is then still busy during the tail.
     backlog_cycles = max(0, written_bytes * cycles_per_byte * (1 - 1 / num_waves) - working_cycles)
-    tail_cycles -= min(tail_cycles, backlog_cycles, costs.ramp_cycles)
+    tail_cycles -= min(tail_cycles, backlog_cycles)
 
     start_cycles = costs.launch_cycles - (costs.second_block_saves_cycles if tiling.blocks_per_sm > 1 else 0)
     start_cycles += costs.cluster_launch_cycles if tiling.cluster > 1 else 0
@@ -179,10 +181,8 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
         multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if arithmetic.promotes and not arithmetic.is_scaled:
         multiplying *= 1 + (costs.promotion_extra_share if tiling.consumers > 1 else costs.lone_promotion_extra_share)
-    if rows > 128 and not (arithmetic.register_a or arithmetic.promotes):
-        multiplying *= 1 + costs.tall_extra_share * stores_by_tma(staged_outputs(prepared.signature, tiling))
     # The card slows its clock to stay within its power.
-    multiplying *= 1 + costs.throttling_extra_share * busy_share**2
+    multiplying *= 1 + costs.throttling_extra_share * busy_share
 
     a_lines, a_empty = _lines(problem.a, arithmetic.depth, tiling.tile_m, tiling.cluster_n, costs)
     b_lines, b_empty = _lines(problem.b, arithmetic.depth, width, tiling.cluster_m, costs)
@@ -190,17 +190,19 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     tma_cycles = costs.tma_cycles_per_line * lines + costs.tma_cycles_per_empty_line * empty
     if tiling.multicast_blocks > 1:
         tma_cycles += costs.multicast_cycles
-    a_cycles = _l2_cycles_per_line(tiling, tiling.cluster_n, problem.n > width, costs)
-    b_cycles = _l2_cycles_per_line(tiling, tiling.cluster_m, problem.m > tiling.tile_m, costs)
+    rereads_a, rereads_b = problem.n > width * tiling.cluster_n, problem.m > tiling.tile_m * tiling.cluster_m
+    neighbours_share = tiling.cluster == 1 or (tiling.cluster_k == 1 and rereads_a != rereads_b)
+    a_cycles = _l2_cycles_per_line(tiling.cluster_n, rereads_a, neighbours_share, costs)
+    b_cycles = _l2_cycles_per_line(tiling.cluster_m, rereads_b, neighbours_share, costs)
     l2_cycles = busy_share * (a_cycles * a_lines + b_cycles * b_lines + costs.l2_cycles_per_empty_line * empty)
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
     return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
 
 
-def _l2_cycles_per_line(tiling: Tiling, sharers: int, is_reread: bool, costs: Costs) -> float:
+def _l2_cycles_per_line(sharers: int, is_reread: bool, neighbours_share: bool, costs: Costs) -> float:
     if sharers > 1:
-        return costs.l2_cycles_per_multicast_line / sharers
-    return costs.l2_cycles_per_line * (1 + costs.unshared_extra_share if tiling.cluster > 1 and is_reread else 1)
+        return (costs.l2_cycles_per_shared_multicast_line if is_reread else costs.l2_cycles_per_line) / sharers
+    return costs.l2_cycles_per_shared_line if is_reread and neighbours_share else costs.l2_cycles_per_line
 
 
 def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:

@@ -37,6 +37,8 @@ _PREFETCH_STEPS, _LARGEST_PREFETCHING_TILE = 4, 64 * 128
 _REGISTERS_BESIDE_A_WGMMA = 26
 """Those that ptxas wants besides its accumulators."""
 _GATHER_REGISTERS = 40
+_IDLE_SAVING_SHARE = 0.3
+"""Of the time of rows that are sat out, since their tile is still loaded."""
 _BOX_GRAIN = 8
 """The 16-bit elements in the 16 bytes on which a box must start."""
 _WITH_KNOWN_ORDER = (
@@ -68,9 +70,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from cls._of(configs.fullest_narrow(tall, target), plain, swapped, prefetches=True)
         yield from cls._of(configs.usual(plain, target), plain)
-        yield from cls._of(configs.one_wave(plain, target), plain)
-        transposed = prepare(problem, True)
-        fitted = cls._of([*configs.fitted(transposed), *configs.one_wave(transposed, target)], plain, True)
+        yield from cls._of(configs.fitted(plain, target), plain)
+        fitted = cls._of(configs.fitted(prepare(problem, True), target), plain, True)
         yield from fitted or cls._of(configs.fitted_pairs(tall), plain, swapped)
         if _has_bytes_to_decode(problem.transposed if swapped else problem):
             raw = cls(64, 64, swapped=swapped, register_a=True)._prepared(problem)
@@ -172,8 +173,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return reason
         if self.consumers > 3 or (self.pingpong and self.consumers != 2):
             return "it has at most three consumers, and exactly two if they take turns"
-        if self.tile_m % (WGMMA_M * self.consumers_per_tile) or self.tile_n % (8 * products * self.cluster_m):
-            return "each consumer's rows must be a multiple of 64, and each block's share of a product's columns of 8"
+        if self.tile_m % (WGMMA_M * self.consumers_per_tile) or self.tile_n % (8 * products):
+            return "each consumer's rows must be a multiple of 64, and a product's columns of 8"
         if max(self.tile_m, self.tile_n) > 256 or self.multicast_blocks not in (1, 2, 4, 8):
             return "tiles are at most 256 on a side, and 1, 2, 4 or 8 blocks lie side by side"
         if self.cluster > target.max_cluster:
@@ -217,6 +218,15 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         prepared = self._prepared(problem)
         repacking_seconds = prepared.repacking.seconds(target)
         return repacking_seconds + seconds(self, self._tiles(problem), prepared, target, costs)
+
+    def expected_cost(self, problem: Problem, target: GpuTarget) -> float:
+        """Consumers whose rows lie past a group's end sit its last tile out. Small groups wait for memory anyway."""
+        whole = super().expected_cost(problem, target)
+        rows = problem.m / problem.groups.total if problem.groups and problem.grouped_axis == "m" else 0
+        if self.swapped or rows < self.tile_m:
+            return whole
+        idle_rows = (self.tile_m - self.consumer_rows) / 2
+        return whole * (1 - _IDLE_SAVING_SHARE * idle_rows / (rows + self.tile_m / 2))
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: GpuTarget) -> None:
         oriented, cell = problem.transposed if self.swapped else problem, warp_cell(self, problem.products)
