@@ -33,8 +33,9 @@ _LAUNCH_SECONDS, _BANDWIDTH_SHARE = 2e-6, 0.85
 _EPILOGUE_READ_FACTOR = 1.25
 """The least that an epilogue's operands add, over the time to stream them. The planner leaves it out, since no tiling
 avoids it."""
-_CUBLAS_K_MAJOR_FACTOR = 1.03
-"""Its time over ours on Hopper, for 16-bit operands that both run along K. Elsewhere the two count as level."""
+_CUBLAS_EXPOSED_STORE_SHARE = 0.8
+"""On Hopper, we hide a 16-bit product's stores behind its next tile. cuBLAS takes longer by so much of the time to
+stream them. Elsewhere the two count as level."""
 
 
 class _Layout(NamedTuple):
@@ -76,10 +77,8 @@ def gain(kernel: Kernel, before: Traffic, after: Traffic) -> float:
         saved = saved_bytes / bandwidth + (before.launches - after.launches) * _LAUNCH_SECONDS - _GPU_CALL_SECONDS
         read_bytes = sum(distinct_bytes(each.node) for each in inputs[1 + count :])
         ours = max(ours, theirs + _EPILOGUE_READ_FACTOR * read_bytes / bandwidth)
-        a, b = layouts[:2]
-        is_k_major = a.dtype.itemsize == 2 and a.strides[-1] == b.strides[-2] == 1
-        if target.capability == 90 and is_k_major and first.node.target.namespace == "aten":
-            theirs *= _CUBLAS_K_MAJOR_FACTOR
+        if target.capability == 90 and layouts[0].dtype.itemsize == 2 and first.node.target.namespace == "aten":
+            theirs += _CUBLAS_EXPOSED_STORE_SHARE * count * distinct_bytes(first.node) / target.memory_bandwidth
     return saved + theirs * (1 - _MARGIN) - ours
 
 
