@@ -414,7 +414,7 @@ def test_inductor_runs_the_fused_kernels_forward_and_backward(place, caplog):
         torch.compile(model, backend="tilewright", options={"fx_graph_cache": False}),
         [*model.parameters()],
     )
-    x = torch.randn(B, S, K, device=place)
+    x = torch.randn(B if place == "cpu" else 64 * B, S, K, device=place)  # A GPU needs more, for fusion to pay.
     with caplog.at_level(logging.INFO, "tilewright.torch.backend"):
         assert error(with_gradients(compiled, [x], leaves), with_gradients(model, [x], leaves)) < 1e-4
     counts = kernels_run(lambda: with_gradients(compiled, [x], leaves))
