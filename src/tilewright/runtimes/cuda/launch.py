@@ -65,10 +65,8 @@ class CudaLaunch:
         return perhaps_captured
 
     def _launcher(self, block: object, pointers: int, settings: tuple[int, int, int, bool]) -> Launcher:
-        context, config = (
-            self._context,
-            self._configs.get(settings) or self._configs.put(settings, self._config(*settings)),
-        )
+        context = self._context
+        config = self._configs.get(settings) or self._configs.put(settings, self._config(*settings))
         arguments = map(c_void_p.from_param, (config.getPtr(), self._function, pointers, None))
         launch_kernel = partial(_launch_kernel(), *arguments)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,13 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
     def uuid(self) -> Any:
         """A part of the keys in Inductor's caches. None turns them off, as a user's pass with no uuid must."""
         earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
-        # Cached code holds formulas and the planner's verdicts, so any of the source may have shaped it.
-        sources = tuple(sorted(map(str, Path(tilewright.__file__).parent.rglob("*.py"))))
-        return None if None in earlier else (get_hash_for_files(sources), *earlier)
+        return None if None in earlier else (_hash_of_source(), *earlier)
+
+
+@cache
+def _hash_of_source() -> Any:
+    """Cached code holds formulas and the planner's verdicts, so any of the source may have shaped it."""
+    return get_hash_for_files(tuple(sorted(map(str, Path(tilewright.__file__).parent.rglob("*.py")))))
 
 
 def compile_graph(
