@@ -82,7 +82,9 @@ def test_only_large_weights_that_are_read_once_leave_l2_first(m, n, streams, swa
     assert flags == [0, streams]
 
 
-@pytest.mark.parametrize(("m", "n", "group"), [(16384, 512, 2), (512, 16384, 16), (16384, 8192, 16), (1024, 1024, 4)])
+@pytest.mark.parametrize(
+    ("m", "n", "group"), [(16384, 512, 2), (512, 16384, 16), (16384, 8192, 16), (1024, 1024, 4), (640, 3072, 6)]
+)
 def test_neighbouring_blocks_share_the_operand_that_has_more_tiles(m, n, group):
     (launch,) = Hopper(128, 128).program(linear(m, n, 4096), H100).launches
     assert launch.arguments["raster_group"] == group
@@ -105,6 +107,10 @@ def test_an_unaligned_result_needs_no_copy():
 def test_an_unaligned_result_may_take_the_tall_tiles_that_fill_every_wave():
     best = choose(linear(4095, 4097, 4093), H100).schedule
     assert (best.tile_m, best.tile_n) == (256, 128)
+
+
+def test_consumers_take_turns_to_hide_an_unaligned_result_behind_a_short_k():
+    assert choose(linear(4096, 50257, 768), H200).schedule.pingpong
 
 
 @pytest.mark.parametrize(("batch", "side"), [(512, 128), (64, 512), (1, 2048), (1, 8192)])

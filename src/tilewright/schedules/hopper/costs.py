@@ -72,6 +72,7 @@ class Costs:
     cycles_per_operation: float = 1 / 80
     tma_store_cycles: float = 0.09
     lane_store_cycles: float = 0.085
+    lane_store_exposed_share: float = 0.15
     direct_store_cycles: float = 0.17
     column_store_cycles: float = 0.1
     direct_column_store_cycles: float = 0.2
@@ -134,7 +135,7 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
         exposed_share = costs.reduction_exposed_share if problem.reduced else costs.pingpong_exposed_share
         exposed_cycles = costs.next_turn_cycles + computing_cycles * exposed_share
         if not stores_by_tma(staged):  # Its lanes take L1 from the wgmmas.
-            exposed_cycles += storing_cycles
+            exposed_cycles += storing_cycles * costs.lane_store_exposed_share
         finishing_cycles = computing_cycles + storing_cycles * (costs.steady_store_share if staged else 1)
         tile_cycles = slowest(main_loop_cycles + exposed_cycles, finishing_cycles)
     else:
@@ -177,6 +178,7 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
         else:
             decoding = costs.decode_cycles_per_row * rows
             multiplying = slowest(wgmmas + costs.decode_exposed_share * decoding, decoding)
+            multiplying += costs.multicast_cycles * (tiling.multicast_blocks > 1)  # Every warp tells every block.
     else:  # A wgmma takes as long as its arithmetic, or as reading its operands from shared memory.
         multiplying = slowest(columns, 32 + columns / 2) * rows / _RESULTS_PER_CYCLE
     if arithmetic.promotes and not arithmetic.is_scaled:

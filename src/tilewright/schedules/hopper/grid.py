@@ -21,14 +21,18 @@ def raster_group(tiles_m: int, tiles_n: int, clusters: int, tallest: int, b_tile
     """How many rows of tiles are visited together. Neighbouring blocks should share the operand that has more tiles,
     which is the one that streams from memory. The counts may be expressions in M."""
     kept_tiles = max(8, L2_RESIDENT_BYTES // 4 // b_tile_bytes)
-    # In a single wave there is no L2 to keep warm.
-    single = derive(lambda across, most: min(most, 2 if across <= 3 else 4), tiles_n, tallest)
+    single = derive(min, derive(_group_in_one_wave, tiles_m, tiles_n), tallest)
     several = derive(
         lambda down, across: min(tallest, 2) if across <= min(down, kept_tiles) else tallest, tiles_m, tiles_n
     )
     is_single = _is_at_most(tiles_m * tiles_n, clusters)
     group: int = is_single * single + (1 - is_single) * several
     return group
+
+
+def _group_in_one_wave(down: int, across: int) -> int:
+    """There is no L2 to keep warm. But a fifth or sixth row, left to itself, would fetch a streamed B once more."""
+    return 2 if across <= 3 else 6 if down <= 6 else 4
 
 
 def streams_b(problem: Problem, tile_m: int, tiles: int, clusters: int) -> int:
