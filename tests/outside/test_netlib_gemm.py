@@ -27,7 +27,7 @@ def installed(name):
 
 
 def export(folder, layout, dtype, schedule):
-    """For one core and the largest size, so that a single task covers any smaller product."""
+    """For one core and the largest size, so that a single block covers any smaller product."""
     options = f"export --target cpu --cores 1 --shape {LARGEST}x{LARGEST}x{LARGEST} --json --name {layout} "
     options += f"--layout {layout} --dtype {dtype} --schedule {schedule} --epilogue alpha*acc+beta*c "
     options += "--operand alpha=2.0 --operand beta=3.0 --operand c=matrix --output"
@@ -36,12 +36,14 @@ def export(folder, layout, dtype, schedule):
 
 
 def launch_macro(manifest):
-    """The shim supplies sizes, strides, arrays and scalars. The schedule's own arguments stay as they were exported."""
+    """The shim supplies sizes, strides, arrays and scalars. The schedule's tasks keep their exported shape."""
     (kernel,), ((launch,),) = manifest["kernels"], manifest["programs"]
-    assert launch["blocks"] == launch["arguments"].get("tasks", 1) == 1
-    words = []
+    assert launch["blocks"] == 1
+    arguments, words = launch["arguments"], []
+    if "tasks" in arguments:
+        arguments["tasks"] = "((m - 1) / {task_rows} + 1) * ((n - 1) / {task_columns} + 1)".format(**arguments)
     for name in (each["name"] for each in kernel["parameters"]):
-        argument = launch["arguments"][name]
+        argument = arguments[name]
         if name == "k_as_given":  # What a wrong kernel calls it.
             name = "k"
         words.append(name if type(argument) is dict or re.fullmatch(r"[mnk]|\w+_stride", name) else str(argument))

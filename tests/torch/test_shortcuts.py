@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*(beta st
 
 def repeated(*inputs):
     PLANS.clear()
-    for _ in range(2):
+    for _ in range(3):  # Loading the first call's kernels may evict others, which drops every plan.
         twt.linear(*inputs).sum().backward()
     return inputs
 
