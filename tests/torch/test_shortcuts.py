@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tensors import Operators, tensors
+from tensors import Operators, tensors, with_gradients
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -27,9 +27,9 @@ def inputs():
     return repeated(*tensors((16, 7), (6, 7), (6,), dtype=torch.float32))
 
 
-def with_gradients(linear, *inputs):
-    result = linear(*inputs)
-    return result, torch.autograd.grad(result.sum(), [each for each in inputs if each.requires_grad])
+def outcome(linear, *inputs):
+    """With the gradients of its sum, whose layouts `repeated` has run."""
+    return with_gradients(linear, inputs, upstream=lambda y: y.new_ones(()).expand_as(y))
 
 
 @pytest.mark.parametrize("count", [2, 3], ids=["plain", "biased"])
@@ -39,7 +39,7 @@ def test_a_repeated_call_and_its_gradients_never_go_the_long_way(count, monkeypa
     for name in ("linear", "matmul"):
         monkeypatch.setattr(kernels, name, lambda *_: pytest.fail("it went the long way"))
     for linear in (twt.linear, lambda x, weight, bias=None: layer_forward(x, weight, bias)):
-        assert_close(with_gradients(linear, *others), with_gradients(functional.linear, *others))
+        assert_close(outcome(linear, *others), outcome(functional.linear, *others))
 
 
 def test_tensors_of_the_same_sizes_are_told_apart(inputs):
@@ -55,7 +55,7 @@ def test_tensors_of_the_same_sizes_are_told_apart(inputs):
     ]
     for each in alike:
         for _ in range(3):
-            assert_close(with_gradients(twt.linear, *each), with_gradients(functional.linear, *each))
+            assert_close(outcome(twt.linear, *each), outcome(functional.linear, *each))
     with torch.no_grad():
         assert not twt.linear(*inputs).requires_grad
 

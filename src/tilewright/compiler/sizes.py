@@ -70,7 +70,7 @@ def any_size(least: int, most: int) -> Any:
 
 def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int = 1) -> Any:
     """`function(x, y)`. It must only rise, or only fall, with each argument."""
-    corners = [function(x_end, y_end) for x_end in _ends(x) for y_end in _ends(y)]
+    corners = [function(x_end, y_end) for x_end in bounds(x) for y_end in bounds(y)]
     if (least := min(corners)) == (greatest := max(corners)):
         return least
 
@@ -86,10 +86,6 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
         return value
 
     return Expression(least, greatest, at, multiple_of)
-
-
-def _ends(x: Any) -> tuple[int, ...]:
-    return (x.least, x.most) if type(x) is Expression else (x,)
 
 
 def bounds(x: int) -> tuple[int, int]:

@@ -28,7 +28,7 @@ class _Affine(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight = _through_product(gradient, x, weight, ctx.weight_strides)
+        grad_x, grad_weight = through_product(gradient, x, weight, ctx.weight_strides)
         return None, grad_x, grad_weight, gradient if ctx.needs_input_grad[3] else None  # Autograd sums its rows.
 
 
@@ -62,16 +62,16 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
                 passed, grad_bias = _through_activation(ctx.activation, grad_result, preactivation, bias_shape)
             grad_pre = passed if grad_pre is None else grad_pre + passed
         if grad_pre is not None:
-            grad_x, grad_weight = _through_product(grad_pre, x, weight, ctx.weight_strides)
+            grad_x, grad_weight = through_product(grad_pre, x, weight, ctx.weight_strides)
         # Autograd sums an addend's gradient over the axes along which it was broadcast.
         gradients = (grad_x, grad_weight, grad_pre if grad_bias is None else grad_bias, None, grad_result, None, None)
         return tuple([each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=True)])
 
 
-def _through_product(gradient: Tensor, x: Any, weight: Any, weight_strides: tuple[int, ...]) -> tuple[Any, Any]:
+def through_product(gradient: Tensor, x: Any, weight: Any, weight_strides: tuple[int, ...]) -> tuple[Any, Any]:
     """The gradients of `x` and `weight`. Each is computed if the other is given."""
     if len(weight_strides) == 1:
-        grad_x, grad_weight = _through_product(gradient[..., None], x, None if weight is None else weight[None], (0, 1))
+        grad_x, grad_weight = through_product(gradient[..., None], x, None if weight is None else weight[None], (0, 1))
         return grad_x, None if grad_weight is None else grad_weight[0]
     grad_x = None if weight is None else product(gradient, weight)
     return grad_x, None if x is None else weight_gradient(gradient, x, weight_strides)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.torch.functions import linear
+from tilewright.torch.rules import accumulator_dtype
 
 
 class Watch:
@@ -62,5 +63,5 @@ def _logits_gradient(gradient: Tensor, logits: Tensor, target: Tensor, ignore_in
     is_counted = target != ignore_index
     scale = (gradient / is_counted.sum() if reduction == "mean" else gradient).where(is_counted, 0)
     is_target = torch.arange(logits.shape[1], device=logits.device) == target[:, None]
-    wide = torch.promote_types(logits.dtype, torch.float32)
+    wide = accumulator_dtype(logits.dtype)
     return (logits.softmax(-1, dtype=wide) - is_target.to(wide)) * scale[:, None]

@@ -15,12 +15,12 @@ from torch.nn import functional
 from torch.utils import _pytree
 
 from tilewright.torch.autocast import autocast_inputs
-from tilewright.torch.autograd import as_rows, weight_gradient
-from tilewright.torch.functions import matmul
+from tilewright.torch.autograd import as_rows
+from tilewright.torch.linear_gradient import through_product
 from tilewright.torch.loss.detour import Detour, Watch
 from tilewright.torch.loss.function import REDUCTIONS, linear_cross_entropy
 from tilewright.torch.operators import LINEAR
-from tilewright.torch.rules import linear_shape
+from tilewright.torch.rules import accumulator_dtype, linear_shape
 
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn")),
@@ -107,7 +107,7 @@ def _derived(function: Any, logits: Any, /, *args: Any, **kwargs: Any) -> Tensor
     result = function(sample := logits.new_empty(0), *args, **kwargs)
     if result is sample:
         return logits
-    is_exact = result.dtype in (logits.dtype, torch.promote_types(logits.dtype, torch.float32))
+    is_exact = result.dtype in (logits.dtype, accumulator_dtype(logits.dtype))
     if not is_exact or result.device != logits.device:
         return None
     return _made_lazy(_Copy.apply(logits, result.dtype), logits._call)
@@ -136,10 +136,9 @@ class _Head(torch.autograd.Function):  # type: ignore[misc]
             # Compiled autograd cannot add None to the loss's gradients.
             zero, wanted = torch.zeros((), dtype=ctx.dtype, device=ctx.device), ctx.needs_input_grad
             return tuple([zero.expand(shape) if wanted[place] else None for place, shape in enumerate(ctx.shapes)])
-        (x, weight), rows = ctx.saved_tensors, as_rows(gradient)
-        grad_x = None if weight is None else matmul(gradient, weight)
-        grad_weight = None if x is None else weight_gradient(rows, x, ctx.weight_strides)
-        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = through_product(gradient, x, weight, ctx.weight_strides)
+        return grad_x, grad_weight, as_rows(gradient).sum(0) if ctx.needs_input_grad[2] else None
 
 
 class _Copy(torch.autograd.Function):  # type: ignore[misc]
