@@ -113,7 +113,16 @@ class SwiGLU(nn.Module):
 # ---- What is fused
 
 
-@pytest.mark.parametrize(("activation", "cheap"), [(F.gelu, "normal_cdf"), (nn.GELU("tanh"), "sigmoid")])
+@pytest.mark.parametrize(
+    ("activation", "cheap"),
+    [
+        (F.gelu, "normal_cdf"),
+        (nn.GELU("tanh"), "sigmoid"),
+        (F.silu, "sigmoid"),
+        (lambda x: 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3.0))), "sigmoid"),
+    ],
+    ids=["gelu", "gelu_tanh", "silu", "gelu_new"],
+)
 def test_an_activation_and_its_derivative_join_the_products_before_them(activation, cheap):
     model, x = nn.Sequential(nn.Linear(K, N), nn.Linear(N, K)), inputs()[0]
     compiled = train(lambda x: model[1](activation(model[0](x))), x, leaves=list(model.parameters()))
@@ -123,7 +132,7 @@ def test_an_activation_and_its_derivative_join_the_products_before_them(activati
     assert backward.operations["sum"] == 1  # The first bias's gradient.
     for call in (forward, backward):
         assert call.operations[cheap] == 1
-        assert not {"erf", "tanh", "div"} & set(call.operations)
+        assert {"normal_cdf", "sigmoid", "erf", "tanh", "div"} & set(call.operations) == {cheap}
 
 
 def test_two_products_of_one_input_become_one_gated_kernel():
@@ -170,7 +179,7 @@ def test_every_pointwise_operator_has_pytorchs_values():
     assert compiled.left() == {"abs": 1, "add": 1}  # Of the vector.
 
 
-@pytest.mark.parametrize("shape", [(B, S, 1), (B, 1, N), (S, N), ()], ids=str)
+@pytest.mark.parametrize("shape", [(B, S, N), (B, S, 1), (B, 1, N), (S, N), ()], ids=str)
 def test_operands_broadcast(shape):
     x, weight, bias, other = inputs((N,), shape)
     compiled = infer(lambda: F.linear(x, weight, bias) * other)
