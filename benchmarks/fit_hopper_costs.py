@@ -51,6 +51,8 @@ SCHEDULES = {each.__name__: each for each in (Hopper, QuantisedHopper, Quantised
 ROTATED_BYTES, MOST_CALLS = 150 << 20, 16
 SLOWEST_MEASURED, SLOWEST_FITTED = 1.6, 1.4
 """Times the least estimate, and the least time. The model need not be right about a config that could never win."""
+SHARED_ERROR_DISCOUNT, REGRET_WEIGHT, CHOICE_SOFTNESS = 0.85, 6, 0.012
+"""A shape's regret is the time that its choice loses. Estimates this close are both taken, so that it is smooth."""
 
 
 @cache
@@ -143,31 +145,43 @@ def contenders(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row for row in rows if row["seconds"] < SLOWEST_FITTED * best[tuple(row["problem"])]]
 
 
-def timings(path: str, family: str) -> Iterator[tuple[Callable[..., float], float]]:
-    """Each config's estimate, as a function of the constants, and its time."""
+def timings(path: str, family: str) -> Iterator[tuple[Callable[..., float], float, str]]:
+    """Each config's estimate, as a function of the constants, its time, and a name for its shape on that card."""
     measured, problem_of = json.loads(Path(path).read_text()), cache(linear_layer)
     target = dataclasses.replace(H100, **measured["card"])
     for row in contenders(measured["rows"]):
         if (schedule := SCHEDULES[row["schedule"]]).family == family:
-            yield partial(schedule(**row["config"]).cost, problem_of(*row["problem"]), target), row["seconds"]
+            estimator = partial(schedule(**row["config"]).cost, problem_of(*row["problem"]), target)
+            yield estimator, row["seconds"], f"{path} {row['problem']}"
 
 
 def fit(paths: str, family: str, *names: str) -> None:
     from scipy.optimize import least_squares
 
     current = {"hopper": FITTED_COSTS, "mma": H100_COSTS}[family]
-    estimators, times = zip(*(each for path in paths.split(",") for each in timings(path, family)), strict=True)
+    rows = (each for path in paths.split(",") for each in timings(path, family))
+    estimators, times, shapes = zip(*rows, strict=True)
     names, seconds = names or tuple(vars(current)), np.array(times)
+    _, shape_of = np.unique(shapes, return_inverse=True)
+    best = np.full(shape_of.max() + 1, np.inf)
+    np.minimum.at(best, shape_of, seconds)
 
     def log_errors(log_values: Any) -> Any:
         costs = dataclasses.replace(current, **dict(zip(names, np.exp(log_values), strict=True)))
         return np.log([estimate(costs) for estimate in estimators] / seconds)
 
-    # The pull towards today's values keeps the constants that these shapes say little about where they are.
+    def residuals(log_values: Any) -> Any:
+        """An error that all of a shape's configs share changes no choice, and so counts for little."""
+        errors = log_errors(log_values)
+        shared = np.bincount(shape_of, errors) / np.bincount(shape_of)
+        odds = (seconds * np.exp(errors - shared[shape_of]) / best[shape_of]) ** (-1 / CHOICE_SOFTNESS)
+        regrets = np.bincount(shape_of, odds * np.log(seconds / best[shape_of])) / np.bincount(shape_of, odds)
+        # The pull towards today's values keeps the constants that these shapes say little about where they are.
+        pull = 0.05 * (log_values - today)
+        return np.concatenate([errors - SHARED_ERROR_DISCOUNT * shared[shape_of], REGRET_WEIGHT * regrets, pull])
+
     today = np.log([getattr(current, name) for name in names])
-    fitted = least_squares(
-        lambda x: np.append(log_errors(x), 0.05 * (x - today)), today, loss="soft_l1", f_scale=0.05
-    ).x
+    fitted = least_squares(residuals, today, loss="soft_l1", f_scale=0.03).x
     for name, old, new in zip(names, np.exp(today), np.exp(fitted), strict=True):
         print(f"{name:40}{old:10.4g}{new:10.4g}")
     for title, values in (("today", today), ("fitted", fitted)):

@@ -1,10 +1,11 @@
 """What `tw.prepare` takes for Llama-3-8B's five weights with a cold cache, and the host's time for each later call.
 
 python benchmarks/stalls.py [--device cpu --max-m 64] [--format int4] [--batch-invariant] [--model]
-                            [--unprepared] [--freeze]
+                            [--one-by-one] [--unprepared] [--freeze]
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import random
@@ -70,11 +71,11 @@ def main(options: argparse.Namespace) -> None:
         torch.empty(rows, max(n for n, _ in WEIGHTS), **where)
     wait()
 
-    times, own_start, all_start = [time.perf_counter()], time.thread_time(), time.process_time()
-    for prepare in () if options.unprepared else steps:
-        prepare(max_m=options.max_m)
-        times.append(time.perf_counter())
-    print(f"Preparing took {times[-1] - times[0]:.2f} s: {', '.join(f'{each:.2f}' for each in np.diff(times))}")
+    start, own_start, all_start = time.perf_counter(), time.thread_time(), time.process_time()
+    with contextlib.nullcontext() if options.one_by_one else tw.preparing():
+        for prepare in () if options.unprepared else steps:
+            prepare(max_m=options.max_m)
+    print(f"Preparing took {time.perf_counter() - start:.2f} s")
     own, whole = time.thread_time() - own_start, time.process_time() - all_start
     print(f"Processor time: {own:.2f} s to plan and write, and {whole - own:.2f} s on the threads that compile")
     if options.freeze:
@@ -103,6 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("--format")
     parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--model", action="store_true", help="As accelerated layers, in one call.")
+    parser.add_argument("--one-by-one", action="store_true", help="Without tw.preparing().")
     parser.add_argument("--unprepared", action="store_true")
     parser.add_argument("--freeze", action="store_true", help="gc.freeze() after preparing.")
     with tempfile.TemporaryDirectory() as folder:

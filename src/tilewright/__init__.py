@@ -44,7 +44,7 @@ from tilewright.runtimes.registry import devices
 if TYPE_CHECKING:
     from tilewright.api.bundles import export_bundle
     from tilewright.api.pack import pack
-    from tilewright.api.prepare import prepare
+    from tilewright.api.prepare import prepare, preparing
     from tilewright.api.quantize import quantize
     from tilewright.api.user_kernels.writer import KernelWriter
     from tilewright.api.weights.load import load_weights
@@ -60,6 +60,7 @@ else:  # A product needs none of these.
         export_bundle="api.bundles",
         pack="api.pack",
         prepare="api.prepare",
+        preparing="api.prepare",
         quantize="api.quantize",
         KernelWriter="api.user_kernels.writer",
         load_weights="api.weights.load",
@@ -115,6 +116,7 @@ __all__ = [
     "pack",
     "plan",
     "prepare",
+    "preparing",
     "quantize",
     "reference",
     "relu",

@@ -66,6 +66,29 @@ def test_a_cards_kernels_are_all_compiled_on_other_threads(arch, kind):
     assert device.first_threads and threading.current_thread() not in device.first_threads.values()
 
 
+def test_several_weights_are_prepared_together_as_the_block_ends():
+    device, x = Recording("sm_90"), np.empty((40, 256), BF16)
+    weights = [np.empty((n, 256), BF16).T for n in (64, 4096)]
+    with tw.preparing():
+        for w in weights:
+            tw.prepare(x[:2], w, max_m=16, device=device)
+        tw.prepare(x[:2], weights[0], min_m=33, max_m=40, device=device)
+        assert not device.first_threads
+    for m, w in [(1, weights[0]), (9, weights[0]), (37, weights[0]), (16, weights[1])]:
+        tw.plan(x[:m], w, device=device)
+    assert threading.current_thread() not in device.first_threads.values()
+
+
+def test_a_block_that_fails_prepares_nothing_and_gathers_no_more():
+    device, x, w = Recording("sm_90"), np.empty((2, 256), BF16), np.empty((72, 256), BF16).T
+    with pytest.raises(ValueError, match="min_m must be"), tw.preparing():
+        tw.prepare(x, w, max_m=4, device=device)
+        tw.prepare(x, w, max_m=0, device=device)
+    assert not device.first_threads
+    tw.prepare(x, w, max_m=4, device=device)
+    assert device.first_threads
+
+
 _COLLECTOR = """
 import gc, numpy as np, tilewright as tw
 from tilewright.export.targets import AbsentDevice, named_target

@@ -83,11 +83,39 @@ def test_only_large_weights_that_are_read_once_leave_l2_first(m, n, streams, swa
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "group"), [(16384, 512, 2), (512, 16384, 16), (16384, 8192, 16), (1024, 1024, 4), (640, 3072, 6)]
+    ("m", "n", "width", "group", "last_rows"),
+    [
+        pytest.param(16384, 512, 128, 1, 1, id="a few columns lie side by side"),
+        pytest.param(1024, 1024, 128, 4, 4, id="one wave has squares"),
+        pytest.param(640, 3072, 128, 4, 5, id="a fifth row joins the four"),
+        pytest.param(3584, 864, 96, 4, 4, id="a wave takes all of nine columns"),
+        pytest.param(16384, 8192, 128, 8, 8, id="a GPC's narrow tiles are not one column"),
+        pytest.param(16384, 8192, 256, 16, 16, id="wide tiles make a square wave"),
+    ],
 )
-def test_neighbouring_blocks_share_the_operand_that_has_more_tiles(m, n, group):
-    (launch,) = Hopper(128, 128).program(linear(m, n, 4096), H100).launches
-    assert launch.arguments["raster_group"] == group
+def test_neighbouring_blocks_share_their_operands(m, n, width, group, last_rows):
+    (launch,) = Hopper(128, width).program(linear(m, n, 4096), H100).launches
+    assert (launch.arguments["raster_group"], launch.arguments["last_group_rows"]) == (group, last_rows)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shape", "in_order"),
+    [
+        (Hopper(64, 96, 1), (1024, 768, 3072), 1),
+        (Hopper(64, 96, 1), (1024, 768, 384), 0),
+        (Hopper(64, 96, 1), (64, 8192, 3072), 0),
+        (Hopper(64, 96, 1, cluster_m=2), (1024, 768, 3072), 0),
+        (Hopper(128, 256), (4096, 4096, 16384), 0),
+    ],
+)
+def test_only_small_tiles_that_long_depend_on_their_neighbours_give_up_pdl(schedule, shape, in_order):
+    (launch,) = schedule.program(linear(*shape), H100).launches
+    assert launch.in_order == in_order
+
+
+def test_a_deep_k_with_few_tiles_is_split_around_tiles_that_fit_the_tokens():
+    best = choose(linear(286, 1024, 14336), H200).schedule
+    assert best.splits > 1 and best.inner.swapped and -286 % best.inner.tile_n < 16
 
 
 @pytest.mark.parametrize("strides", [(1, 1), (1, 0)], ids=["sliding window", "broadcast"])

@@ -113,7 +113,8 @@ def test_the_widest_fitted_tilings_compile_cleanly(m, tile_m):
 @pytest.mark.slow
 def test_swapped_tilings_have_room_for_a_bias_and_gelu():
     work = problem(BF16, m=4096, n=4096, **GELU)
-    widest = configs._affordable(prepare(work, True), configs._SWAPPED_ANY_WAVES + configs._SWAPPED_ONE_WAVE)
+    most_registers = configs._registers_to_fit(prepare(work, True))
+    widest = [each for each in configs._SWAPPED_FITTED if each.accumulator_registers <= most_registers]
     tight = [each for each in widest if each.accumulator_registers * each.consumers > 280]
     assert len(tight) == 2
     for each in tight:

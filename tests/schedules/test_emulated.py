@@ -63,6 +63,20 @@ def test_each_kind_of_hopper_kernel_in_place_with_batches(schedule):
     assert_equal(out.numpy(), (product(a, b) + c.astype(F64)).astype(BF16))
 
 
+@pytest.mark.parametrize("k", [5, 17, 48, 64, 65, 150])
+def test_a_weight_gradients_first_step_is_trimmed_to_its_k(k):
+    a, b = operand_pair(136, 72, k, BF16)
+    for schedule in (Hopper(64, 64, 1, cluster_m=2), Hopper(128, 64, pingpong=True)):
+        check_product(a, b, tiny_hopper(), ("padded columns", "padded", "padded"), schedule=schedule)
+
+
+@pytest.mark.parametrize("rows_of_tiles", [5, 6, 7, 9])
+@pytest.mark.parametrize("cluster_k", [1, 2])
+def test_every_tile_is_visited_whatever_the_last_raster_group_holds(rows_of_tiles, cluster_k):
+    a, b = operand_pair(64 * rows_of_tiles, 48, 128, BF16)
+    check_product(a, b, "emulator:sm_90", TRANSPOSES[0], schedule=Hopper(64, 8, 1, cluster_k=cluster_k))
+
+
 @pytest.mark.parametrize("width", [128, 160, 144], ids=["whole chunks", "half a chunk over", "a quarter over"])
 def test_16_bit_matrices_in_the_epilogue_reach_their_own_accumulators(hopper, width):
     """They are loaded as vectors, and shuffled; but in pairs for a last chunk that is narrower than a quad's."""
@@ -121,9 +135,10 @@ def test_the_tiled_kernel_has_the_bits_of_a_real_device(opencl):
 
 def test_hoppers_matrix_cores_round_unlike_fused_multiply_adds():
     a, b = normal((64, 256), F16), normal((256, 64), F16)
-    on = {s: tw.matmul(a, b, out_dtype=F32, schedule=s, device="emulator:sm_90") for s in ("wgmma", "mma", "simt")}
-    assert_equal(on["wgmma"], on["mma"])
-    assert (on["wgmma"] != on["simt"]).mean() > 0.5
+    schedules = Hopper(64, 64, 1), "mma", "simt"
+    wgmma, mma, simt = (tw.matmul(a, b, out_dtype=F32, schedule=each, device="emulator:sm_90") for each in schedules)
+    assert_equal(wgmma, mma)
+    assert (wgmma != simt).mean() > 0.5
 
 
 @pytest.mark.parametrize(("arch", "word"), [("sm_80", "ldmatrix"), ("gfx942", "__builtin_amdgcn_mfma_f32_32x32x8f16")])

@@ -2,8 +2,10 @@
 
 import numbers
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.api.arrays.array import Array
 from tilewright.api.arrays.strided import Strided
@@ -13,6 +15,10 @@ from tilewright.api.request import make_request
 from tilewright.gemm.operand import Role
 from tilewright.planner.ahead import load_ahead
 from tilewright.planner.planner import Planner
+
+_Work: TypeAlias = dict[tuple[int, range], tuple[Planner, range]]
+"""By each planner's identity and values of M. Calls of one layout, as a model's layers are, share a planner."""
+_GATHERED: ContextVar[_Work | None] = ContextVar("gathered", default=None)
 
 
 def prepare(a: Any, b: Any, *, max_m: int, min_m: int = 1, out: Any = None, **same: Any) -> None:
@@ -26,6 +32,21 @@ def prepare(a: Any, b: Any, *, max_m: int, min_m: int = 1, out: Any = None, **sa
     prepare_calls([Call(make_request(a, b, **same), out, runs=False)], ms)
 
 
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Gathers each `tw.prepare` in the block, and does their work as the block ends.
+
+    That is quicker for several weights, since none waits for another's last kernels to compile.
+    """
+    work: _Work = {}
+    token = _GATHERED.set(work)
+    try:
+        yield
+    finally:
+        _GATHERED.reset(token)
+    load_ahead(work.values())
+
+
 def checked_range(min_m: int, max_m: int) -> range:
     for name, m in (("min_m", min_m), ("max_m", max_m)):
         if isinstance(m, bool) or not isinstance(m, numbers.Integral):
@@ -36,9 +57,11 @@ def checked_range(min_m: int, max_m: int) -> range:
 
 
 def prepare_calls(calls: Iterable[Call], ms: range) -> None:
-    """Calls of one layout, as a model's layers are, share a planner."""
-    work = {id(planner): (planner, own_ms) for call in calls for planner, own_ms in _planners(call, ms)}
-    load_ahead(work.values())
+    work = {(id(planner), own_ms): (planner, own_ms) for call in calls for planner, own_ms in _planners(call, ms)}
+    if (gathered := _GATHERED.get()) is None:
+        load_ahead(work.values())
+    else:
+        gathered |= work
 
 
 def _planners(call: Call, ms: range) -> Iterator[tuple[Planner, range]]:

@@ -56,6 +56,8 @@ class Launch(NamedTuple):
     """Whether it only prepares for the main kernel, or tidies up after it."""
     height: int = 1
     """On a GPU, the grid's second axis. It is never an expression."""
+    in_order: int = 0
+    """1 if it should wait for an empty GPU, which places its blocks in order, although its kernel can use PDL."""
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -64,7 +66,8 @@ class Launch(NamedTuple):
     def at(self, size: int) -> Launch:
         arguments = {name: x if type(x) is int else x.at(size) for name, x in self.arguments.items()}  # type: ignore[union-attr]
         blocks, workers, layers = evaluate(self.blocks, size), evaluate(self.workers, size), evaluate(self.layers, size)
-        return Launch(self.kernel, blocks, arguments, workers, layers, self.assists, self.height)
+        in_order = evaluate(self.in_order, size)
+        return Launch(self.kernel, blocks, arguments, workers, layers, self.assists, self.height, in_order)
 
 
 class Program(NamedTuple):
@@ -112,10 +115,11 @@ class ProgramBuilder:
         workers: int = 1,
         layers: int = 1,
         assists: bool = False,
+        in_order: int = 0,
     ) -> None:
         """Arguments that the kernel lacks are dropped."""
         used = {parameter.name: arguments[parameter.name] for parameter in kernel.parameters}
-        self._launches.append(Launch(kernel, blocks, used, workers, layers, assists))
+        self._launches.append(Launch(kernel, blocks, used, workers, layers, assists, in_order=in_order))
 
     def attempt(self, build: Callable[[], None], fits: Callable[[Launch], bool]) -> bool:
         """Builds, and takes it all back unless every new launch fits."""

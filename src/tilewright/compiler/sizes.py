@@ -88,6 +88,13 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
     return Expression(least, greatest, at, multiple_of)
 
 
+def derive_within(least: int, most: int, function: Callable[..., int], *xs: Any) -> Any:
+    """`function(*xs)`, which may both rise and fall, but stays within those bounds."""
+    if Expression not in map(type, xs):
+        return function(*xs)
+    return Expression(least, most, lambda size: function(*(evaluate(x, size) for x in xs)), 1)
+
+
 def bounds(x: int) -> tuple[int, int]:
     return (x.least, x.most) if isinstance(x, Expression) else (x, x)
 

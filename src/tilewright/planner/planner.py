@@ -22,9 +22,9 @@ from tilewright.schedules.base import Schedule, why_unfit
 from tilewright.schedules.cpu.mirror import mirror_seconds
 from tilewright.schedules.quantised.prologue import after_prologue
 
-_GPU_RANGES, _CPU_RANGES = 16, 2
+_GPU_RANGES, _CPU_RANGES = 32, 2
 """From one power of two to the next. By the cost models, choosing for a range's end loses under 1% on average."""
-_NARROWEST_RANGE = 16
+_NARROWEST_RANGE = 8
 _CPU_FEW_ROWS, _CPU_FEW_ROWS_RANGE = 64, 4
 """Up to here a CPU's skinny kernel gives way to the packed one, and switching 16 rows early can cost a third."""
 _TALLEST_TILE = 256

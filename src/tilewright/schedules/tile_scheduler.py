@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tilewright.compiler.ir.types import I32
+from tilewright.compiler.ir.types import I32, U32
 from tilewright.compiler.program import LaunchArgument
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, derive, derive_within, round_up
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.values import Index, Value, clamp, constant, maximum, minimum, select
 from tilewright.gemm.operand import Role
@@ -20,6 +20,8 @@ GROUP_TILES = "group_tiles"
 """The table that `schedules/groups.py` writes. Its first entry counts the others, which are each a `Group`."""
 ENTRY_WORDS = 4
 """One is spare, so that an entry is one load."""
+GPCS = 8
+"""The groups of SMs on a Hopper card. Each has one path to L2, which carries a line once for all that wait for it."""
 
 
 class WorkTile(NamedTuple):
@@ -106,12 +108,40 @@ class TileScheduler:
         w, height = self.w, self.raster_group
         if isinstance(height, int) and height == 1:
             return number // tiles_n, number % tiles_n
-        group = w.let("group_index", number // (tiles_n * height))
+        group, group_rows = self._raster_group(number, tiles_m, tiles_n)
         in_group = w.let("in_group", number - group * (tiles_n * height))
-        group_rows = w.let("group_rows", minimum(tiles_m - group * height, height))
         across = w.let("across", in_group // group_rows)
         down = group * height + in_group - across * group_rows
         return down, select((group & 1).equals(0), across, tiles_n - 1 - across)
+
+    def _raster_group(self, number: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
+        """A tile's, and how many rows of tiles that has."""
+        group = self.w.let("group_index", number // (tiles_n * self.raster_group))
+        return group, self.w.let("group_rows", minimum(tiles_m - group * self.raster_group, self.raster_group))
+
+
+class EvenScheduler(TileScheduler):
+    """A last raster group that is at most half full joins the one before it. Alone, its tiles would share little."""
+
+    def __init__(self, gemm: Gemm, tile_m: Index, tile_n: Index, raster_group: Value) -> None:
+        super().__init__(gemm, tile_m, tile_n, raster_group.cast(U32))
+
+    def _rasterise(self, number: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
+        """Unsigned divisions are a third shorter, and a short kernel waits for them."""
+        down, across = super()._rasterise(number.cast(U32), tiles_m.cast(U32), tiles_n.cast(U32))
+        return down.cast(I32), across.cast(I32)
+
+    def _raster_group(self, number: Value, tiles_m: Value, tiles_n: Value) -> tuple[Value, Value]:
+        w, height = self.w, self.raster_group
+        last, last_rows = (w.scalar(name, I32).cast(U32) for name in ("last_group", "last_group_rows"))
+        group = w.let("group_index", minimum(number // (tiles_n * height), last))
+        return group, w.let("group_rows", select(group < last, height, last_rows))
+
+    @staticmethod
+    def arguments(tiles_m: int, raster_group: int) -> dict[str, LaunchArgument]:
+        last = derive_within(0, MAX_INDEX, lambda x, y: max(0, (x - y // 2 - 1) // y), tiles_m, raster_group)
+        last_rows = derive_within(1, MAX_INDEX, lambda x, y, z: x - y * z, tiles_m, raster_group, last)
+        return {"raster_group": raster_group, "last_group": last, "last_group_rows": last_rows}
 
 
 class TriangleScheduler(TileScheduler):
@@ -185,25 +215,35 @@ class ClusterScheduler:
         self.rank_n = w.let("rank_n", w.block_id // self.cluster_m % self.cluster_n)
         self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % splits)
         self.num_tiles = w.scalar("num_tiles", I32)
-        self.first = w.let("first_tile", w.block_id // blocks)
         self.stride = w.let("num_clusters", w.block_count // blocks)
+        cluster_id = w.block_id // blocks
+        self.first = w.let("first_tile", self._gathered_by_gpc(cluster_id) if splits > 1 else cluster_id)
         total_steps = w.scalar("total_steps", I32)
         self.first_step = w.let("first_step", total_steps * self.rank_k // splits)
         self.num_steps = w.let("num_steps", total_steps * (self.rank_k + 1) // splits - self.first_step)
         whole = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
-        self._clusters = TileScheduler.of(gemm, *whole, w.scalar("raster_group", I32))
+        self.is_grouped = gemm.signature.grouped_axis is not None
+        self._clusters = (GroupScheduler if self.is_grouped else EvenScheduler)(
+            gemm, *whole, w.scalar("raster_group", I32)
+        )
+        names = [] if self.is_grouped else ["row", "column", *["batch"] * gemm.signature.batch_rank]
+        self._place = [w.variable(f"next_{name}", constant(0, I32)) for name in names]
+
+    def _gathered_by_gpc(self, cluster_id: Value) -> Value:
+        """Lone blocks fill one GPC after another, but clusters are dealt round them. This gives each a run of tiles."""
+        gpc = self.w.let("gpc", cluster_id % GPCS)
+        return gpc * (self.stride // GPCS) + minimum(gpc, self.stride % GPCS) + cluster_id // GPCS
 
     @staticmethod
     def arguments(
-        problem: Problem, tile: tuple[int, int], tiles: int, steps: int, raster_group: int, grains: tuple[int, int]
+        problem: Problem, tile: tuple[int, int], tiles: int, steps: int, grains: tuple[int, int]
     ) -> dict[str, LaunchArgument]:
         """A tile that an edge would cut moves back, to a multiple of its grain, if tiles may overlap."""
         last_row, last_column = (
             round_up(derive(max, problem.extent(axis) - size, 0), grain) if problem.may_overlap(axis) else MAX_INDEX
             for axis, size, grain in zip(Role.OUTPUT.axes, tile, grains, strict=True)
         )
-        walk = {"num_tiles": tiles, "total_steps": steps, "raster_group": raster_group}
-        return {**walk, "last_row": last_row, "last_column": last_column}
+        return {"num_tiles": tiles, "total_steps": steps, "last_row": last_row, "last_column": last_column}
 
     def start(self) -> None:
         """Once the previous kernel's writes can be read, and before any tile is asked for."""
@@ -217,16 +257,34 @@ class ClusterScheduler:
 
     def tile(self, number: Value) -> WorkTile:
         """This block's part of a cluster's tile. It may lie wholly past the edge."""
-        w, gemm, tile_m, tile_n = self.w, self.gemm, self.tile_m, self.tile_n
-        whole = self._clusters.tile(number)
-        row = w.let("block_row", minimum(whole.row + self.rank_m * tile_m, w.scalar("last_row", I32)))
-        column = w.let("block_column", minimum(whole.column + self.rank_n * tile_n, w.scalar("last_column", I32)))
-        rows = minimum(gemm.extent("m", whole.batch) - row, tile_m)
-        columns = minimum(gemm.extent("n", whole.batch) - column, tile_n)
+        w, whole = self.w, self._clusters.tile(number)
+        row = w.let("block_row", minimum(whole.row + self.rank_m * self.tile_m, w.scalar("last_row", I32)))
+        column = w.let("block_column", minimum(whole.column + self.rank_n * self.tile_n, w.scalar("last_column", I32)))
         steps = self.num_steps
-        if gemm.signature.grouped_axis == "k":  # An empty group takes one step of zeros.
+        if self.gemm.signature.grouped_axis == "k":  # An empty group takes one step of zeros.
             steps = w.let("group_steps", maximum(ceil_div(whole.k_length, self.tile_k), 1))
-        return WorkTile(whole.batch, row, column, rows, columns, self.first_step, steps)
+        return self._tile_at(whole.batch, row, column, steps)
+
+    def locate_ahead(self, number: Value) -> WorkTile:
+        """Keeps a tile's place for `tile_located_ahead`. Not for groups, whose places are yet to be written."""
+        work = self.tile(number)
+        for kept, value in zip(self._place, (work.row, work.column, *work.batch), strict=True):
+            self.w.assign(kept, value)
+        return work
+
+    def tile_located_ahead(self, number: Value) -> WorkTile:
+        """As `tile`, for threads that have located the first one ahead."""
+        if self.is_grouped:
+            return self.tile(number)
+        with self.w.when(number > self.first):
+            self.locate_ahead(number)
+        row, column, *batch = self._place
+        return self._tile_at(batch, row, column, self.num_steps)
+
+    def _tile_at(self, batch: list[Value], row: Value, column: Value, steps: Value) -> WorkTile:
+        rows = minimum(self.gemm.extent("m", batch) - row, self.tile_m)
+        columns = minimum(self.gemm.extent("n", batch) - column, self.tile_n)
+        return WorkTile(batch, row, column, rows, columns, self.first_step, steps)
 
     def steps(self, number: Value) -> Value:
         """Those of a tile, which may lie past the last."""

@@ -12,6 +12,8 @@ SWIZZLE_BYTES = 128
 """The width of a swizzled row. Its 16-byte pieces are permuted by XOR with the row number mod 8."""
 SWIZZLE_ATOM_BYTES = 8 * SWIZZLE_BYTES
 WGMMA_M, WGMMA_K_BYTES = 64, 32
+WGMMA_K = WGMMA_K_BYTES // 2
+"""For 16-bit types."""
 WARP_LANES, WARPGROUP_WARPS = 32, 4
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 

@@ -52,7 +52,7 @@ class CudaLaunch:
                     checked((cu.CUresult(tensor_map.encode(address, words, size)),))
         grid = stream, evaluate(self._launch.blocks, size), evaluate(self._launch.layers, size)
         launcher, uses_pdl = partial(self._launcher, block, start + self._pointers_at), self._launch.kernel.uses_pdl
-        launch = launcher((*grid, uses_pdl))
+        launch = launcher((*grid, uses_pdl and not evaluate(self._launch.in_order, size)))
         if not uses_pdl or handle(stream) == LEGACY_STREAM:
             return launch
 

@@ -2,41 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from tilewright.compiler.sizes import ceil_div, round_up
 from tilewright.compiler.target import GpuTarget
-from tilewright.gemm.problem import Problem
+from tilewright.gemm.problem import Problem, Signature
+from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.hopper.epilogue import CHUNK, staged_outputs, stores_by_tma
 from tilewright.schedules.hopper.grid import L2_RESIDENT_BYTES, max_active_clusters
 from tilewright.schedules.hopper.prepared import Prepared
 from tilewright.schedules.hopper.tiling import Tiling
 
 _NARROW_WIDTHS = (8, 16, 32, 48)
-_FEWEST_SPLIT_STEPS = 12
+_FEWEST_SPLIT_STEPS, _FEWEST_STEPS_FOR_TWO_LAUNCHES = 12, 48
+_FEWEST_STEPS_TO_HIDE_A_REDUCTION = 8
 _FINE_STEP, _FITTED_STEP, _SLAB_STEP = 8, 16, 32
 _WIDEST_FINE, _WIDEST_FITTED = 208, 224
-_MOST_FITTED_WAVES = 6
-"""With more, one of the usual tiles wastes little."""
 _LARGEST_DOUBLE_SLOTTED = 128 * 256
 """Results. A larger tile's second store slot would cost its ring a stage."""
 
-# The widest tiles of each kind that is fitted to a product: those that gained most on drawn shapes.
-_ANY_WAVES = (Tiling(128, 256, deferred=True),)
-_ONE_WAVE = Tiling(64, 256, 1), Tiling(64, 256, 1, cluster_m=4), Tiling(64, 192, 1, cluster_k=2)
-_SWAPPED_ANY_WAVES = (
-    *(Tiling(128, width, pingpong=True, stages_columns=True) for width in (112, 160, 176, 208)),
-    Tiling(128, 256, deferred=True, stages_columns=True),
-)
-_SWAPPED_ONE_WAVE = (
-    Tiling(64, 208, 1, stages_columns=True),
-    Tiling(64, 128, 1, cluster_m=4, cluster_n=2, stages_columns=True),
-    *(Tiling(64, 160, 1, cluster_m=down, cluster_n=4 // down, cluster_k=2) for down in (1, 4)),
-    *(Tiling(64, 128, 1, cluster_k=blocks) for blocks in (3, 4)),
-    Tiling(192, 192, 3, stages_columns=True),
-)
+# The kinds of tile that are fitted to a product, each at its widest: those that gained most on drawn shapes.
+_ONE_WAVE, _SOME_WAVES, _SEVERAL_WAVES = range(1, 2), range(1, 9), range(2, 9)
+"""With more, one of the usual tiles wastes little."""
+_FITTED = {
+    Tiling(128, 256, deferred=True): _SOME_WAVES,
+    Tiling(256, 176): _ONE_WAVE,
+    Tiling(64, 256, 1): _ONE_WAVE,
+    Tiling(64, 256, 1, cluster_m=4): _ONE_WAVE,
+    Tiling(64, 192, 1, cluster_k=2): _ONE_WAVE,
+    Tiling(64, 192, 1, cluster_m=2, cluster_n=2, cluster_k=2): _ONE_WAVE,
+}
+_SWAPPED_FITTED = {
+    **{Tiling(128, width, pingpong=True, stages_columns=True): _SOME_WAVES for width in (104, 136, 168, 208)},
+    Tiling(256, 160, stages_columns=True): _SOME_WAVES,
+    Tiling(192, 112, pingpong=True, stages_columns=True): _SEVERAL_WAVES,
+    Tiling(128, 256, deferred=True, stages_columns=True): _SEVERAL_WAVES,
+    Tiling(128, 256, stages_columns=True): _ONE_WAVE,
+    Tiling(192, 192, 3, stages_columns=True): _ONE_WAVE,
+    Tiling(64, 208, 1, stages_columns=True): _ONE_WAVE,
+    Tiling(64, 128, 1, cluster_m=4, cluster_n=2, stages_columns=True): _ONE_WAVE,
+    Tiling(64, 176, 1, cluster_m=4, cluster_k=2): _ONE_WAVE,
+    Tiling(64, 176, 1, cluster_n=4, cluster_k=2): _ONE_WAVE,
+    Tiling(64, 128, 1, cluster_k=3): _ONE_WAVE,
+    Tiling(64, 192, 1, cluster_k=4): _ONE_WAVE,
+}
+_SWAPPED_SPLITS = Tiling(64, 112, 1), Tiling(64, 176, 1), Tiling(128, 176)
+_NARROWEST_PINGPONG = Tiling(128, 128, pingpong=True)
+_STAGING_ANYTHING = Tiling(64, CHUNK, 1, stages_columns=True)
 
 
 def narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
@@ -56,44 +70,53 @@ def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
 
 def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
     """Of each kind, the narrowest tile that takes no more waves than the widest. So it fills the last wave."""
-    problem = prepared.problem
-    any_waves, one_wave = (_SWAPPED_ANY_WAVES, _SWAPPED_ONE_WAVE) if problem.swapped else (_ANY_WAVES, _ONE_WAVE)
-    for widest in _affordable(prepared, any_waves + one_wave):
+    problem, most_registers = prepared.problem, _registers_to_fit(prepared)
+    for widest, wave_counts in (_SWAPPED_FITTED if problem.swapped else _FITTED).items() if most_registers else ():
         clusters = max_active_clusters(widest, target)
         down = problem.batches * ceil_div(problem.m, widest.tile_m * widest.cluster_m)
         waves = ceil_div(down * ceil_div(problem.n, widest.tile_n * widest.cluster_n), clusters)
-        if waves <= (_MOST_FITTED_WAVES if widest in any_waves else 1):
-            across = waves * clusters // down * widest.cluster_n
-            yield _with_width(widest, _rounded_width(ceil_div(problem.n, across), prepared, widest))
+        if waves in wave_counts and widest.accumulator_registers <= most_registers:
+            yield _cut_evenly(widest, waves * clusters // down * widest.cluster_n, prepared)
+
+
+def for_split_k(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
+    """Where a deep K has few tiles, those that cut the columns evenly. Split-K around them then fills the card."""
+    problem = prepared.problem
+    for widest in _SWAPPED_SPLITS if prepared.num_steps >= _FEWEST_STEPS_FOR_TWO_LAUNCHES else ():
+        down, across = problem.batches * ceil_div(problem.m, widest.tile_m), ceil_div(problem.n, widest.tile_n)
+        if 2 * down * across <= target.num_sms and _registers_to_fit(prepared):
+            yield _cut_evenly(widest, across, prepared)
+
+
+def _registers_to_fit(prepared: Prepared) -> int:
+    """For accumulators. Tiles are fitted only to the plain 16-bit products that the cost model knows best."""
+    problem, signature = prepared.problem, prepared.signature
+    has_only_vectors = all(0 in each.steps for each in signature.epilogue_operands)
+    is_slight = problem.n <= _NARROW_WIDTHS[-1] or prepared.num_steps == 1
+    if problem.products > 1 or problem.reduced or prepared.arithmetic.promotes or is_slight:
+        return 0
+    staged = staged_outputs(signature, _STAGING_ANYTHING)
+    if not (_has_lean_epilogue(signature) and has_only_vectors and staged and stores_by_tma(staged)):
+        return 0
+    return 256 if problem.epilogue.work <= 1 else 160
+
+
+def _cut_evenly(widest: Tiling, across: int, prepared: Prepared) -> Tiling:
+    """Each width is a kernel. Only a swapped product's narrower tiles gain enough by the finest steps."""
+    width, is_integer = ceil_div(prepared.problem.n, across), prepared.arithmetic.a.is_integer
+    if not prepared.signature.b[0].is_k_major:  # Its slabs would straddle lines, which low tiles cannot afford.
+        is_lowest = widest.tile_m == 64 and widest.cluster_m == 1
+        step = CHUNK if is_lowest else _FITTED_STEP if widest.tile_m == 256 else _SLAB_STEP
+    elif prepared.problem.swapped and width <= _WIDEST_FINE and not is_integer and widest not in _SWAPPED_SPLITS:
+        step = _FINE_STEP
+    else:
+        step = _FITTED_STEP
+    return _with_width(widest, min(max(CHUNK, round_up(width, step)), widest.tile_n))
 
 
 @cache
 def _with_width(tiling: Tiling, width: int) -> Tiling:
     return replace(tiling, tile_n=width, store_slots=1 if tiling.tile_m * width > _LARGEST_DOUBLE_SLOTTED else 2)
-
-
-def _affordable(prepared: Prepared, tilings: Iterable[Tiling]) -> list[Tiling]:
-    """Tiles are fitted only to the plain 16-bit products that the cost model knows best."""
-    problem, signature = prepared.problem, prepared.signature
-    has_only_vectors = all(0 in each.steps for each in signature.epilogue_operands)
-    if problem.products > 1 or problem.reduced or prepared.arithmetic.promotes or problem.n <= _NARROW_WIDTHS[-1]:
-        return []
-    staged = staged_outputs(signature, _SWAPPED_ONE_WAVE[0])
-    if not (_has_lean_epilogue(problem) and has_only_vectors and staged and stores_by_tma(staged)):
-        return []
-    most_registers = 256 if problem.epilogue.work <= 1 else 160
-    return [each for each in tilings if each.accumulator_registers <= most_registers]
-
-
-def _rounded_width(width: int, prepared: Prepared, tiling: Tiling) -> int:
-    """Each width is a kernel. Only a swapped product's narrower tiles gain enough by the finest steps."""
-    if not prepared.signature.b[0].is_k_major:  # Its slabs would straddle lines, which the lowest tiles cannot afford.
-        step = CHUNK if tiling.tile_m == 64 and tiling.cluster_m == 1 else _SLAB_STEP
-    elif prepared.problem.swapped and width <= _WIDEST_FINE and not prepared.arithmetic.a.is_integer:
-        step = _FINE_STEP
-    else:
-        step = _FITTED_STEP
-    return min(max(CHUNK, round_up(width, step)), tiling.tile_n)
 
 
 def fitted_pairs(prepared: Prepared) -> Iterator[Tiling]:
@@ -126,49 +149,58 @@ def _fitted_width(problem: Problem, parts: int) -> int:
     return ceil_div(problem.n, parts * _FITTED_STEP) * _FITTED_STEP * problem.products
 
 
-def usual(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
-    problem = prepared.problem
-    yield from (Tiling(64, width, 1) for width in (64, 96, 128))
-    yield from (Tiling(64, width, 1, cluster_m=2) for width in (64, 96, 128))
-    yield Tiling(64, 128, 1, cluster_m=2, cluster_n=4)
-    yield from (Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4))
-    yield from (Tiling(64, width, 1, cluster_m=2, cluster_k=4) for width in (64, 96))
-    if problem.products > 1:
-        yield Tiling(64, 256, 1)
-    if problem.n <= 64:
-        yield from (Tiling(128, 64), Tiling(128, 64, cluster_k=4))
-    yield Tiling(256, 128)
-    if prepared.arithmetic.promotes:
-        yield from (Tiling(128, 64), Tiling(128, 128))
-        return
-    yield Tiling(192, 64, 3)
-    yield Tiling(128, 128, pingpong=True)
-    yield Tiling(192, 128, 3)
-    if _has_lean_epilogue(problem):
-        yield from (Tiling(128, width, pingpong=True) for width in (144, 160, 192))
-        yield from (Tiling(192, 192, 3, store_slots=1), Tiling(256, 160, store_slots=1))
+def usual(prepared: Prepared) -> Sequence[Tiling]:
+    """Less the ping-pong tiles that have been a tenth slower than the cost model says."""
+    signature, tilings = prepared.signature, _all_usual(prepared)
+    if signature.reduced and prepared.num_steps < _FEWEST_STEPS_TO_HIDE_A_REDUCTION:
+        return [each for each in tilings if not each.pingpong]
+    if _has_lean_epilogue(signature) and not stores_by_tma(staged_outputs(signature, _NARROWEST_PINGPONG)):
+        return [each for each in tilings if each != _NARROWEST_PINGPONG]
+    return tilings
+
+
+def _all_usual(prepared: Prepared) -> tuple[Tiling, ...]:
+    return _for_signature(prepared.signature, prepared.arithmetic.promotes, is_narrow=prepared.problem.n <= 64)
+
+
+@lru_cache(KERNELS_KEPT)
+def _for_signature(signature: Signature, promotes: bool, is_narrow: bool) -> tuple[Tiling, ...]:
+    tilings = [Tiling(64, width, 1, cluster_m=blocks) for blocks in (1, 2) for width in (64, 96, 128)]
+    tilings += [Tiling(64, width, 1, cluster_k=blocks) for width in (64, 128) for blocks in (2, 3, 4)]
+    tilings += [Tiling(64, width, 1, cluster_m=2, cluster_k=4) for width in (64, 96)]
+    if signature.products > 1:
+        tilings += [Tiling(64, 256, 1)]
+    if is_narrow:
+        tilings += [Tiling(128, 64), Tiling(128, 64, cluster_k=4)]
+    tilings += [Tiling(256, 128)]
+    if promotes:
+        return *tilings, Tiling(128, 64), Tiling(128, 128)
+    tilings += [Tiling(192, 64, 3), _NARROWEST_PINGPONG, Tiling(192, 128, 3)]
+    if _has_lean_epilogue(signature):
+        tilings += [Tiling(128, width, pingpong=True) for width in (144, 160, 192)]
+        tilings += [Tiling(192, 192, 3, store_slots=1), Tiling(256, 160, store_slots=1)]
     else:
-        yield Tiling(128, 192, deferred=True)
-    if problem.products > 1 and _fits_few_registers(problem):  # Each product's half is one whole chunk.
-        yield Tiling(192, 128, pingpong=True)
-    yield from (Tiling(128, 256, deferred=True, cluster_m=blocks) for blocks in (1, 2))
+        tilings += [Tiling(128, 192, deferred=True)]
+    if signature.products > 1 and _fits_few_registers(signature):  # Each product's half is one whole chunk.
+        tilings += [Tiling(192, 128, pingpong=True)]
+    return *tilings, *(Tiling(128, 256, deferred=True, cluster_m=blocks) for blocks in (1, 2))
 
 
-def tuning_only(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
+def tuning_only(prepared: Prepared) -> Iterator[Tiling]:
     yield from (Tiling(128, width, deferred=True) for width in range(128, 256, 16))
     yield from (Tiling(64, 32, 1, blocks_per_sm=2), Tiling(128, 64), Tiling(128, 64, cluster_k=4))
-    yield from (Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=4))
-    whole_k = (replace(each, cluster_m=1, cluster_n=1) for each in usual(prepared, target) if each.cluster_k == 1)
+    yield from (Tiling(64, 192, 1), Tiling(64, 192, 1, cluster_k=4), Tiling(64, 128, 1, cluster_m=2, cluster_n=4))
+    whole_k = (replace(each, cluster_m=1, cluster_n=1) for each in _all_usual(prepared) if each.cluster_k == 1)
     for tiling in (*whole_k, Tiling(128, 96, pingpong=True)):
         yield from (tiling, replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
 
 
-def _has_lean_epilogue(problem: Problem) -> bool:
+def _has_lean_epilogue(signature: Signature) -> bool:
     """Whether it fits the few registers that the largest tiles leave."""
-    return _fits_few_registers(problem) and len(problem.outputs) <= 1
+    return _fits_few_registers(signature) and len(signature.outputs) <= 1
 
 
-def _fits_few_registers(problem: Problem) -> bool:
-    operands = problem.signature.epilogue_operands
+def _fits_few_registers(signature: Signature) -> bool:
+    operands = signature.epilogue_operands
     simple = len(operands) <= 2 and all(each.vector > 1 or 0 in each.steps for each in operands)
-    return simple and problem.epilogue.work <= 24
+    return simple and signature.epilogue.work <= 24

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.compiler.isa.hopper import SWIZZLE_BYTES, WARP_ROWS, WGMMA_M
 from tilewright.compiler.layout import ROWS
@@ -12,7 +13,7 @@ from tilewright.gemm.operand import Operand
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import Quantisation
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, stores_by_tma
-from tilewright.schedules.hopper.grid import max_active_clusters
+from tilewright.schedules.hopper.grid import Walk, max_active_clusters
 from tilewright.schedules.hopper.panels import Strip
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
@@ -23,39 +24,43 @@ from tilewright.schedules.quantised.fragments import scale_parts
 _CYCLES_PER_SECOND = 1.83e9
 _RESULTS_PER_CYCLE = 32
 """128 bytes of K, of any type, take the matrix cores a cycle for this many results."""
+_RESULT_BYTES_LEFT_IN_L2 = 20 << 20
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Fitted to some 8,000 timings of 455 drawn shapes, in context on an H200, with most weight on the ranking of each
-    shape's tilings. Half of the estimates were within 6%. benchmarks/fit_hopper_costs.py fits them to times alone."""
+    """Fitted to some 35,000 timings of 2,600 drawn shapes, in context on an H200, with most weight on the ranking
+    of each shape's tilings. Half of the estimates were within 5%. benchmarks/fit_hopper_costs.py fits them again."""
 
-    launch_cycles: float = 3300
+    launch_cycles: float = 3200
     second_block_saves_cycles: float = 120
-    cluster_launch_cycles: float = 310
-    next_turn_cycles: float = 90
-    next_tile_cycles: float = 280
-    ramp_cycles: float = 600
+    cluster_launch_cycles: float = 370
+    lost_pdl_cycles: float = 700
+    """Part of what PDL saves, since only some launches follow one of ours."""
+    next_turn_cycles: float = 150
+    next_tile_cycles: float = 320
+    ramp_cycles: float = 1200
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
 
     # A step
-    load_latency_cycles: float = 1400
-    tma_cycles_per_line: float = 1.4
-    tma_cycles_per_empty_line: float = 6
-    multicast_cycles: float = 31
-    l2_cycles_per_line: float = 2.7
-    l2_cycles_per_empty_line: float = 5.7
-    """Both are for when every SM asks for as much. An empty line lies past the edge."""
-    l2_cycles_per_shared_line: float = 1.6
-    l2_cycles_per_shared_multicast_line: float = 3
-    """Other clusters want these too. Neighbouring SMs are served together, but in clusters they seldom agree."""
-    straddling_extra_lines: float = 0.88
+    load_latency_cycles: float = 1530
+    tma_cycles_per_line: float = 1.42
+    tma_cycles_per_empty_line: float = 5.7
+    multicast_cycles: float = 29
+    gpc_cycles_per_line: float = 0.183
+    """On its way from L2."""
+    missed_sharing: float = 0.19
+    cluster_missed_sharing: float = 0.39
+    """How often blocks of a GPC that want the same line are too far out of step to share it."""
+    straddling_l2_share: float = 0.31
+    l2_cycles_per_empty_line: float = 7
+    """For when every SM asks for as many. An empty line lies past the edge."""
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
-    decode_cycles_per_row: float = 7.5
-    decode_exposed_share: float = 0.49
-    """Of A, in registers, and how much of that adds to the wgmmas' time. From an H100: between i8's and e4m3's."""
+    decode_cycles_per_row: float = 7.1
+    decode_exposed_share: float = 0.31
+    """Of A, in registers, and how much of that adds to the wgmmas' time. They are i8's, which is slower than e4m3."""
     cycles_per_decode_instruction: float = 1.32
     quantised_exposed_share: float = 0.47
     lone_quantised_exposed_share: float = 0.45
@@ -66,32 +71,32 @@ class Costs:
     cycles_per_scaling_instruction: float = 1.45
     cycles_per_shared_line: float = 0.97
     """For 8-bit wgmmas: what a consumer idles round each group, its instructions, and its reads of shared memory."""
-    throttling_extra_share: float = 0.24
+    throttling_extra_share: float = 0.19
 
     # The epilogue. A staged result counts once for each 16 bits.
     cycles_per_operation: float = 1 / 80
-    tma_store_cycles: float = 0.09
+    tma_store_cycles: float = 0.087
     lane_store_cycles: float = 0.085
     lane_store_exposed_share: float = 0.15
-    direct_store_cycles: float = 0.17
-    column_store_cycles: float = 0.1
-    direct_column_store_cycles: float = 0.2
+    direct_store_cycles: float = 0.345
+    column_store_cycles: float = 0.092
+    direct_column_store_cycles: float = 0.31
     pingpong_exposed_share: float = 0.15
     reduction_exposed_share: float = 0.5
     """Of the other consumer's arithmetic, which delays the issue of wgmmas. Comparisons issue at half rate."""
-    deferred_exposed_share: float = 0.28
+    deferred_exposed_share: float = 0.31
     steady_store_share: float = 0.43
     """The stores' cycles are for when all SMs store at once. Consumers that take turns spread theirs out."""
-    cluster_reduction_cycles: float = 90
-    cluster_reduction_cycles_per_result: float = 0.31
+    cluster_reduction_cycles: float = 50
+    cluster_reduction_cycles_per_result: float = 0.3
 
     # Memory and power
-    bandwidth_share: float = 0.88
-    reread_extra_share: float = 0.06
-    """It is 0.01 in context, and up to 0.2 under PDL, which scatters the blocks that share a line."""
+    bandwidth_share: float = 0.92
+    last_wave_exposed_share: float = 0.43
     written_byte_weight: float = 1.1
-    power_limit_onset_cycles: float = 64000
-    loaded_line_energy_in_results: float = 3
+    power_limit_onset_cycles: float = 150000
+    loaded_line_energy_in_results: float = 4.5
+    """Short timings, which share one clock, give 1.8. Work that goes on for seconds pays for all its energy."""
 
 
 FITTED_COSTS = Costs()
@@ -104,11 +109,12 @@ def peak_rate(problem: Problem, target: GpuTarget) -> float:
     return target.num_sms * _CYCLES_PER_SECOND * _RESULTS_PER_CYCLE * arithmetic.depth / len(arithmetic.pairs)
 
 
-def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, costs: Costs = FITTED_COSTS) -> float:
-    problem, num_waves = prepared.problem, ceil_div(tiles, max_active_clusters(tiling, target))
+def seconds(walk: Walk, prepared: Prepared, target: GpuTarget, costs: Costs = FITTED_COSTS) -> float:
+    tiling, problem = walk.tiling, prepared.problem
+    tiles, active = problem.batches * walk.down * walk.across, max_active_clusters(tiling, target)
+    num_waves = ceil_div(tiles, active)
     # Blocks with a tile fewer leave their power and bandwidth to the rest.
-    busy_share = tiles / num_waves * tiling.cluster / target.num_sms
-    step_cycles = _step_cycles(tiling, prepared, target, busy_share, costs)
+    step_cycles = _step_cycles(walk, prepared, target, tiles / num_waves, costs)
     main_loop_cycles = ceil_div(prepared.num_steps, tiling.cluster_k) * step_cycles
 
     staged, width = staged_outputs(prepared.signature, tiling), tiling.tile_n // problem.products
@@ -148,12 +154,13 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
     limited_share = working_cycles / (working_cycles + costs.power_limit_onset_cycles)
     working_cycles *= 1 + costs.loaded_line_energy_in_results * lines_per_result * limited_share
 
-    # A line that two clusters want at once may be fetched into both halves of L2.
-    is_reread = problem.m > tiling.tile_m * tiling.cluster_m and problem.n > tiling.tile_n * tiling.cluster_n
-    read_bytes = prepared.read_bytes * (1 + costs.reread_extra_share if is_reread else 1)
-    written_bytes = costs.written_byte_weight * problem.batches * problem.m * problem.n * bytes_per_result
+    result_bytes = problem.batches * problem.m * problem.n * bytes_per_result
+    written_bytes = costs.written_byte_weight * max(0, result_bytes - _RESULT_BYTES_LEFT_IN_L2)
     cycles_per_byte = _CYCLES_PER_SECOND / (costs.bandwidth_share * target.memory_bandwidth)
-    memory_cycles = (read_bytes + written_bytes) * cycles_per_byte
+    memory_cycles = (prepared.read_bytes + written_bytes) * cycles_per_byte
+    if num_waves > 1 and tiling.blocks_per_sm == 1:  # A last wave with few tiles cannot keep memory busy.
+        last_share = 1 - (num_waves - 1) * active / tiles
+        memory_cycles += costs.last_wave_exposed_share * max(0, main_loop_cycles - last_share * memory_cycles)
 
     # With few steps of K, memory falls behind with the earlier waves' results. It is then still busy during the tail.
     backlog_cycles = max(0, written_bytes * cycles_per_byte * (1 - 1 / num_waves) - working_cycles)
@@ -161,13 +168,14 @@ def seconds(tiling: Tiling, tiles: int, prepared: Prepared, target: GpuTarget, c
 
     start_cycles = costs.launch_cycles - (costs.second_block_saves_cycles if tiling.blocks_per_sm > 1 else 0)
     start_cycles += costs.cluster_launch_cycles if tiling.cluster > 1 else 0
+    start_cycles += costs.lost_pdl_cycles if walk.needs_its_order(prepared) else 0
     ramp_cycles = costs.ramp_cycles / (1 + costs.ramp_cycles / min(working_cycles, memory_cycles))
     return (start_cycles + slowest(working_cycles, memory_cycles) + ramp_cycles + tail_cycles) / _CYCLES_PER_SECOND
 
 
-def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_share: float, costs: Costs) -> float:
-    problem, arithmetic = prepared.problem, prepared.arithmetic
-    width = tiling.tile_n // prepared.problem.products
+def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_clusters: float, costs: Costs) -> float:
+    tiling, problem, arithmetic = walk.tiling, prepared.problem, prepared.arithmetic
+    width, busy_share = tiling.tile_n // problem.products, busy_clusters * tiling.cluster / target.num_sms
     rows, columns = tiling.stage_extents(prepared.signature)
     if arithmetic.is_scaled:
         multiplying = rows // WGMMA_M * _scaled_strip_cycles(tiling, prepared, columns, costs)
@@ -186,25 +194,22 @@ def _step_cycles(tiling: Tiling, prepared: Prepared, target: GpuTarget, busy_sha
     # The card slows its clock to stay within its power.
     multiplying *= 1 + costs.throttling_extra_share * busy_share
 
-    a_lines, a_empty = _lines(problem.a, arithmetic.depth, tiling.tile_m, tiling.cluster_n, costs)
-    b_lines, b_empty = _lines(problem.b, arithmetic.depth, width, tiling.cluster_m, costs)
-    lines, empty = a_lines + b_lines, a_empty + b_empty
-    tma_cycles = costs.tma_cycles_per_line * lines + costs.tma_cycles_per_empty_line * empty
+    a = _lines(problem.a, arithmetic.depth, tiling.tile_m)
+    b = _lines(problem.b, arithmetic.depth, width)
+    tma_lines = a.lines + a.straddling / tiling.cluster_n**2 + b.lines + b.straddling / tiling.cluster_m**2
+    tma_cycles = costs.tma_cycles_per_line * tma_lines + costs.tma_cycles_per_empty_line * (a.empty + b.empty)
     if tiling.multicast_blocks > 1:
         tma_cycles += costs.multicast_cycles
-    rereads_a, rereads_b = problem.n > width * tiling.cluster_n, problem.m > tiling.tile_m * tiling.cluster_m
-    neighbours_share = tiling.cluster == 1 or (tiling.cluster_k == 1 and rereads_a != rereads_b)
-    a_cycles = _l2_cycles_per_line(tiling.cluster_n, rereads_a, neighbours_share, costs)
-    b_cycles = _l2_cycles_per_line(tiling.cluster_m, rereads_b, neighbours_share, costs)
-    l2_cycles = busy_share * (a_cycles * a_lines + b_cycles * b_lines + costs.l2_cycles_per_empty_line * empty)
+
+    sms, a_share, b_share = walk.busiest_gpc(busy_clusters)
+    stays_in_step = tiling.cluster == 1 or (tiling.cluster_k == 1 and min(walk.down, walk.across) == 1)
+    missed = costs.missed_sharing if stays_in_step else costs.cluster_missed_sharing
+    a_lines = (a.lines + costs.straddling_l2_share * a.straddling) * (missed + (1 - missed) * a_share)
+    b_lines = (b.lines + costs.straddling_l2_share * b.straddling) * (missed + (1 - missed) * b_share)
+    l2_cycles = costs.gpc_cycles_per_line * sms * (a_lines / tiling.cluster_n + b_lines / tiling.cluster_m)
+    l2_cycles += costs.l2_cycles_per_empty_line * (a.empty + b.empty) * busy_share
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
     return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
-
-
-def _l2_cycles_per_line(sharers: int, is_reread: bool, neighbours_share: bool, costs: Costs) -> float:
-    if sharers > 1:
-        return (costs.l2_cycles_per_shared_multicast_line if is_reread else costs.l2_cycles_per_line) / sharers
-    return costs.l2_cycles_per_shared_line if is_reread and neighbours_share else costs.l2_cycles_per_line
 
 
 def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:
@@ -239,14 +244,22 @@ def _decode_instructions(quantisation: Quantisation, arithmetic: Arithmetic) -> 
     )
 
 
-def _lines(operands: list[Operand], depth: int, tile: int, sharers: int, costs: Costs) -> tuple[float, int]:
-    """The cache lines that a step of a tile asks for, and its rows that lie past the edge."""
+class _Lines(NamedTuple):
+    """What a step of a tile asks for."""
+
+    lines: float
+    straddling: int = 0
+    """Those of them that lie across two cache lines."""
+    empty: int = 0
+    """Besides them, past the edge."""
+
+
+def _lines(operands: list[Operand], depth: int, tile: int) -> _Lines:
     operand, axis = operands[0], 1 - operands[0].role.k_axis
     if operand.quantisation:
-        return len(operands) * tile // WGMMA_M * Strip(operand.quantisation, depth).copied_bytes / SWIZZLE_BYTES, 0
+        return _Lines(len(operands) * tile // WGMMA_M * Strip(operand.quantisation, depth).copied_bytes / SWIZZLE_BYTES)
     is_k_major, extent, size = operand.contiguous_axis != axis, operand.shape[axis], operand.dtype.size
     rows, pitch_bytes = swizzled_rows(tile, is_k_major), operand.strides[axis if is_k_major else 1 - axis] * size
     empty, boxes = max(0, rows - swizzled_rows(extent, is_k_major)), len(operands) * depth * size // SWIZZLE_BYTES
-    straddles = pitch_bytes % SWIZZLE_BYTES > 0 or tile < min(rows, extent)
-    lines_per_row = 1 + costs.straddling_extra_lines / sharers**2 if straddles else 1
-    return boxes * (rows - empty) * lines_per_row, boxes * empty
+    lines, straddles = boxes * (rows - empty), pitch_bytes % SWIZZLE_BYTES > 0 or tile < min(rows, extent)
+    return _Lines(lines, lines * straddles, boxes * empty)

@@ -121,7 +121,7 @@ class Epilogue:
         batch = work.batch
         if isinstance(batch, Group) and _clips_at_groups(self.gemm.signature):
             batch = [batch.end]
-        return WarpTile(work, (work.column, self.w.let("warp_row", warp_row), *batch), output)
+        return WarpTile(work, (work.column, warp_row, *batch), output)
 
     def prefetch(self, tile: WarpTile) -> None:
         column, row, *_ = tile.corner

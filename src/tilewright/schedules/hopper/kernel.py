@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import chain
+from typing import Any
 
 from tilewright.compiler.ir.nodes import WARPGROUP_THREADS, Kernel
 from tilewright.compiler.ir.types import F32, I32, Type
@@ -14,7 +15,7 @@ from tilewright.compiler.isa.ampere import cp_async_wait
 from tilewright.compiler.isa.hopper import WARP_LANES, WARP_ROWS, WARPGROUP_WARPS
 from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
-from tilewright.compiler.writer.values import Value, constant, join, minimum
+from tilewright.compiler.writer.values import Index, Value, constant, join, maximum, minimum
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Signature
 from tilewright.schedules.base import KERNELS_KEPT
@@ -22,11 +23,13 @@ from tilewright.schedules.gemm import Gemm
 from tilewright.schedules.hopper.epilogue import Epilogue, WarpTile, output_maps
 from tilewright.schedules.hopper.gather import Gatherer
 from tilewright.schedules.hopper.panels import PanelLoader, ScaleLoader, StagedRow, WeightFragments, code_fragment
-from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, num_stages
+from tilewright.schedules.hopper.tiling import Arithmetic, SharedStorage, Tiling, num_stages, trims_k
 from tilewright.schedules.hopper.tma import Loader, TmaLoader
 from tilewright.schedules.quantised.input import store_levels
-from tilewright.schedules.tile_scheduler import ClusterScheduler
+from tilewright.schedules.tile_scheduler import ClusterScheduler, WorkTile
 
+_INITIALISING_WARP = 2
+"""Of the producer's four. The first starts the loads, and the second prefetches."""
 _SCALING_REGISTERS = 40
 """For a step's 8-bit fragments, and for addresses."""
 
@@ -69,6 +72,7 @@ class _Block:
         else:
             self.a = TmaLoader(gemm, signature.a, shared.a, (rows, depth), tiling.cluster_n, scheduler.rank_n)
         self.b = TmaLoader(gemm, signature.b, shared.b, (columns, depth), tiling.cluster_m, scheduler.rank_m)
+        self.trimmed_k = w.scalar("trimmed_k", I32) if trims_k(tiling, arithmetic, signature) else None
         role = signature.gathered_role
         self.gathered = next((x for x in (self.a, self.b) if x.role is role and isinstance(x, TmaLoader)), None)
         self.loaders: list[Loader] = [each for each in (self.a, self.b) if each is not self.gathered]
@@ -85,7 +89,8 @@ class _Block:
         """Where along K a step starts in A, and in B. The parts of a split f32 take turns along K."""
         pairs, depth, parts = self.arithmetic.pairs, self.arithmetic.depth, self.arithmetic.parts
         if parts == 1:
-            return dict.fromkeys((Role.A, Role.B), self.w.let("step_k", step * depth))
+            k = step * depth if self.trimmed_k is None else maximum(step * depth - self.trimmed_k, 0)
+            return dict.fromkeys((Role.A, Role.B), self.w.let("step_k", k))
         two_bit_tables = (sum(part << 2 * at for at, part in enumerate(side)) for side in zip(*pairs, strict=True))
         own_parts = (constant(table, I32) >> step % len(pairs) * 2 & 3 for table in two_bit_tables)
         a_k, b_k = (self.w.let("step_k", (step // len(pairs) * parts + part) * depth) for part in own_parts)
@@ -95,7 +100,7 @@ class _Block:
 def _set_up(block: _Block) -> None:
     w, shared, scheduler = block.w, block.shared, block.scheduler
     w.comment("Set up. None of this depends on what is in memory, so under PDL it may overlap the previous kernel.")
-    with w.when(w.thread_id.equals(0)):
+    with w.when(w.thread_id.equals(_INITIALISING_WARP * WARP_LANES)):
         for tensor_map in chain(*(each.maps for each in block.loaders), block.output_maps.values()):
             w.call(isa.PREFETCH_TENSOR_MAP, tensor_map)
         if shared.reduction:
@@ -104,9 +109,12 @@ def _set_up(block: _Block) -> None:
     if isinstance(block.a, PanelLoader):
         store_levels(w, block.a.quantisation, shared.levels)
     prefetch_steps = w.scalar("prefetch_steps", I32)
-    if not block.gemm.signature.grouped_axis:
-        with w.when(w.thread_id.equals(WARP_LANES) & (prefetch_steps > 0)):
-            _prefetch(block, prefetch_steps)
+    if not scheduler.is_grouped:
+        w.comment("Meanwhile the producer locates its first tile, whose divisions would hold up the first load.")
+        with w.when(block.warp < _INITIALISING_WARP):
+            work = scheduler.locate_ahead(scheduler.first)
+            with w.when(w.thread_id.equals(WARP_LANES) & (prefetch_steps > 0)):
+                _prefetch(block, work, prefetch_steps)
     if block.tiling.cluster > 1:
         w.call(isa.CLUSTER_ARRIVE)
     if block.tiling.multicast_blocks == 1 or shared.levels:
@@ -120,10 +128,9 @@ def _set_up(block: _Block) -> None:
     scheduler.start()
 
 
-def _prefetch(block: _Block, steps: Value) -> None:
-    w, scheduler = block.w, block.scheduler
+def _prefetch(block: _Block, work: WorkTile, steps: Value) -> None:
+    w = block.w
     w.comment("Prefetch this block's own rows of A. L2 is coherent, so they may be yet to be written.")
-    work = scheduler.tile(scheduler.first)
     origins = block.a.origins(work)
     with w.loop("early_step", 0, minimum(work.k_length, steps)) as step:
         block.a.prefetch(origins, block.k_of_step(work.k_start + step)[Role.A])
@@ -137,7 +144,7 @@ def _produce(block: _Block, leads: Value) -> None:
     cursor, sharers = ring.start(), {Role.A: same_rows << layer, Role.B: same_columns << layer}
     routes = {loader: loader.route(sharers[loader.role]) for loader in block.loaders}
     with scheduler.tiles() as number:
-        work = scheduler.tile(number)
+        work = scheduler.tile_located_ahead(number)
         origins = {loader: loader.origins(work) for loader in block.loaders}
         gatherer = block.gathered and Gatherer(block.gathered, work)
         with w.loop("step", 0, work.k_length) as step:
@@ -219,10 +226,11 @@ class _Consumer:
     def _locate(self, number: Value) -> WarpTile:
         self.w.comment("Locate the tile now. Left to the compiler, its divisions would hold up wgmmas, or the end.")
         work = self.block.scheduler.tile(number)
-        self.w.call(isa.PIN, work.row, work.column)
+        in_strip = (self.block.warp & WARPGROUP_WARPS - 1) * WARP_ROWS
+        warp_row = self.w.let("warp_row", work.row + self.first_row + in_strip)
+        self.w.call(isa.PIN, warp_row, work.column)
         self.w.call(isa.SCHEDULING_FENCE)
-        warp_row = self.first_row + self.block.warp % WARPGROUP_WARPS * WARP_ROWS
-        return self.epilogue.locate(work, work.row + warp_row)
+        return self.epilogue.locate(work, warp_row)
 
     def _release(self, stage: Value) -> None:
         self.ring.release(stage, self.releasing_thread)
@@ -252,7 +260,13 @@ class _Consumer:
         accumulators = {row: w.variable("acc", Type(self.block.gemm.acc, self.columns // 2)) for row in self.strips}
         self.ring.wait(self.cursor)
         stage = w.variable("previous", self.cursor.take())
-        self._multiply(stage, accumulators, from_zero=True)
+        if self.block.trimmed_k is None:
+            self._multiply(stage, accumulators, from_zero=True)
+        else:
+            w.comment("The first step is trimmed by as much as the last would have lain past the end of K.")
+            self._multiply(stage, accumulators, from_zero=True, ks=[0])
+            with w.loop("first_k", isa.WGMMA_K, arithmetic.depth - self.block.trimmed_k, isa.WGMMA_K) as k:
+                self._multiply(stage, accumulators, ks=[k])
         return accumulators, stage
 
     def _continue_main_loop(self, accumulators: dict[int, Value], previous: Value, number: Value) -> None:
@@ -355,11 +369,13 @@ class _Consumer:
         own_row = self.w.let("own_row", (block.warp & WARPGROUP_WARPS - 1) * WARP_ROWS + (block.lane >> 2))
         return block.a.fetch(stage, block.scheduler.first_step + step, self.first_row + strip, own_row, block.lane)
 
-    def _multiply(self, stage: Value, accumulators: dict[int, Value], from_zero: bool = False) -> None:
-        """Starts a step, with A in shared memory."""
+    def _multiply(
+        self, stage: Value, accumulators: dict[int, Value], from_zero: bool = False, ks: Sequence[Index] = ()
+    ) -> None:
+        """Starts a step, or only those `ks` of it, with A in shared memory."""
         a, arithmetic = self.block.a, self.block.arithmetic
         assert isinstance(a, TmaLoader)
-        ks = range(0, arithmetic.depth, isa.WGMMA_K_BYTES // arithmetic.a.size)
+        ks = ks or range(0, arithmetic.depth, isa.WGMMA_K_BYTES // arithmetic.a.size)
         descriptors = {(row, k): a.advance(self.a_descriptor, stage, row, k) for k in ks for row in accumulators}
         self._issue(stage, accumulators, descriptors, a.source, from_zero)
 
@@ -367,16 +383,15 @@ class _Consumer:
         self,
         stage: Value,
         accumulators: dict[int, Value],
-        a_operands: dict[tuple[int, int], Value],
+        a_operands: Mapping[tuple[int, Any], Value],
         a_source: isa.OperandSource,
         from_zero: bool,
     ) -> None:
-        """One group of wgmmas. `a_operands` is by strip and k."""
+        """One group of wgmmas. `a_operands` is by strip and k, with k rising."""
         w, b, arithmetic = self.w, self.block.b, self.block.arithmetic
-        first_k = min(k for _, k in a_operands)
         w.call(isa.WGMMA_FENCE)
-        for (row, k), a_operand in a_operands.items():
-            accumulates = k > first_k or not from_zero
+        for number, ((row, k), a_operand) in enumerate(a_operands.items()):
+            accumulates = number >= len(accumulators) or not from_zero
             wgmma = isa.wgmma(self.columns, arithmetic.a, arithmetic.b, a_source, b.source, accumulates)
             w.call(wgmma, accumulators[row], a_operand, b.advance(self.b_descriptor, stage, 0, k))
         w.call(isa.WGMMA_COMMIT)

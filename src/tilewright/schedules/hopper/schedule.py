@@ -4,39 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import lcm
 from typing import ClassVar, Self
 
-from tilewright.compiler.ir.nodes import WARPGROUP_THREADS
-from tilewright.compiler.isa.hopper import WGMMA_M
+from tilewright.compiler.isa.hopper import WGMMA_K
 from tilewright.compiler.program import ProgramBuilder
-from tilewright.compiler.sizes import ceil_div, derive, round_up
+from tilewright.compiler.sizes import ceil_div, derive, derive_within, round_up
 from tilewright.compiler.target import GpuTarget
 from tilewright.gemm.operand import Role
 from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import PANEL_ROWS
-from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill, why_not_sizes
+from tilewright.schedules.base import KERNELS_KEPT, Schedule, Summation, splits_to_fill
 from tilewright.schedules.groups import list_group_tiles
 from tilewright.schedules.hopper import configs, grid
-from tilewright.schedules.hopper.cluster_reduction import MAX_SPLIT_TILE
 from tilewright.schedules.hopper.costs import FITTED_COSTS, Costs, seconds
-from tilewright.schedules.hopper.epilogue import CHUNK, defers, output_shapes, warp_cell
+from tilewright.schedules.hopper.epilogue import output_shapes, warp_cell
 from tilewright.schedules.hopper.gather import ROWS_AT_A_TIME
 from tilewright.schedules.hopper.kernel import hopper_kernel
+from tilewright.schedules.hopper.limits import why_misshapen, why_no_kernel
 from tilewright.schedules.hopper.panels import panel_maps, scale_map
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for, prepare
-from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
+from tilewright.schedules.hopper.tiling import Arithmetic, Tiling
 from tilewright.schedules.hopper.tma import STREAMED, dense_maps, ragged_map
 from tilewright.schedules.quantised.activations import Quantising
 from tilewright.schedules.reduction.launches import Arguments, launches
-from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, num_tiles
+from tilewright.schedules.tile_scheduler import MAX_INDEX, ClusterScheduler, EvenScheduler, num_tiles
 
 _MAX_BATCH_AXES = 3
 _PREFETCH_STEPS, _LARGEST_PREFETCHING_TILE = 4, 64 * 128
-_REGISTERS_BESIDE_A_WGMMA = 26
-"""Those that ptxas wants besides its accumulators."""
-_GATHER_REGISTERS = 40
 _IDLE_SAVING_SHARE = 0.3
 """Of the time of rows that are sat out, since their tile is still loaded."""
 _BOX_GRAIN = 8
@@ -69,10 +65,11 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from cls._of(configs.fullest_narrow(tall, target), plain, swapped, prefetches=True)
-        yield from cls._of(configs.usual(plain, target), plain)
+        yield from cls._of(configs.usual(plain), plain)
         yield from cls._of(configs.fitted(plain, target), plain)
         fitted = cls._of(configs.fitted(prepare(problem, True), target), plain, True)
         yield from fitted or cls._of(configs.fitted_pairs(tall), plain, swapped)
+        yield from cls._of(configs.for_split_k(prepare(problem, True), target), plain, True)
         if _has_bytes_to_decode(problem.transposed if swapped else problem):
             raw = cls(64, 64, swapped=swapped, register_a=True)._prepared(problem)
             for each in cls._of(configs.decoding(raw, target), raw, swapped, prefetches=True):
@@ -84,7 +81,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
             tilings = *configs.narrow(tall, target), *configs.fitted_alone(tall), *configs.fitted_pairs(tall)
             others = cls._of(tilings, plain, swapped)
-            others += cls._of(configs.tuning_only(plain, target), plain)
+            others += cls._of(configs.tuning_only(plain), plain)
             yield from others
             yield from (each._with_other_prefetch() for each in (*others, *cls.configs(problem, target)))
 
@@ -127,35 +124,16 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def why_invalid(self, problem: Problem, target: GpuTarget) -> str | None:
         if target.capability != 90:
             return f"it needs compute capability 9.0, and this device is {target.name}"
-        if reason := self._why_unsuited(problem) or self._why_misshapen(problem.products, target):
+        if reason := self._why_unsuited(problem) or why_misshapen(self, problem.products, target.max_cluster):
             return reason
         largest_index = max(problem.m, problem.n, 3 * problem.k, self._tiles(problem) * self.cluster_k)
         if problem.k == 0 or largest_index > MAX_INDEX:
             return "K must not be empty, and M, N, 3K and the number of tiles must be at most 2^30"
         prepared = self._prepared(problem)
-        arithmetic, signature = prepared.arithmetic, prepared.signature
-        _, columns = self.stage_extents(signature)
-        if len(signature.b) > 1 and not signature.b[0].is_k_major and columns // 2 % CHUNK:
-            return "gated matrices that are stored [K, N] need widths that are multiples of 64"
-        if arithmetic.a.is_integer and columns > 32 and columns % 16:
-            return "for integers, the width of a wgmma must be a multiple of 16"
-        if self._live_registers(prepared) > self.registers[1] - 32:
-            return "its accumulators do not fit the registers"
-        launch_registers = min(255, 65536 // (WARPGROUP_THREADS * (1 + self.consumers)) // 8 * 8)
-        if columns // 2 > launch_registers - _REGISTERS_BESIDE_A_WGMMA:
-            return "one wgmma's accumulators must fit the registers that a thread starts with"
-        if (self.pingpong and arithmetic.promotes) or (self.register_a and (self.pingpong or self.deferred)):
-            return "a main loop that promotes or decodes needs its consumers to cooperate"
-        if problem.grouped_axis == "k" and (arithmetic.a.size != 2 or arithmetic.parts > 1 or self.register_a):
-            return "groups can cut K only across the lines of 16-bit operands"
-        if problem.groups and arithmetic.is_scaled:
-            return "quantised tokens lie in panels, and groups do not start where those do"
-        if signature.gathered_role and self.registers[0] < _GATHER_REGISTERS:
-            return "it leaves the producer too few registers to gather"
+        if reason := why_no_kernel(self, prepared.arithmetic, prepared.signature, target):
+            return reason
         if prepared.num_steps < self.cluster_k:
             return "K is too short to give each block of the cluster a step"
-        if num_stages(self, arithmetic, signature, target) < 3:
-            return "its ring would have under three stages"
         return prepared.repacking.why_invalid()
 
     def _why_unsuited(self, problem: Problem) -> str | None:
@@ -167,40 +145,14 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return f"a tensor map takes only {_MAX_BATCH_AXES} batch axes that cannot be merged"
         return None
 
-    def _why_misshapen(self, products: int, target: GpuTarget) -> str | None:
-        sizes = ("tile_m", "tile_n", "consumers", "cluster_m", "cluster_n", "cluster_k", "blocks_per_sm", "store_slots")
-        if reason := why_not_sizes(self, *sizes):
-            return reason
-        if self.consumers > 3 or (self.pingpong and self.consumers != 2):
-            return "it has at most three consumers, and exactly two if they take turns"
-        if self.tile_m % (WGMMA_M * self.consumers_per_tile) or self.tile_n % (8 * products):
-            return "each consumer's rows must be a multiple of 64, and a product's columns of 8"
-        if max(self.tile_m, self.tile_n) > 256 or self.multicast_blocks not in (1, 2, 4, 8):
-            return "tiles are at most 256 on a side, and 1, 2, 4 or 8 blocks lie side by side"
-        if self.cluster > target.max_cluster:
-            return f"it needs clusters of {self.cluster} blocks, and the device allows {target.max_cluster}"
-        if self.cluster_k > 1 and (self.pingpong or self.tile_m * self.tile_n > MAX_SPLIT_TILE // self.blocks_per_sm):
-            return "blocks that split K have one tile, whose accumulators must fit shared memory"
-        return None
-
-    def _live_registers(self, prepared: Prepared) -> int:
-        registers, signature = self.accumulator_registers, prepared.signature
-        if prepared.arithmetic.is_scaled:  # One strip at a time has fragments and fresh sums.
-            return registers + self.stage_extents(signature)[1] // 2 + 8
-        if defers(signature, self):
-            registers += self.accumulator_registers // 2
-        if prepared.arithmetic.promotes:
-            registers += self.tile_n // 2
-        if self.register_a:
-            registers += prepared.arithmetic.depth // 4 * len(self.strips) * len(signature.a)
-        return registers
-
     def _tiles(self, problem: Problem) -> int:
         """How many there are for clusters to take."""
         width = self.tile_n // problem.products * self.cluster_n
         return num_tiles(problem.transposed if self.swapped else problem, self.tile_m * self.cluster_m, width)
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
+        if self.cluster_k > 1 and not tuning:  # Split twice, its blocks would share nothing in L2.
+            return ()
         return splits_to_fill(problem.k, grid.max_active_clusters(self, target) / self._tiles(problem))
 
     def summation(self, problem: Problem, target: GpuTarget) -> Summation | None:
@@ -217,7 +169,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def cost(self, problem: Problem, target: GpuTarget, costs: Costs = FITTED_COSTS) -> float:
         prepared = self._prepared(problem)
         repacking_seconds = prepared.repacking.seconds(target)
-        return repacking_seconds + seconds(self, self._tiles(problem), prepared, target, costs)
+        oriented = prepared.problem
+        walk = grid.Walk.of(self, oriented, target, self.raster_rows, oriented.m, oriented.n)
+        return repacking_seconds + seconds(walk, prepared, target, costs)
 
     def expected_cost(self, problem: Problem, target: GpuTarget) -> float:
         """Consumers whose rows lie past a group's end sit its last tile out. Small groups wait for memory anyway."""
@@ -241,25 +195,20 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
         rows, columns = self.tile_m * self.cluster_m, self.tile_n // problem.products * self.cluster_n
-        if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
-            side = rows if axis == "m" else columns
-            raster_group = ceil_div(min(problem.sample.extent(axis), self.raster_rows), side)
-        else:
-            counts = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-            b_tile_bytes = self.tile_n * self.cluster_n * problem.k * problem.b[0].dtype.size
-            for_each_matrix, tallest = clusters // problem.batches, max(1, self.raster_rows // rows)
-            raster_group = grid.raster_group(*counts, for_each_matrix, tallest, b_tile_bytes)
+        raster_group, in_order = self._order(prepared, target)
 
         prepared.repacking.launch(target)
         arguments |= list_group_tiles(builder, problem, target, (rows, columns))
         tile = self.tile_m, self.tile_n // problem.products
         arguments |= problem.arguments() | {"prefetch_steps": self.prefetch_steps}
+        arguments["trimmed_k"] = -problem.k % prepared.arithmetic.depth // WGMMA_K * WGMMA_K
         streams_a = grid.streams_b(unswapped, columns, tiles, active) if self.swapped else 0
         streams_b = 0 if self.swapped else grid.streams_b(problem, rows, tiles, active)
         arguments |= {STREAMED[Role.A]: streams_a, STREAMED[Role.B]: streams_b}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
-        arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, raster_group, grains)
+        arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, grains)
+        arguments |= EvenScheduler.arguments(ceil_div(problem.m, rows), raster_group)
         arguments |= output_shapes(problem, self)
         for each in problem.a + problem.b:
             if problem.grouped_axis == "k":
@@ -270,7 +219,17 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             arguments |= scale_map(prepared.repacking.scales, problem.batch)
         tiling = Tiling(**{field.name: getattr(self, field.name) for field in fields(Tiling)})
         kernel = hopper_kernel(tiling, prepared.arithmetic, prepared.signature, target)
-        builder.launch(kernel, clusters * self.cluster, arguments)
+        builder.launch(kernel, clusters * self.cluster, arguments, in_order=in_order)
+
+    def _order(self, prepared: Prepared, target: GpuTarget) -> tuple[int, int]:
+        """The raster group, and whether the blocks must be placed in order. Either may be an expression in M."""
+        problem = prepared.problem
+        if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
+            side = self.tile_m * self.cluster_m if axis == "m" else self.tile_n // problem.products * self.cluster_n
+            return ceil_div(min(problem.sample.extent(axis), self.raster_rows), side), 0
+        walk, sizes = partial(grid.Walk.of, self, problem, target, self.raster_rows), (problem.m, problem.n)
+        raster_group = derive_within(1, self.raster_rows, lambda m, n: walk(m, n).raster_group, *sizes)
+        return raster_group, derive_within(0, 1, lambda m, n: int(walk(m, n).needs_its_order(prepared)), *sizes)
 
 
 def _has_bytes_to_decode(problem: Problem) -> bool:

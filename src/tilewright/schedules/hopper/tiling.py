@@ -115,6 +115,15 @@ class Arithmetic(NamedTuple):
         return 1 + max(map(max, self.pairs))
 
 
+def trims_k(tiling: Tiling, arithmetic: Arithmetic, signature: Signature) -> bool:
+    """Whether a tile's first step is cut short, so that its last ends at the wgmma in which K does.
+
+    That is for weight gradients, whose K is any number of tokens. A K-major operand's steps would straddle lines.
+    """
+    is_plain = not (arithmetic.promotes or arithmetic.register_a or signature.grouped_axis or tiling.cluster_k > 1)
+    return is_plain and not (signature.a[0].is_k_major or signature.b[0].is_k_major)
+
+
 class SharedStorage:
     """All of a block's shared memory."""
 

@@ -176,9 +176,12 @@ class TmaLoader(Loader):
         # In a cluster the high bits of an address name the block, and are no part of a descriptor.
         return self.w.let(f"{self.operands[0].name}_descriptor", (address & 0x3FFFF) >> 4 | fields)
 
-    def advance(self, descriptor: Value, stage: Value, first: int, k: int) -> Value:
-        """The descriptor moved to a stage, `first` rows or columns further, and `k` into the step."""
-        box, in_box = divmod(k, self.row_length)
+    def advance(self, descriptor: Value, stage: Value, first: int, k: Index) -> Value:
+        """The descriptor moved to a stage, `first` rows or columns further, and `k` into the step.
+
+        A `k` that is known only at run time must lie in the first box.
+        """
+        box, in_box = divmod(k, self.row_length) if isinstance(k, int) else (0, k.cast(U32))
         elements = (box * self.rows + first) * self.row_length + in_box * (1 if self.is_k_major else self.row_length)
         unit = 16 // self.dtype.size
         return descriptor + stage.cast(U32) * (self.stage_length // unit) + elements // unit
