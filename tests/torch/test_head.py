@@ -181,10 +181,26 @@ def test_a_tuple_holds_plain_logits():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
-def test_a_compiled_function_may_take_the_logits_or_the_output():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_may_take_the_logits_or_the_output(fullgraph, monkeypatch):
+    monkeypatch.setattr("tilewright.torch.loss.output._GIVEN_TO_DYNAMO", set())
     of_logits = torch.compile(lambda logits: logits.square().mean(), fullgraph=True, backend="eager")
-    of_output = torch.compile(lambda output: output.logits.square().mean(), backend="eager")
-    assert_same(lambda model: ((of_logits(run(model).logits) + of_output(run(model))).backward(), gradients(model)))
+    of_output = torch.compile(lambda output: output.logits.square().mean(), fullgraph=fullgraph, backend="eager")
+
+    def program(model):
+        more_than_dynamo_would_recompile = sum(of_output(run(model, use_cache=False)) for _ in range(10)) / 10
+        return (of_logits(run(model).logits) + more_than_dynamo_would_recompile).backward(), gradients(model)
+
+    assert_same(program)
+
+
+def test_tree_map_pairs_a_lazy_output_with_a_plain_one():
+    model, plain = fused(build()), run(build(), use_cache=False)
+    for order in (slice(None), slice(None, None, -1)):
+        assert is_lazy(lazy := run(model, use_cache=False))
+        difference = _pytree.tree_map(torch.sub, *[lazy, plain][order])
+        assert type(difference) is type(plain) and difference.logits.abs().max() < 1e-4
+    assert _pytree.tree_structure(run(model, use_cache=False)) == _pytree.tree_structure(plain)
 
 
 def test_the_logits_are_the_same_whatever_modes_they_are_first_read_in():

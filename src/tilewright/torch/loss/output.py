@@ -10,6 +10,8 @@ from collections import OrderedDict
 from functools import cache
 from typing import Any
 
+from torch.compiler import is_compiling
+
 from tilewright.api.arrays.torch_kind import never_compiled
 from tilewright.torch.loss.lazy import LazyLogits, compute
 
@@ -17,11 +19,16 @@ _REBUILDERS = {("torch.nn.parallel.distributed", "_post_forward"), ("accelerate.
 """Each takes an output apart only to make another, with clones or conversions to f32. They may have lazy logits."""
 _REACH_ALL = {"items", "values", "copy", "popitem", "clear", "__dict__", "__reduce__", "__reduce_ex__"}
 """These reach the values without `__getitem__`."""
+_GIVEN_TO_DYNAMO: set[type] = set()
+"""It cannot trace a concealing class, so outputs of these classes are no longer concealed."""
 
 
 def conceal(output: Any) -> bool:
     """Computes the lazy logits that it cannot hide, as in a tuple. Gives whether any are left."""
-    if not isinstance(output, sys.modules["transformers.utils.generic"].ModelOutput):
+    if (
+        not isinstance(output, sys.modules["transformers.utils.generic"].ModelOutput)
+        or type(output) in _GIVEN_TO_DYNAMO
+    ):
         compute(output)
         return False
     compute([each for each in _values(output) if type(each) is not LazyLogits])
@@ -62,7 +69,10 @@ class _Concealing:
 
     @never_compiled
     def __getattribute__(self, name: str) -> Any:
-        if name in _REACH_ALL and not _is_being_rebuilt():
+        if is_compiling():
+            _reveal(self)
+            _GIVEN_TO_DYNAMO.add(type(self))
+        elif name in _REACH_ALL and not _is_being_rebuilt():
             _reveal(self)
         return _taken(self, object.__getattribute__(self, name))
 
@@ -86,7 +96,21 @@ def _taken(output: Any, value: Any) -> Any:
     return value
 
 
+class _EqualToOriginal(type):
+    """So that `tree_map` pairs a concealed output with a plain one. Registries still tell the classes apart."""
+
+    _original: type
+    __hash__ = type.__hash__
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._original
+
+    def __repr__(cls) -> str:
+        return repr(cls._original)
+
+
 @cache
-def _concealing(original: type) -> type:
+def _concealing(original: type) -> Any:
     """It keeps this module's name, or it would replace the original among the serialised names of pytrees."""
-    return type(original.__name__, (_Concealing, original), {"__module__": __name__, "_original": original})
+    metaclass: Any = type(_EqualToOriginal.__name__, (_EqualToOriginal, type(original)), {})
+    return metaclass(original.__name__, (_Concealing, original), {"__module__": __name__, "_original": original})
