@@ -197,7 +197,8 @@ def test_a_compiled_function_may_take_the_logits_or_the_output(fullgraph, monkey
 def test_tree_map_pairs_a_lazy_output_with_a_plain_one():
     model, plain = fused(build()), run(build(), use_cache=False)
     for order in (slice(None), slice(None, None, -1)):
-        assert is_lazy(lazy := run(model, use_cache=False))
+        lazy = run(model, use_cache=False)
+        assert is_lazy(lazy)
         difference = _pytree.tree_map(torch.sub, *[lazy, plain][order])
         assert type(difference) is type(plain) and difference.logits.abs().max() < 1e-4
     assert _pytree.tree_structure(run(model, use_cache=False)) == _pytree.tree_structure(plain)

@@ -1,8 +1,11 @@
 """Loads programs ahead of their calls. One thread plans and writes, which is Python's work, while others compile."""
 
 import gc
+import heapq
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+from operator import itemgetter
 
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.planner.planner import Planner
@@ -20,19 +23,20 @@ def load_ahead(work: Iterable[tuple[Planner, range]]) -> None:
     started: set[tuple[Device, Kernel]] = set()
     compilers, to_keep = ThreadPoolExecutor(max((planner.device.compilers for planner, _ in work), default=1)), []
     try:
-        for planner, ms in work:
-            for m in planner.representatives(ms):
-                if planner.has_kept(m):
-                    continue
-                to_keep.append((planner, m))
-                programs = planner.range_of(m).programs
-                program = programs.general or programs.at(m)
-                for launch in program.launches:
-                    if (planner.device, launch.kernel) not in started:
-                        started.add((planner.device, launch.kernel))
-                        compilers.submit(planner.device.load, program._replace(launches=(launch,)))
-                if gc.get_count()[2] >= _FULL_COLLECTION_NEAR:
-                    _put_off_full_collection()
+        # Every planner's large Ms come first, so that only quick kernels are left to wait for at the end.
+        each_planners = (zip(repeat(planner), planner.representatives(ms)) for planner, ms in work)
+        for planner, m in heapq.merge(*each_planners, key=itemgetter(1), reverse=True):
+            if planner.has_kept(m):
+                continue
+            to_keep.append((planner, m))
+            programs = planner.range_of(m).programs
+            program = programs.general or programs.at(m)
+            for launch in program.launches:
+                if (planner.device, launch.kernel) not in started:
+                    started.add((planner.device, launch.kernel))
+                    compilers.submit(planner.device.load, program._replace(launches=(launch,)))
+            if gc.get_count()[2] >= _FULL_COLLECTION_NEAR:
+                _put_off_full_collection()
         compilers.shutdown()
     finally:
         compilers.shutdown(wait=False, cancel_futures=True)

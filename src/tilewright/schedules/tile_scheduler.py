@@ -207,7 +207,9 @@ class ClusterScheduler:
     A cluster's blocks lie side by side, `cluster_m` by `cluster_n`. `cluster_k` such layers split K.
     """
 
-    def __init__(self, gemm: Gemm, tile: tuple[int, int, int], cluster: tuple[int, int, int]) -> None:
+    def __init__(
+        self, gemm: Gemm, tile: tuple[int, int, int], cluster: tuple[int, int, int], gathers_by_gpc: bool
+    ) -> None:
         self.gemm, self.w = gemm, gemm.w
         (self.tile_m, self.tile_n, self.tile_k), (self.cluster_m, self.cluster_n, splits) = tile, cluster
         w, blocks = gemm.w, self.cluster_m * self.cluster_n * splits
@@ -217,7 +219,7 @@ class ClusterScheduler:
         self.num_tiles = w.scalar("num_tiles", I32)
         self.stride = w.let("num_clusters", w.block_count // blocks)
         cluster_id = w.block_id // blocks
-        self.first = w.let("first_tile", self._gathered_by_gpc(cluster_id) if splits > 1 else cluster_id)
+        self.first = w.let("first_tile", self._gathered_by_gpc(cluster_id) if gathers_by_gpc else cluster_id)
         total_steps = w.scalar("total_steps", I32)
         self.first_step = w.let("first_step", total_steps * self.rank_k // splits)
         self.num_steps = w.let("num_steps", total_steps * (self.rank_k + 1) // splits - self.first_step)

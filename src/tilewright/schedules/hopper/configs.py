@@ -37,7 +37,6 @@ _FITTED = {
 _SWAPPED_FITTED = {
     **{Tiling(128, width, pingpong=True, stages_columns=True): _SOME_WAVES for width in (104, 136, 168, 208)},
     Tiling(256, 160, stages_columns=True): _SOME_WAVES,
-    Tiling(192, 112, pingpong=True, stages_columns=True): _SEVERAL_WAVES,
     Tiling(128, 256, deferred=True, stages_columns=True): _SEVERAL_WAVES,
     Tiling(128, 256, stages_columns=True): _ONE_WAVE,
     Tiling(192, 192, 3, stages_columns=True): _ONE_WAVE,

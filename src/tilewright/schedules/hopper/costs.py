@@ -37,7 +37,7 @@ class Costs:
     cluster_launch_cycles: float = 370
     lost_pdl_cycles: float = 700
     """Part of what PDL saves, since only some launches follow one of ours."""
-    next_turn_cycles: float = 150
+    next_turn_cycles: float = 190
     next_tile_cycles: float = 320
     ramp_cycles: float = 1200
     """The most that is lost while memory and arithmetic do not yet overlap, or no longer do."""
@@ -58,8 +58,8 @@ class Costs:
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
-    decode_cycles_per_row: float = 7.1
-    decode_exposed_share: float = 0.31
+    decode_cycles_per_row: float = 9
+    decode_exposed_share: float = 0.2
     """Of A, in registers, and how much of that adds to the wgmmas' time. They are i8's, which is slower than e4m3."""
     cycles_per_decode_instruction: float = 1.32
     quantised_exposed_share: float = 0.47
@@ -92,6 +92,8 @@ class Costs:
 
     # Memory and power
     bandwidth_share: float = 0.92
+    reread_extra_share: float = 0.04
+    """A line that two clusters want may be fetched into both halves of L2."""
     last_wave_exposed_share: float = 0.43
     written_byte_weight: float = 1.1
     power_limit_onset_cycles: float = 150000
@@ -157,7 +159,9 @@ def seconds(walk: Walk, prepared: Prepared, target: GpuTarget, costs: Costs = FI
     result_bytes = problem.batches * problem.m * problem.n * bytes_per_result
     written_bytes = costs.written_byte_weight * max(0, result_bytes - _RESULT_BYTES_LEFT_IN_L2)
     cycles_per_byte = _CYCLES_PER_SECOND / (costs.bandwidth_share * target.memory_bandwidth)
-    memory_cycles = (prepared.read_bytes + written_bytes) * cycles_per_byte
+    is_reread = tiling.cluster > 1 and min(walk.down, walk.across) > 1
+    read_bytes = prepared.read_bytes * (1 + costs.reread_extra_share * is_reread)
+    memory_cycles = (read_bytes + written_bytes) * cycles_per_byte
     if num_waves > 1 and tiling.blocks_per_sm == 1:  # A last wave with few tiles cannot keep memory busy.
         last_share = 1 - (num_waves - 1) * active / tiles
         memory_cycles += costs.last_wave_exposed_share * max(0, main_loop_cycles - last_share * memory_cycles)

@@ -61,7 +61,8 @@ class _Block:
         self.warp = w.result("warp", isa.SHUFFLE_FROM_LANE_0, w.thread_id // WARP_LANES)
         self.lane = w.let("lane", w.thread_id & WARP_LANES - 1)
         tile, cluster = (tiling.tile_m, tiling.tile_n // signature.products), (tiling.cluster_m, tiling.cluster_n)
-        self.scheduler = scheduler = ClusterScheduler(gemm, (*tile, depth), (*cluster, tiling.cluster_k))
+        waits_for_l2 = tiling.cluster_k > 1 and not arithmetic.register_a  # Only those have gained by a GPC's sharing.
+        self.scheduler = scheduler = ClusterScheduler(gemm, (*tile, depth), (*cluster, tiling.cluster_k), waits_for_l2)
         stages = num_stages(tiling, arithmetic, signature, target)
         self.shared = shared = SharedStorage(w, tiling, arithmetic, signature, stages)
         self.output_maps = output_maps(w, signature, tiling)
