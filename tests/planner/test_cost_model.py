@@ -170,3 +170,18 @@ def test_no_cluster_is_larger_than_the_device_allows(limits):
     for shape in [(1, 64, 65536), (16, 128, 8192), (64, 64, 4096)]:
         clusters = [getattr(each.innermost, "cluster", 1) for each in choose(linear(*shape), target, tuning=True).costs]
         assert 1 < max(clusters) <= min(*limits.values(), 8)
+
+
+@pytest.mark.parametrize("shape", [(7168, 768, 2115), (3584, 896, 900), (2560, 1280, 4000)], ids=str)
+def test_a_weight_gradients_tiles_are_whole_sectors_wide(shape):
+    work = linear(*shape)
+    work = work.map(lambda x: x._replace(strides={Role.A: (1, work.m), Role.B: (work.n, 1)}.get(x.role, x.strides)))
+    assert all(each.tile_n % 16 == 0 for each in Hopper.configs(work, H200))
+
+
+@pytest.mark.parametrize("shape", [(286, 1024, 14336), (64, 4096, 14336), (787, 384, 18944)], ids=str)
+def test_split_k_takes_no_less_than_its_floor(shape):
+    work = linear(*shape)
+    costs = choose(work, H200, tuning=True).costs
+    splits = [each for each in costs if each is not each.innermost and each.inner.family == "hopper"]
+    assert splits and all(each.floor(work, H200, costs[each.inner]) <= costs[each] for each in splits)

@@ -18,7 +18,7 @@ from tilewright.schedules.cpu.shallow import Shallow
 from tilewright.schedules.cpu.skinny import Skinny as CpuSkinny
 from tilewright.schedules.cpu.tiny import Tiny
 from tilewright.schedules.cpu.vecdot import Vecdot
-from tilewright.schedules.map_reduce import GPU_LAUNCH_SECONDS, Map
+from tilewright.schedules.map_reduce import Map
 from tilewright.schedules.quantised.prologue import after_prologue
 from tilewright.schedules.quantised.unpack import Unpack, dense_slabs
 from tilewright.schedules.split_k import SplitK
@@ -69,7 +69,7 @@ class Choice(NamedTuple):
     reason: str
     """To follow "because"."""
     outrun: tuple[Schedule[Any], ...] = ()
-    """The candidates that were not priced, as their floors showed that they could not win."""
+    """The candidates that were not priced, as other values of M showed that they could not win."""
 
     @property
     def schedule(self) -> Schedule[Any]:
@@ -105,8 +105,8 @@ def choose(
         wanted = _with_nothing_to_decode(wanted, problem, target)
     configs = (_quantised_configs if problem.is_quantised else _configs)(problem, target, wanted, tuning, skipped)
     why_refused = order.why_refused if order else invariance.why_unordered if is_ordered else why_unfit
-    candidates = [each for each in (order.candidates(configs) if order else configs) if each not in skipped]
-    costs, refusals, outrun = _price(candidates, problem, target, why_refused, floors or {})
+    candidates = order.candidates(configs) if order else configs
+    costs, refusals, outrun = _price(candidates, problem, target, why_refused, floors or {}, skipped)
     if floors is not None:
         floors |= {x: cost / max(x.split_counts(problem, target, tuning), default=1) for x, cost in costs.items()}
     if not costs:
@@ -128,14 +128,19 @@ def _cheapest_first(costs: Costs) -> Costs:
 
 
 def _price(
-    candidates: list[Schedule[Any]], problem: Problem, target: Target, why_refused: _Refusal, floors: Costs
+    candidates: list[Schedule[Any]],
+    problem: Problem,
+    target: Target,
+    why_refused: _Refusal,
+    floors: Costs,
+    skipped: Container[object],
 ) -> tuple[Costs, dict[str, str], tuple[Schedule[Any], ...]]:
     """From the lowest floor up, until the rest cannot win. Gives the costs, each family's refusal, and that rest."""
     bounds = [floors.get(each, 0) for each in candidates]
     priced, refusals, outrun, least = {}, dict[str, str](), [], inf
     for place in sorted(range(len(candidates)), key=bounds.__getitem__):
         schedule = candidates[place]
-        if _FLOOR_SLACK * bounds[place] > least:
+        if _FLOOR_SLACK * bounds[place] > least or schedule in skipped:
             outrun.append(schedule)
         elif reason := why_refused(schedule, problem, target):
             refusals.setdefault(schedule.family, reason)
@@ -172,15 +177,12 @@ def _with_nothing_to_decode(wanted: object, problem: Problem, target: Target) ->
 
 
 def _with_split_k(whole: Costs, problem: Problem, target: Target, tuning: bool) -> Costs:
-    """Costing them is slow, so those that could not win even if splitting were free but for its launch are left out."""
+    """Costing them is slow, so those whose floors show that they cannot win are left out."""
+    hopefuls = [SplitK(inner, splits) for inner in whole for splits in inner.split_counts(problem, target, tuning)]
     # A stored winner must stay a candidate, whatever a later model thinks of it.
-    to_beat = inf if tuning or isinstance(target, CpuTarget) else min(whole.values()) - GPU_LAUNCH_SECONDS
-    hopefuls = (
-        SplitK(inner, splits)
-        for inner, cost in whole.items()
-        for splits in inner.split_counts(problem, target, tuning)
-        if cost / splits < to_beat
-    )
+    if not (tuning or isinstance(target, CpuTarget)):
+        to_beat = min(whole.values())
+        hopefuls = [each for each in hopefuls if each.floor(problem, target, whole[each.inner]) < to_beat]
     return {each: each.cost(problem, target) for each in hopefuls if each.why_invalid(problem, target) is None}
 
 

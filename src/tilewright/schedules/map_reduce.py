@@ -39,7 +39,7 @@ _WARP_LANES = 32
 _ROW_CYCLES = 40
 """On a CPU, mostly for the masked end."""
 _ROUND_TRIP_SECONDS = 0.3e-6
-GPU_LAUNCH_SECONDS = 1.2e-6
+_GPU_LAUNCH_SECONDS = 1.2e-6
 _PDL_SHARE = 0.6
 """Of the time to add partial sums, on the cards that start that launch early, and whose L2 holds them."""
 
@@ -90,7 +90,7 @@ def map_reduce_seconds(problem: Problem, splits: int, target: Target) -> float:
     # Besides being read, partial sums push A and B out of L2, and some are written back.
     moved_bytes = 1.5 * partial_bytes(problem, splits) if splits else problem.distinct_bytes
     waiting = max(splits - 1, 0) // _LOADS_IN_FLIGHT * _ROUND_TRIP_SECONDS
-    seconds = GPU_LAUNCH_SECONDS + waiting + moved_bytes / bandwidth(target)
+    seconds = _GPU_LAUNCH_SECONDS + waiting + moved_bytes / bandwidth(target)
     return seconds * _PDL_SHARE if splits and target.api == "cuda" and target.capability >= 90 else seconds
 
 

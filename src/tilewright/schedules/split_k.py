@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 from tilewright.compiler.layout import dense_strides
 from tilewright.compiler.program import WORKSPACE, ProgramBuilder, Slot
-from tilewright.compiler.target import CpuTarget, Target
+from tilewright.compiler.target import CpuTarget, GpuTarget, Target
 from tilewright.gemm.epilogue.formula import PLAIN, Epilogue
 from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import SPLIT_K_GRAIN, Schedule, Summation, why_not_sizes
 from tilewright.schedules.map_reduce import launch_map_reduce, map_reduce_seconds, partial_bytes
+from tilewright.schedules.portable.costs import bandwidth
 
 MAX_GPU_PARTIAL_BYTES, _MAX_CPU_PARTIAL_BYTES = 256 << 20, 32 << 20
 _GPU_MARGIN = 1.05
@@ -62,6 +63,12 @@ class SplitK(Schedule[Any]):
         splits = self.splits + bool(problem.k % (self.splits * k_grain(problem)))
         seconds = multiplying + map_reduce_seconds(problem, splits, target)
         return seconds if isinstance(target, CpuTarget) else _GPU_MARGIN * seconds
+
+    def floor(self, problem: Problem, target: GpuTarget, unsplit_seconds: float) -> float:
+        """No more than its cost, and far quicker to find: as if the splits shared the work perfectly."""
+        reading = sum(each.distinct_bytes(problem.batch) for each in problem.a + problem.b) / bandwidth(target)
+        multiplying = max(unsplit_seconds / self.splits, reading)
+        return _GPU_MARGIN * (multiplying + map_reduce_seconds(problem, self.splits, target))
 
     def build(self, builder: ProgramBuilder, problem: Problem, target: Target) -> None:
         if problem.batch_invariant and not self._fits_workspace(problem, target):

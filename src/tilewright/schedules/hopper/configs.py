@@ -110,7 +110,8 @@ def _cut_evenly(widest: Tiling, across: int, prepared: Prepared) -> Tiling:
         step = _FINE_STEP
     else:
         step = _FITTED_STEP
-    return _with_width(widest, min(max(CHUNK, round_up(width, step)), widest.tile_n))
+    most = round_up(widest.tile_n, min(step, _FITTED_STEP))  # Or slabs would straddle sectors too, which costs a sixth.
+    return _with_width(widest, min(max(CHUNK, round_up(width, step)), most))
 
 
 @cache

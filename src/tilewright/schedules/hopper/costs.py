@@ -47,6 +47,8 @@ class Costs:
     tma_cycles_per_line: float = 1.42
     tma_cycles_per_empty_line: float = 5.7
     multicast_cycles: float = 29
+    two_way_multicast_cycles: float = 17
+    """Instead, where a block asks for only a share of both operands."""
     gpc_cycles_per_line: float = 0.183
     """On its way from L2."""
     missed_sharing: float = 0.19
@@ -61,6 +63,8 @@ class Costs:
     decode_cycles_per_row: float = 9
     decode_exposed_share: float = 0.2
     """Of A, in registers, and how much of that adds to the wgmmas' time. They are i8's, which is slower than e4m3."""
+    second_block_decode_share: float = 0.79
+    """A second block on the SM decodes while the first waits."""
     cycles_per_decode_instruction: float = 1.32
     quantised_exposed_share: float = 0.47
     lone_quantised_exposed_share: float = 0.45
@@ -189,6 +193,7 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
             multiplying = _quantised_cycles(tiling, rows, wgmmas, _decode_instructions(quantisation, arithmetic), costs)
         else:
             decoding = costs.decode_cycles_per_row * rows
+            decoding *= costs.second_block_decode_share if tiling.blocks_per_sm > 1 else 1
             multiplying = slowest(wgmmas + costs.decode_exposed_share * decoding, decoding)
             multiplying += costs.multicast_cycles * (tiling.multicast_blocks > 1)  # Every warp tells every block.
     else:  # A wgmma takes as long as its arithmetic, or as reading its operands from shared memory.
@@ -203,7 +208,8 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
     tma_lines = a.lines + a.straddling / tiling.cluster_n**2 + b.lines + b.straddling / tiling.cluster_m**2
     tma_cycles = costs.tma_cycles_per_line * tma_lines + costs.tma_cycles_per_empty_line * (a.empty + b.empty)
     if tiling.multicast_blocks > 1:
-        tma_cycles += costs.multicast_cycles
+        is_two_way = tiling.cluster_m > 1 and tiling.cluster_n > 1
+        tma_cycles += costs.two_way_multicast_cycles if is_two_way else costs.multicast_cycles
 
     sms, a_share, b_share = walk.busiest_gpc(busy_clusters)
     stays_in_step = tiling.cluster == 1 or (tiling.cluster_k == 1 and min(walk.down, walk.across) == 1)
