@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 _Number = TypeVar("_Number")
+_ANSWERS_KEPT = 64
 
 
 class UndecidedError(Exception):
@@ -88,11 +90,13 @@ def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int
     return Expression(least, greatest, at, multiple_of)
 
 
-def derive_within(least: int, most: int, function: Callable[..., int], *xs: Any) -> Any:
-    """`function(*xs)`, which may both rise and fall, but stays within those bounds."""
-    if Expression not in map(type, xs):
-        return function(*xs)
-    return Expression(least, most, lambda size: function(*(evaluate(x, size) for x in xs)), 1)
+def derive_within(least: int, most: int, function: Callable[[int, int], int], x: Any, y: Any) -> Any:
+    """`function(x, y)`, which may both rise and fall, but stays within those bounds. It remembers its latest answers,
+    so a slow function should take counts of tiles, which many sizes share."""
+    if type(x) is not Expression and type(y) is not Expression:
+        return function(x, y)
+    remembering = lru_cache(_ANSWERS_KEPT)(function)
+    return Expression(least, most, lambda size: remembering(evaluate(x, size), evaluate(y, size)), 1)
 
 
 def bounds(x: int) -> tuple[int, int]:

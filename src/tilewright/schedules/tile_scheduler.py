@@ -139,8 +139,14 @@ class EvenScheduler(TileScheduler):
 
     @staticmethod
     def arguments(tiles_m: int, raster_group: int) -> dict[str, LaunchArgument]:
-        last = derive_within(0, MAX_INDEX, lambda x, y: max(0, (x - y // 2 - 1) // y), tiles_m, raster_group)
-        last_rows = derive_within(1, MAX_INDEX, lambda x, y, z: x - y * z, tiles_m, raster_group, last)
+        def last_group(rows: int, height: int) -> int:
+            return max(0, (rows - height // 2 - 1) // height)
+
+        def last_group_rows(rows: int, height: int) -> int:
+            return rows - height * last_group(rows, height)
+
+        last = derive_within(0, MAX_INDEX, last_group, tiles_m, raster_group)
+        last_rows = derive_within(1, MAX_INDEX, last_group_rows, tiles_m, raster_group)
         return {"raster_group": raster_group, "last_group": last, "last_group_rows": last_rows}
 
 

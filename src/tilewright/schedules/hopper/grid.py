@@ -27,6 +27,12 @@ def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
     return max(1, int(target.num_sms * _USABLE_SHARES.get(cluster, 0.91)) // cluster)
 
 
+def tile_counts(tiling: Tiling, problem: Problem) -> tuple[int, int]:
+    """Of clusters' tiles, down and across one matrix."""
+    width = tiling.tile_n // problem.products * tiling.cluster_n
+    return ceil_div(problem.m, tiling.tile_m * tiling.cluster_m), ceil_div(problem.n, width)
+
+
 class Walk(NamedTuple):
     """How clusters go through a matrix of `down` by `across` tiles.
 
@@ -40,10 +46,9 @@ class Walk(NamedTuple):
     """How many rows of tiles are visited together."""
 
     @staticmethod
-    def of(tiling: Tiling, problem: Problem, target: GpuTarget, raster_rows: int, m: int, n: int) -> Walk:
-        """`m` and `n` stand for the problem's, which may be expressions."""
-        rows, columns = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n
-        down, across, cluster = ceil_div(m, rows), ceil_div(n, columns // problem.products), tiling.cluster
+    def of(tiling: Tiling, problem: Problem, target: GpuTarget, raster_rows: int, down: int, across: int) -> Walk:
+        """It ignores the problem's own M and N, which may be expressions."""
+        rows, columns, cluster = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n, tiling.cluster
         tallest, b_tile_bytes = max(1, raster_rows // rows), columns * problem.k * problem.b[0].dtype.size
         is_one_wave = problem.batches * down * across <= max_active_clusters(tiling, target)
         reads_a_once = across <= min(down, max(_MOST_COLUMNS_IN_A_WAVE, L2_RESIDENT_BYTES // 4 // b_tile_bytes))

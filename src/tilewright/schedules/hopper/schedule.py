@@ -170,7 +170,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         prepared = self._prepared(problem)
         repacking_seconds = prepared.repacking.seconds(target)
         oriented = prepared.problem
-        walk = grid.Walk.of(self, oriented, target, self.raster_rows, oriented.m, oriented.n)
+        walk = grid.Walk.of(self, oriented, target, self.raster_rows, *grid.tile_counts(self, oriented))
         return repacking_seconds + seconds(walk, prepared, target, costs)
 
     def expected_cost(self, problem: Problem, target: GpuTarget) -> float:
@@ -227,9 +227,9 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
             side = self.tile_m * self.cluster_m if axis == "m" else self.tile_n // problem.products * self.cluster_n
             return ceil_div(min(problem.sample.extent(axis), self.raster_rows), side), 0
-        walk, sizes = partial(grid.Walk.of, self, problem, target, self.raster_rows), (problem.m, problem.n)
-        raster_group = derive_within(1, self.raster_rows, lambda m, n: walk(m, n).raster_group, *sizes)
-        return raster_group, derive_within(0, 1, lambda m, n: int(walk(m, n).needs_its_order(prepared)), *sizes)
+        walk, counts = partial(grid.Walk.of, self, problem, target, self.raster_rows), grid.tile_counts(self, problem)
+        raster_group = derive_within(1, self.raster_rows, lambda *each: walk(*each).raster_group, *counts)
+        return raster_group, derive_within(0, 1, lambda *each: int(walk(*each).needs_its_order(prepared)), *counts)
 
 
 def _has_bytes_to_decode(problem: Problem) -> bool:
