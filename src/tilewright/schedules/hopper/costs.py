@@ -30,7 +30,8 @@ _RESULT_BYTES_LEFT_IN_L2 = 20 << 20
 @dataclass(frozen=True)
 class Costs:
     """Fitted to some 35,000 timings of 2,600 drawn shapes, in context on an H200, with most weight on the ranking
-    of each shape's tilings. Half of the estimates were within 5%. benchmarks/fit_hopper_costs.py fits them again."""
+    of each shape's tilings. Half of the estimates were within 5%. A few were then set by hand, to settle near ties.
+    benchmarks/fit_hopper_costs.py fits them again."""
 
     launch_cycles: float = 3200
     second_block_saves_cycles: float = 120

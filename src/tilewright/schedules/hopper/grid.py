@@ -29,8 +29,8 @@ def max_active_clusters(tiling: Tiling, target: GpuTarget) -> int:
 
 def tile_counts(tiling: Tiling, problem: Problem) -> tuple[int, int]:
     """Of clusters' tiles, down and across one matrix."""
-    width = tiling.tile_n // problem.products * tiling.cluster_n
-    return ceil_div(problem.m, tiling.tile_m * tiling.cluster_m), ceil_div(problem.n, width)
+    rows, columns = tiling.cluster_tile(problem.products)
+    return ceil_div(problem.m, rows), ceil_div(problem.n, columns)
 
 
 class Walk(NamedTuple):

@@ -147,8 +147,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
 
     def _tiles(self, problem: Problem) -> int:
         """How many there are for clusters to take."""
-        width = self.tile_n // problem.products * self.cluster_n
-        return num_tiles(problem.transposed if self.swapped else problem, self.tile_m * self.cluster_m, width)
+        return num_tiles(problem.transposed if self.swapped else problem, *self.cluster_tile(problem.products))
 
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         if self.cluster_k > 1 and not tuning:  # Split twice, its blocks would share nothing in L2.
@@ -194,7 +193,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         clusters = tiles if self.cluster_k > 1 else derive(min, tiles, active)
         if self.blocks_per_sm > 1 and not problem.groups:  # A last wave of few blocks could not keep memory busy.
             clusters = ceil_div(tiles, ceil_div(tiles, clusters))
-        rows, columns = self.tile_m * self.cluster_m, self.tile_n // problem.products * self.cluster_n
+        rows, columns = self.cluster_tile(problem.products)
         raster_group, in_order = self._order(prepared, target)
 
         prepared.repacking.launch(target)
@@ -225,8 +224,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         """The raster group, and whether the blocks must be placed in order. Either may be an expression in M."""
         problem = prepared.problem
         if (axis := problem.grouped_axis) == "m" or axis == "n":  # Tiles share weights only within a group.
-            side = self.tile_m * self.cluster_m if axis == "m" else self.tile_n // problem.products * self.cluster_n
-            return ceil_div(min(problem.sample.extent(axis), self.raster_rows), side), 0
+            rows, columns = self.cluster_tile(problem.products)
+            return ceil_div(min(problem.sample.extent(axis), self.raster_rows), rows if axis == "m" else columns), 0
         walk, counts = partial(grid.Walk.of, self, problem, target, self.raster_rows), grid.tile_counts(self, problem)
         raster_group = derive_within(1, self.raster_rows, lambda *each: walk(*each).raster_group, *counts)
         return raster_group, derive_within(0, 1, lambda *each: int(walk(*each).needs_its_order(prepared)), *counts)

@@ -82,6 +82,10 @@ class Tiling:
             return 32, 160
         return (24, 240) if self.accumulator_registers > 128 else (40, 232)
 
+    def cluster_tile(self, products: int) -> tuple[int, int]:
+        """The rows and columns of the result that a cluster takes at a time."""
+        return self.tile_m * self.cluster_m, self.tile_n // products * self.cluster_n
+
     def stage_extents(self, signature: Signature) -> tuple[int, int]:
         """A stage's rows of A, and its columns of B, which are one wgmma's. Two As lie one above the other."""
         return self.tile_m * len(signature.a), self.tile_n // len(signature.a)
