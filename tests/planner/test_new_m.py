@@ -10,7 +10,7 @@ from support import BF16, F16, F32, I8, assert_equal, integers, normal, operand_
 import tilewright as tw
 from tilewright.api.cache import PLANS
 from tilewright.api.call import Call
-from tilewright.compiler.sizes import UndecidedError, any_size, ceil_div, derive, divisor, evaluate
+from tilewright.compiler.sizes import UndecidedError, any_size, ceil_div, derive, divisor, evaluate, evaluator
 from tilewright.compiler.target import FLAGSHIPS, H100
 from tilewright.export.targets import AbsentDevice
 from tilewright.planner.choose import choose
@@ -26,6 +26,13 @@ def test_an_expression_has_the_value_of_its_arithmetic():
     expression = formula(any_size(5, 40))
     assert [evaluate(expression, m) for m in range(5, 41)] == [formula(m) for m in range(5, 41)]
     assert divisor(expression) == 8
+
+
+def test_a_line_keeps_its_bounds_and_a_flat_one_is_a_number():
+    m = any_size(5, 40)
+    falling = 100 - m * 2
+    assert (falling.least, falling.most, m * 0 + 3) == (20, 90, 3)
+    assert evaluator([7, falling, ceil_div(m, 4)])(9) == [7, 82, 3]
 
 
 def test_a_comparison_that_differs_within_the_range_has_no_answer():
@@ -55,6 +62,16 @@ def test_candidates_that_fewer_rows_rule_out_would_not_have_won(n):
         unpruned = choose(work.with_rows(m), H100)
         assert choice.schedule == unpruned.schedule
         assert list(choice.all_costs(H100).values())[:3] == list(unpruned.costs.values())[:3]
+
+
+def test_a_program_spans_only_the_values_of_m_that_choose_its_schedule():
+    work = problem(BF16, m=1024, n=4096)
+    planner = Planner(work, AbsentDevice("sm_90", H100), H100, None, m_may_vary=True, uses_tuning=False)
+    served = {}
+    for m in range(513, 1025):
+        served.setdefault(planner.range_of(m).programs, []).append(m)
+    assert 1 < len(served) < 16
+    assert all((programs.least_m, programs.most_m) == (ms[0], ms[-1]) for programs, ms in served.items())
 
 
 def test_every_m_is_right(device):

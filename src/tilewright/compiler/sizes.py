@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -20,11 +20,14 @@ def _linear(function: Callable[[int, int], int], divisor_rule: Callable[[int, in
     """Most expressions are straight lines, as reaches and strides are. Those stay one step deep."""
 
     def apply(x: Expression, y: Any) -> Any:
-        result = derive(function, x, y, divisor_rule(x.multiple_of, divisor(y)))
-        if x.is_line and type(y) is not Expression and type(result) is Expression:
-            intercept, slope = result.at(0), result.at(1) - result.at(0)
-            result.at, result.is_line = lambda size: intercept + slope * size, True
-        return result
+        multiple_of = divisor_rule(x.multiple_of, divisor(y))
+        if not x.is_line or type(y) is Expression:
+            return derive(function, x, y, multiple_of)
+        intercept = function(x.at(0), y)
+        if (slope := function(x.at(1), y) - intercept) == 0:
+            return intercept
+        least, most = sorted((function(x.least, y), function(x.most, y)))
+        return Expression(least, most, lambda size: intercept + slope * size, multiple_of, is_line=True)
 
     return apply
 
@@ -43,9 +46,10 @@ class Expression:
 
     __slots__ = ("at", "is_line", "least", "most", "multiple_of")
 
-    def __init__(self, least: int, most: int, at: Callable[[int], int], multiple_of: int) -> None:
-        self.least, self.most, self.at, self.multiple_of = least, most, at, multiple_of
-        self.is_line = at is int
+    def __init__(
+        self, least: int, most: int, at: Callable[[int], int], multiple_of: int, is_line: bool = False
+    ) -> None:
+        self.least, self.most, self.at, self.multiple_of, self.is_line = least, most, at, multiple_of, is_line
 
     __add__ = __radd__ = _linear(operator.add, math.gcd)
     __mul__ = __rmul__ = _linear(operator.mul, operator.mul)
@@ -67,11 +71,13 @@ class Expression:
 
 def any_size(least: int, most: int) -> Any:
     """The size itself."""
-    return least if least == most else Expression(least, most, int, 1)
+    return least if least == most else Expression(least, most, int, 1, is_line=True)
 
 
 def derive(function: Callable[[int, int], int], x: Any, y: Any, multiple_of: int = 1) -> Any:
     """`function(x, y)`. It must only rise, or only fall, with each argument."""
+    if type(x) is not Expression and type(y) is not Expression:
+        return function(x, y)
     corners = [function(x_end, y_end) for x_end in bounds(x) for y_end in bounds(y)]
     if (least := min(corners)) == (greatest := max(corners)):
         return least
@@ -115,6 +121,19 @@ def divisor(x: int) -> int:
 
 def evaluate(x: Any, size: int) -> int:
     return x.at(size) if type(x) is Expression else x
+
+
+def evaluator(sizes: Sequence[Any]) -> Callable[[int], list[int]]:
+    """Evaluates them all, into a new list. A launch has dozens, of which few are expressions."""
+    constants, expressions = list(sizes), [(place, x.at) for place, x in enumerate(sizes) if isinstance(x, Expression)]
+
+    def at(size: int) -> list[int]:
+        values = constants.copy()
+        for place, function in expressions:
+            values[place] = function(size)
+        return values
+
+    return at
 
 
 def ceil_div(x: _Number, y: Any) -> _Number:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.compiler.program import Program
 from tilewright.compiler.sizes import round_up
@@ -215,7 +215,7 @@ class Planner:
     def _plan_octave(self, end: int, width: int, top: int) -> None:
         """The last range comes first. The others are then quick, and share a program wherever they share a schedule."""
         if top not in self._ranges:
-            self._plan_range(top, top // 2)
+            self._plan_range(top, width)
         last = self._ranges[top]
         # Half the rows take at least half the time, so what was twice too slow there cannot win here.
         affordable = 2 * min(last.choice.costs.values())
@@ -225,8 +225,11 @@ class Planner:
         hopeless |= {type(each) for each in last.choice.costs} - {type(each) for each in (*cheap, *hopeful)}
         # More rows take no less time, so each range's estimates are floors for the later ones.
         floors: Costs | None = {} if top // 2 >= _TALLEST_TILE else None
-        programs = {last.choice.schedule: last.programs}
-        for each in range(top // 2 + width, top, width) if end < top else ():
-            choice = self._choose_at(each, hopeless, floors)
-            fresh = Programs(choice.schedule, choice.problem, self.target, top // 2 + 1, top)
+        ends = range(top // 2 + width, top, width) if end < top else ()
+        choices = {each: self._choose_at(each, hopeless, floors) for each in ends}
+        # The fewer values of M a program serves, the more of its arguments are constants, which a new M gets for free.
+        last_ends = {choice.schedule: each for each, choice in choices.items()}
+        programs: dict[Schedule[Any], Programs] = {}
+        for each, choice in choices.items():
+            fresh = Programs(choice.schedule, choice.problem, self.target, each - width + 1, last_ends[choice.schedule])
             self._ranges[each] = _Range(choice, programs.setdefault(choice.schedule, fresh))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from tilewright.compiler.ir.nodes import Kernel
 from tilewright.compiler.printers.languages import print_in
-from tilewright.compiler.program import Launch, Program, Slot
-from tilewright.compiler.sizes import Expression, evaluate
+from tilewright.compiler.program import Launch, LaunchArgument, Program, Slot, TensorShape
+from tilewright.compiler.sizes import evaluator
 from tilewright.compiler.target import GpuTarget, Target
 
 Launcher: TypeAlias = Callable[[], None]
@@ -169,23 +169,13 @@ class ArgumentWords:
     """A 64-bit word for each of a kernel's parameters, for runtimes that have pointers."""
 
     def __init__(self, launch: Launch, program: Program) -> None:
-        arguments: list[Any] = [launch.arguments[parameter.name] for parameter in launch.kernel.parameters]
-        self._constants = [each % 2**64 if isinstance(each, int) else 0 for each in arguments]
-        self._expressions = [(place, each) for place, each in enumerate(arguments) if type(each) is Expression]
-        slots = [(place, each) for place, each in enumerate(arguments) if isinstance(each, Slot)]
-        self.slots = [(place, program.position(slot), slot.offset) for place, slot in slots]
-        """For each parameter that takes one of the program's words: its place, that word's, and an offset to add."""
+        arguments = [launch.arguments[parameter.name] for parameter in launch.kernel.parameters]
+        self.unfilled = evaluator([_without_address(each) for each in arguments])
+        """The words at a size. A slot holds only its offset."""
+        self.positions = {place: program.position(x) for place, x in enumerate(arguments) if isinstance(x, Slot)}
+        """By the place of each parameter that takes one of the program's words, that word's."""
         self._latest: tuple[int | None, list[int]] = None, []
         """A size, and the words at that size before any address is added. A model's addresses change more often."""
-
-    def unfilled(self, size: int) -> list[int]:
-        """A slot holds only its offset."""
-        values = self._constants.copy()
-        for place, expression in self._expressions:
-            values[place] = evaluate(expression, size)
-        for place, _, offset in self.slots:
-            values[place] = evaluate(offset, size)
-        return values
 
     def filled(self, words: tuple[int, ...], size: int) -> list[int]:
         known_size, values = self._latest
@@ -193,9 +183,19 @@ class ArgumentWords:
             values = self.unfilled(size)
             self._latest = size, values
         values = values.copy()
-        for place, position, _ in self.slots:
+        for place, position in self.positions.items():
             values[place] += words[position]
         return values
+
+
+def _without_address(argument: LaunchArgument) -> int:
+    match argument:
+        case Slot():
+            return argument.offset
+        case TensorShape():  # It is passed apart from the words.
+            return 0
+        case _:  # An expression is never negative.
+            return argument % 2**64 if isinstance(argument, int) else argument
 
 
 def in_sequence(binders: list[Binder]) -> Binder:

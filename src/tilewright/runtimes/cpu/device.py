@@ -110,10 +110,9 @@ class _CpuLaunch:
         self._library = _library(kernel, variants)
         self._function = self._library.address(kernel.name)
         self._arguments = ArgumentWords(launch, program)
-        self._positions = {place: position for place, position, _ in self._arguments.slots}
         self._blocks, self._workers, self._scratch_bytes = launch.blocks, launch.workers, kernel.shared_bytes
 
     def runner(self, size: int) -> Runner:
         arguments, threads = self._arguments.unfilled(size), evaluate(self._workers, size)
-        fields = job_fields(self._function, evaluate(self._blocks, size), arguments, self._positions)
+        fields = job_fields(self._function, evaluate(self._blocks, size), arguments, self._arguments.positions)
         return partial(self._run, Job(fields, self._scratch_bytes, threads, self._allowed, self._library))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.compiler.ir import nodes as ir
 from tilewright.compiler.program import Launch, Program, TensorShape
-from tilewright.compiler.sizes import evaluate
+from tilewright.compiler.sizes import evaluator
 from tilewright.runtimes.base import ArgumentWords, BoundedDict, Launcher
 from tilewright.runtimes.cuda.driver import LEGACY_STREAM, Context, checked, cu, handle
 from tilewright.runtimes.cuda.pdl import may_be_capturing, pdl_pays
@@ -28,6 +28,7 @@ class CudaLaunch:
         parameters = launch.kernel.parameters
         self._arguments = ArgumentWords(launch, program)
         self._maps = [_TensorMap(each, launch, program) for each in parameters if isinstance(each, ir.TensorMap)]
+        self._grid = evaluator([launch.blocks, launch.layers, launch.in_order])
         self._words_at = _MAP_BYTES * len(self._maps)
         self._pointers_at = self._words_at + 8 * len(parameters)
         # A kernel's tensor maps are its first parameters.
@@ -50,9 +51,9 @@ class CudaLaunch:
             if tensor_map.encode(address, words, size):  # This thread may have no context.
                 with context.current():
                     checked((cu.CUresult(tensor_map.encode(address, words, size)),))
-        grid = stream, evaluate(self._launch.blocks, size), evaluate(self._launch.layers, size)
+        blocks, layers, in_order = self._grid(size)
         launcher, uses_pdl = partial(self._launcher, block, start + self._pointers_at), self._launch.kernel.uses_pdl
-        launch = launcher((*grid, uses_pdl and not evaluate(self._launch.in_order, size)))
+        launch = launcher((stream, blocks, layers, uses_pdl and not in_order))
         if not uses_pdl or handle(stream) == LEGACY_STREAM:
             return launch
 
@@ -60,7 +61,7 @@ class CudaLaunch:
             if not may_be_capturing(stream):
                 return launch()
             with context.current(), pdl_pays(stream) as pays:
-                return launch() if pays else launcher((*grid, False))()
+                return launch() if pays else launcher((stream, blocks, layers, False))()
 
         return perhaps_captured
 
@@ -113,8 +114,8 @@ class _TensorMap:
     def __init__(self, parameter: ir.TensorMap, launch: Launch, program: Program) -> None:
         shape, rank, size = launch.arguments[parameter.name], len(parameter.box), parameter.dtype.size
         assert isinstance(shape, TensorShape)
-        self._position, self._offset = program.position(shape.base), shape.base.offset
-        self._sizes = [*shape.extents, *(stride * size for stride in shape.strides[1:])]
+        self._position = program.position(shape.base)
+        self._sizes = evaluator([shape.base.offset, *shape.extents, *(stride * size for stride in shape.strides[1:])])
         self._pack, self._rank = struct.Struct(f"{2 * rank - 1}Q").pack, rank
         self._dtype = int(getattr(cu.CUtensorMapDataType, data_type(size, parameter.rounds_to_tf32)))
         settings = (int(getattr(getattr(cu, enum), name)) for enum, name in SETTINGS.items())
@@ -122,6 +123,6 @@ class _TensorMap:
 
     def encode(self, target: int, words: tuple[int, ...], size: int) -> int:
         """Gives the driver's status."""
-        sizes, rank = self._pack(*[evaluate(each, size) for each in self._sizes]), self._rank
-        base = words[self._position] + evaluate(self._offset, size)
+        (offset, *numbers), rank = self._sizes(size), self._rank
+        base, sizes = words[self._position] + offset, self._pack(*numbers)
         return int(_encode_tiled()(target, self._dtype, rank, base, sizes, sizes[8 * rank :], *self._fixed))
