@@ -32,6 +32,9 @@ _INITIALISING_WARP = 2
 """Of the producer's four. The first starts the loads, and the second prefetches."""
 _SCALING_REGISTERS = 40
 """For a step's 8-bit fragments, and for addresses."""
+_FENCED_COLUMNS = 128
+"""From here on, ptxas may put a step's scales off until after its wait, which costs a tenth. With fewer columns it
+does better unfenced."""
 
 
 @lru_cache(KERNELS_KEPT)
@@ -328,6 +331,8 @@ class _Consumer:
                     if not is_early:
                         self._await(fresh)
                     scales = block.scales.of_accumulators(stage, first, staged, self.columns, block.lane)
+                    if is_early and self.columns >= _FENCED_COLUMNS:
+                        w.call(isa.SCHEDULING_FENCE)
                     if is_early:
                         self._await(fresh)
                     w.assign(total, w.multiply_add(fresh.cast(F32), scales, total))
