@@ -1,9 +1,10 @@
 """Fits the constants of the cost models in `schedules.hopper.costs` and `schedules.mma.quantised.costs`.
 
-python benchmarks/fit_hopper_costs.py measure times.json drawn|bytes|quantised [SHAPES] [SEED]   on a card, with PyTorch
+python benchmarks/fit_hopper_costs.py measure times.json drawn|unaligned|bytes|quantised [SHAPES] [SEED]   on a card
 python benchmarks/fit_hopper_costs.py fit times.json[,more.json] hopper|mma [NAME ...]   anywhere, with SciPy
 
-`drawn` takes the shapes of `tilewright bench --suite drawn`, from that seed on. Files from several cards fit together.
+`drawn` takes the shapes of `tilewright bench --suite drawn`, from that seed on. `unaligned` has sizes that are any
+multiple of 8. Measuring needs PyTorch. Files from several cards fit together.
 """
 
 import dataclasses
@@ -42,7 +43,8 @@ from tilewright.schedules.mma.quantised.schedule import QuantisedMma
 
 WIDTHS = (384, 768, 1024, 1280, 2048, 3072, 3584, 4096, 8192, 11008, 14336)
 WIDE = (1024, 2048, 3072, 3584, 5120, 6144, 8192, 11008, 14336, 18944)
-BYTES = [("bf16", "i8", "full"), ("e4m3", "e4m3", "full")]
+UNALIGNED = range(320, 3840, 8)
+BYTES = [(a, b, "full") for a, b in [("bf16", "i8"), ("bf16", "e4m3"), ("f16", "e4m3"), ("e4m3", "e4m3")]]
 QUANTISED = [("bf16", name, "full") for name in ("int4", "int4", "int4", "Q4_K", "Q6_K", "nf4", "mxfp4")]
 QUANTISED += [("bf16", "fp8", "fp8")] * 2 + [("bf16", "int4", "int8")]
 DRAWS = {"bytes": (8192, WIDTHS, BYTES), "quantised": (1024, WIDE, QUANTISED)}
@@ -127,7 +129,11 @@ def draw_problems(kind: str, shapes: int, seed: int) -> list[tuple[Any, ...]]:
     if kind == "drawn":
         rows = (row for each in itertools.count(seed) for row in suite("drawn", each, for_gpu=True))
         return [(*row.shape, "bf16", "bf16", "full", *row.layouts) for row in itertools.islice(rows, shapes)]
-    draw, (most_rows, widths, types) = random.Random(seed), DRAWS[kind]
+    draw = random.Random(seed)
+    if kind == "unaligned":
+        layouts = itertools.islice(itertools.cycle(("nn", "nt", "tn")), shapes)
+        return [(*draw.choices(UNALIGNED, k=3), "bf16", "bf16", "full", layout) for layout in layouts]
+    most_rows, widths, types = DRAWS[kind]
     sizes = ((round(most_rows ** draw.random()), *draw.choices(widths, k=2)) for _ in range(shapes))
     return [(*each, *draw.choice(types), "nt") for each in sizes]
 

@@ -127,6 +127,19 @@ def test_an_operand_is_not_repacked_into_far_more_memory_than_it_takes(strides):
     assert "far more than they take" in choice.refusals["hopper"]
 
 
+@pytest.mark.parametrize("shape", [(2768, 2280, 1024), (1544, 776, 1472)], ids=str)
+def test_blocks_multicast_where_rows_split_sectors(shape):
+    m, n, k = shape
+    aligned, split = (choose(linear(m, n, depth), H200).schedule for depth in (k, k + 8))
+    assert aligned.multicast_blocks == 1 < split.multicast_blocks
+
+
+@pytest.mark.parametrize("target", [H100, H200], ids=["H100", "H200"])
+def test_fp8_weights_are_decoded_in_registers_for_a_thousand_tokens(target):
+    work = linear(1024, 14336, 4096).map(lambda each: each._replace(dtype=E4M3) if each.role is Role.B else each)
+    assert choose(work, target).schedule.register_a
+
+
 def test_an_unaligned_result_needs_no_copy():
     program = program_for(linear(4096, 50257, 768), H100)
     assert (len(program.launches), program.workspace_bytes) == (1, 0)

@@ -121,6 +121,15 @@ def test_swapped_tilings_have_room_for_a_bias_and_gelu():
         assert_clean(work, Hopper(**vars(each), swapped=True))
 
 
+@pytest.mark.slow
+def test_the_tilings_for_split_sectors_compile_cleanly():
+    work = problem(BF16, "nn", ragged=8)
+    tilings = configs.for_split_sectors(prepare(work, False))
+    assert tilings and not configs.for_split_sectors(prepare(problem(BF16, "nn", ragged=16), False))
+    for each in tilings:
+        assert_clean(work, Hopper(**vars(each)))
+
+
 def test_a_wgmma_must_fit_the_registers_that_a_thread_starts_with():
     assert not ptxas_warnings(Hopper(192, 200, 3).program(problem(BF16), H100).launches[0].kernel, H100)
     assert "starts with" in Hopper(192, 208, 3).why_invalid(problem(BF16), H100)

@@ -103,6 +103,14 @@ def test_a_gated_product_with_its_operands_swapped(hopper, schedule, dtype, layo
     assert_equal(out.numpy(), (np.maximum(product(a, gate), 0) * product(a, up)).astype(F32))
 
 
+@pytest.mark.parametrize(
+    "schedule", [Hopper(128, 192, pingpong=True, cluster_m=2), Hopper(64, 192, 1, cluster_m=2, cluster_n=2)]
+)
+def test_multicast_rows_that_split_sectors(hopper, schedule):
+    a, b = operand_pair(136, 200, 72, BF16)
+    assert_equal(tw.matmul(a, b, device=hopper, schedule=schedule), product(a, b).astype(BF16))
+
+
 @pytest.mark.parametrize(("arch", "schedule"), [("sm_90", "wgmma"), *((each, "mma") for each in MATRIX_TYPES)])
 def test_a_gate_operands_and_two_results(arch, schedule):
     a, gate, up, bias = normal((2, 70, 72), BF16), normal((72, 136), BF16), normal((136, 72), BF16).T, normal(136)

@@ -105,6 +105,12 @@ def test_hoppers_tilings_count_a_ragged_edge_once(on_card, schedule, epilogue):
     require_same(a, b, with_a_full_result(epilogue), device="cuda" if on_card else tiny_hopper(), schedule=schedule)
 
 
+def test_a_top_k_leaves_hoppers_tallest_tiles_to_the_tuner():
+    work = problem(BF16, m=3000, n=3000, epilogue=lambda acc: tw.topk(acc, 10))
+    assert max(each.tile_m for each in Hopper.configs(work, H100)) < 256
+    assert Hopper(256, 160, store_slots=1) in Hopper.tuning_configs(work, H100)
+
+
 @SOME
 @pytest.mark.parametrize("card", ["sm_80", "gfx942", "gfx1100"])
 def test_other_matrix_cores(card, epilogue):

@@ -10,6 +10,8 @@ IntegerDot: TypeAlias = Literal["", "pmaddwd", "vnni", "sdot"]
 Extension: TypeAlias = Literal["avx512bf16", "amx-bf16", "amx-int8", "i8mm", "bf16"]
 """A processor's matrix instructions, by LLVM's names. The last two are Arm's."""
 AMX: frozenset[Extension] = frozenset(("amx-bf16", "amx-int8"))
+SECTOR_BYTES = 32
+"""The least that a GPU moves between its caches."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import numpy as np
 from tilewright.compiler.emulator.findings import Array
 from tilewright.compiler.emulator.memory import Region
 from tilewright.compiler.ir.nodes import Line
+from tilewright.compiler.target import SECTOR_BYTES
 
-_BANKS, _WORD_BYTES, _SECTOR_BYTES = 32, 4, 32
+_BANKS, _WORD_BYTES = 32, 4
 _TERMS = {
     "shared": ("passes", "no bank conflict", "-way bank conflicts"),
     "global": ("sectors", "coalesced", "× uncoalesced"),
@@ -79,9 +80,9 @@ class Traffic:
             entry.transactions += int(depths.max(axis=1).sum())
             entry.least += len(np.unique(groups))
         else:
-            entry.transactions += len(_distinct(lanes // warp, addresses // _SECTOR_BYTES)[0])
+            entry.transactions += len(_distinct(lanes // warp, addresses // SECTOR_BYTES)[0])
             wanted = np.bincount(_distinct(lanes // warp, addresses)[0]) * size
-            entry.least += int((-(-wanted // _SECTOR_BYTES)).sum())
+            entry.least += int((-(-wanted // SECTOR_BYTES)).sum())
 
 
 def _distinct(groups: Array, places: Array) -> tuple[Array, Array]:

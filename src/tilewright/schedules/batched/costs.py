@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.compiler.sizes import ceil_div
-from tilewright.compiler.target import GpuTarget
+from tilewright.compiler.target import SECTOR_BYTES, GpuTarget
 from tilewright.gemm.operand import Axis, Operand, Role
 from tilewright.gemm.problem import Problem, Signature
 from tilewright.schedules.batched.teams import Share, Team, Tiling
@@ -12,7 +12,7 @@ from tilewright.schedules.portable.costs import bandwidth, lanes_per_cycle, per_
 from tilewright.schedules.tile_scheduler import num_tiles
 
 _WARP = 32
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_LINE_BYTES = 128
 _SM_REGISTERS, _SM_THREADS = 65536, 2048
 
 
@@ -62,7 +62,7 @@ def seconds(
             instructions += times * access.elements * (1 + operand.type.format.decode_instructions)
         cycles = max(access.lane_bytes * _WARP / _LINE_BYTES, costs.line_cycles * access.touched(_LINE_BYTES))
         if operand.role is Role.OUTPUT:
-            cycles = max(cycles, costs.stored_sector_cycles * access.touched(_SECTOR_BYTES))
+            cycles = max(cycles, costs.stored_sector_cycles * access.touched(SECTOR_BYTES))
         l1_cycles += times * access.count * cycles
 
     per_sm = max(warps / target.num_sms, 1)

@@ -14,12 +14,15 @@ from tilewright.schedules.hopper.epilogue import CHUNK, staged_outputs, stores_b
 from tilewright.schedules.hopper.grid import L2_RESIDENT_BYTES, max_active_clusters
 from tilewright.schedules.hopper.prepared import Prepared
 from tilewright.schedules.hopper.tiling import Tiling
+from tilewright.schedules.hopper.tma import splits_sectors
+from tilewright.schedules.reduction.state import reductions_of
 
 _NARROW_WIDTHS = (8, 16, 32, 48)
 _FEWEST_SPLIT_STEPS, _FEWEST_STEPS_FOR_TWO_LAUNCHES = 12, 48
 _FEWEST_STEPS_TO_HIDE_A_REDUCTION = 8
 _FINE_STEP, _FITTED_STEP, _SLAB_STEP = 8, 16, 32
 _WIDEST_FINE, _WIDEST_FITTED = 208, 224
+_TALLEST = 256
 _LARGEST_DOUBLE_SLOTTED = 128 * 256
 """Results. A larger tile's second store slot would cost its ring a stage."""
 
@@ -48,6 +51,7 @@ _SWAPPED_FITTED = {
     Tiling(64, 192, 1, cluster_k=4): _ONE_WAVE,
 }
 _SWAPPED_SPLITS = Tiling(64, 112, 1), Tiling(64, 176, 1), Tiling(128, 176)
+_FOR_SPLIT_SECTORS = Tiling(128, 192, pingpong=True, cluster_m=2), Tiling(64, 192, 1, cluster_m=2, cluster_n=2)
 _NARROWEST_PINGPONG = Tiling(128, 128, pingpong=True)
 _STAGING_ANYTHING = Tiling(64, CHUNK, 1, stages_columns=True)
 
@@ -87,6 +91,13 @@ def for_split_k(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:
             yield _cut_evenly(widest, across, prepared)
 
 
+def for_split_sectors(prepared: Prepared) -> list[Tiling]:
+    """L2 is then the limit even for wide tiles, so they multicast."""
+    if not any(map(splits_sectors, prepared.problem.a + prepared.problem.b)):
+        return []
+    return [each for each in _FOR_SPLIT_SECTORS if each.accumulator_registers <= _registers_to_fit(prepared)]
+
+
 def _registers_to_fit(prepared: Prepared) -> int:
     """For accumulators. Tiles are fitted only to the plain 16-bit products that the cost model knows best."""
     problem, signature = prepared.problem, prepared.signature
@@ -105,7 +116,7 @@ def _cut_evenly(widest: Tiling, across: int, prepared: Prepared) -> Tiling:
     width, is_integer = ceil_div(prepared.problem.n, across), prepared.arithmetic.a.is_integer
     if not prepared.signature.b[0].is_k_major:  # Its slabs would straddle lines, which low tiles cannot afford.
         is_lowest = widest.tile_m == 64 and widest.cluster_m == 1
-        step = CHUNK if is_lowest else _FITTED_STEP if widest.tile_m == 256 else _SLAB_STEP
+        step = CHUNK if is_lowest else _FITTED_STEP if widest.tile_m == _TALLEST else _SLAB_STEP
     elif prepared.problem.swapped and width <= _WIDEST_FINE and not is_integer and widest not in _SWAPPED_SPLITS:
         step = _FINE_STEP
     else:
@@ -150,8 +161,10 @@ def _fitted_width(problem: Problem, parts: int) -> int:
 
 
 def usual(prepared: Prepared) -> Sequence[Tiling]:
-    """Less the ping-pong tiles that have been a tenth slower than the cost model says."""
-    signature, tilings = prepared.signature, _all_usual(prepared)
+    """Less the tiles that have been a tenth slower than the cost model says."""
+    signature, tilings = prepared.signature, list(_all_usual(prepared))
+    if any(each.is_top_k for each in reductions_of(signature)):  # Its work goes by a tile's rows more than its results.
+        tilings = [each for each in tilings if each.tile_m < _TALLEST]
     if signature.reduced and prepared.num_steps < _FEWEST_STEPS_TO_HIDE_A_REDUCTION:
         return [each for each in tilings if not each.pingpong]
     if _has_lean_epilogue(signature) and not stores_by_tma(staged_outputs(signature, _NARROWEST_PINGPONG)):

@@ -17,7 +17,7 @@ from tilewright.schedules.hopper.grid import Walk, max_active_clusters
 from tilewright.schedules.hopper.panels import Strip
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import swizzled_rows
+from tilewright.schedules.hopper.tma import splits_sectors, swizzled_rows
 from tilewright.schedules.portable.costs import slowest
 from tilewright.schedules.quantised.fragments import scale_parts
 
@@ -29,9 +29,8 @@ _RESULT_BYTES_LEFT_IN_L2 = 20 << 20
 
 @dataclass(frozen=True)
 class Costs:
-    """Fitted to some 35,000 timings of 2,600 drawn shapes, in context on an H200, with most weight on the ranking
-    of each shape's tilings. Half of the estimates were within 5%. A few were then set by hand, to settle near ties.
-    benchmarks/fit_hopper_costs.py fits them again."""
+    """Fitted to drawn shapes in context, by benchmarks/fit_hopper_costs.py, with most weight on the ranking of each
+    shape's tilings. docs/architecture.md says on which cards, and how well."""
 
     launch_cycles: float = 3200
     second_block_saves_cycles: float = 120
@@ -46,16 +45,21 @@ class Costs:
     # A step
     load_latency_cycles: float = 1530
     tma_cycles_per_line: float = 1.42
+    straddling_tma_share: float = 0.58
+    """What is added for a line that lies across two of the cache's."""
     tma_cycles_per_empty_line: float = 5.7
     multicast_cycles: float = 29
     two_way_multicast_cycles: float = 17
     """Instead, where a block asks for only a share of both operands."""
     gpc_cycles_per_line: float = 0.183
     """On its way from L2."""
-    missed_sharing: float = 0.19
-    cluster_missed_sharing: float = 0.39
+    missed_sharing: float = 0.21
+    cluster_missed_sharing: float = 0.56
     """How often blocks of a GPC that want the same line are too far out of step to share it."""
-    straddling_l2_share: float = 0.31
+    slab_missed_sharing: float = 0.71
+    """The same, where neighbours' slabs overlap. Where rows split sectors, nothing is shared."""
+    straddling_l2_share: float = 0.11
+    split_sector_l2_share: float = 0.48
     l2_cycles_per_empty_line: float = 7
     """For when every SM asks for as many. An empty line lies past the edge."""
     promotion_extra_share: float = 0.072
@@ -63,7 +67,9 @@ class Costs:
     """With no second consumer to hide it."""
     decode_cycles_per_row: float = 9
     decode_exposed_share: float = 0.2
-    """Of A, in registers, and how much of that adds to the wgmmas' time. They are i8's, which is slower than e4m3."""
+    """Of an A of integers, in registers, and how much of that adds to the wgmmas' time."""
+    fp8_decode_share: float = 0.7
+    """One instruction widens a pair of those."""
     second_block_decode_share: float = 0.79
     """A second block on the SM decodes while the first waits."""
     cycles_per_decode_instruction: float = 1.32
@@ -194,6 +200,7 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
             multiplying = _quantised_cycles(tiling, rows, wgmmas, _decode_instructions(quantisation, arithmetic), costs)
         else:
             decoding = costs.decode_cycles_per_row * rows
+            decoding *= costs.fp8_decode_share if problem.a[0].dtype.is_float else 1
             decoding *= costs.second_block_decode_share if tiling.blocks_per_sm > 1 else 1
             multiplying = slowest(wgmmas + costs.decode_exposed_share * decoding, decoding)
             multiplying += costs.multicast_cycles * (tiling.multicast_blocks > 1)  # Every warp tells every block.
@@ -206,7 +213,7 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
 
     a = _lines(problem.a, arithmetic.depth, tiling.tile_m)
     b = _lines(problem.b, arithmetic.depth, width)
-    tma_lines = a.lines + a.straddling / tiling.cluster_n**2 + b.lines + b.straddling / tiling.cluster_m**2
+    tma_lines = a.for_tma(tiling.cluster_n, costs) + b.for_tma(tiling.cluster_m, costs)
     tma_cycles = costs.tma_cycles_per_line * tma_lines + costs.tma_cycles_per_empty_line * (a.empty + b.empty)
     if tiling.multicast_blocks > 1:
         is_two_way = tiling.cluster_m > 1 and tiling.cluster_n > 1
@@ -215,8 +222,12 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
     sms, a_share, b_share = walk.busiest_gpc(busy_clusters)
     stays_in_step = tiling.cluster == 1 or (tiling.cluster_k == 1 and min(walk.down, walk.across) == 1)
     missed = costs.missed_sharing if stays_in_step else costs.cluster_missed_sharing
-    a_lines = (a.lines + costs.straddling_l2_share * a.straddling) * (missed + (1 - missed) * a_share)
-    b_lines = (b.lines + costs.straddling_l2_share * b.straddling) * (missed + (1 - missed) * b_share)
+    if a.splits_sectors or b.splits_sectors:
+        missed = 1
+    elif b.overlaps:
+        missed = costs.slab_missed_sharing
+    a_lines = a.for_l2(costs) * (missed + (1 - missed) * a_share)
+    b_lines = b.for_l2(costs) * (missed + (1 - missed) * b_share)
     l2_cycles = costs.gpc_cycles_per_line * sms * (a_lines / tiling.cluster_n + b_lines / tiling.cluster_m)
     l2_cycles += costs.l2_cycles_per_empty_line * (a.empty + b.empty) * busy_share
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
@@ -263,6 +274,17 @@ class _Lines(NamedTuple):
     """Those of them that lie across two cache lines."""
     empty: int = 0
     """Besides them, past the edge."""
+    overlaps: bool = False
+    """Whether its last slab reaches into the next tile."""
+    splits_sectors: bool = False
+
+    def for_tma(self, sharers: int, costs: Costs) -> float:
+        """A block receives every line, but asks only for its share."""
+        return self.lines + self.straddling / sharers * (1 if self.splits_sectors else costs.straddling_tma_share)
+
+    def for_l2(self, costs: Costs) -> float:
+        share = costs.split_sector_l2_share if self.splits_sectors else costs.straddling_l2_share
+        return self.lines + self.straddling * share
 
 
 def _lines(operands: list[Operand], depth: int, tile: int) -> _Lines:
@@ -272,5 +294,6 @@ def _lines(operands: list[Operand], depth: int, tile: int) -> _Lines:
     is_k_major, extent, size = operand.contiguous_axis != axis, operand.shape[axis], operand.dtype.size
     rows, pitch_bytes = swizzled_rows(tile, is_k_major), operand.strides[axis if is_k_major else 1 - axis] * size
     empty, boxes = max(0, rows - swizzled_rows(extent, is_k_major)), len(operands) * depth * size // SWIZZLE_BYTES
-    lines, straddles = boxes * (rows - empty), pitch_bytes % SWIZZLE_BYTES > 0 or tile < min(rows, extent)
-    return _Lines(lines, lines * straddles, boxes * empty)
+    lines, overlaps = boxes * (rows - empty), tile < min(rows, extent)
+    straddles = overlaps or pitch_bytes % SWIZZLE_BYTES > 0
+    return _Lines(lines, lines * straddles, boxes * empty, overlaps, splits_sectors(operand))

@@ -66,6 +66,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from cls._of(configs.fullest_narrow(tall, target), plain, swapped, prefetches=True)
         yield from cls._of(configs.usual(plain), plain)
+        yield from cls._of(configs.for_split_sectors(plain), plain)
         yield from cls._of(configs.fitted(plain, target), plain)
         fitted = cls._of(configs.fitted(prepare(problem, True), target), plain, True)
         yield from fitted or cls._of(configs.fitted_pairs(tall), plain, swapped)

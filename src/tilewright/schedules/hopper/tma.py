@@ -13,6 +13,7 @@ from tilewright.compiler.isa import hopper as isa
 from tilewright.compiler.layout import COLUMNS, ROWS
 from tilewright.compiler.program import TensorShape
 from tilewright.compiler.sizes import round_up
+from tilewright.compiler.target import SECTOR_BYTES
 from tilewright.compiler.writer.convert import pack_words
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.values import Index, Value, join, minimum, select
@@ -41,6 +42,12 @@ class Route(NamedTuple):
 def suits_tma(operand: Operand, axis: int) -> bool:
     has_apart_lines = operand.strides[1 - axis] >= operand.shape[axis]
     return operand.contiguous_axis == axis and operand.has_aligned_lines and has_apart_lines
+
+
+def splits_sectors(operand: Operand) -> bool:
+    """Whether every other row starts in the middle of one. L2 then serves about half as many lines a cycle."""
+    pitch = operand.strides[COLUMNS if operand.contiguous_axis == ROWS else ROWS]
+    return pitch * operand.dtype.size % SECTOR_BYTES > 0
 
 
 def dense_maps(operand: Operand, batch: tuple[int, ...]) -> dict[str, TensorShape]:
