@@ -15,6 +15,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.planner.choose import choose
 from tilewright.planner.explain import roofline
 from tilewright.schedules.hopper.schedule import Hopper
+from tilewright.schedules.split_k import SplitK, _parts_to_cost
 
 H200 = replace(H100, memory_bandwidth=4.8e12)
 SHAPES = [
@@ -132,6 +133,19 @@ def test_blocks_multicast_where_rows_split_sectors(shape):
     m, n, k = shape
     aligned, split = (choose(linear(m, n, depth), H200).schedule for depth in (k, k + 8))
     assert aligned.multicast_blocks == 1 < split.multicast_blocks
+
+
+@pytest.mark.parametrize("target", [H100, H200], ids=["H100", "H200"])
+def test_the_smallest_tiles_are_not_left_to_drift_apart_over_a_long_k(target):
+    short, long = (choose(linear(610, 1024, k), target).schedule for k in (2048, 11008))
+    assert (short.tile_m, short.cluster) == (64, 1)
+    assert long.multicast_blocks > 1
+
+
+def test_what_a_split_leaves_over_of_k_costs_less_than_a_launch_of_its_own():
+    split, even, uneven = SplitK(Hopper(64, 128, 1), 5), linear(384, 512, 10240), linear(384, 512, 10240 + 64)
+    _, left_over = _parts_to_cost(uneven, split.splits)
+    assert 0 < split.cost(uneven, H200) - split.cost(even, H200) < split.inner.cost(left_over, H200)
 
 
 @pytest.mark.parametrize("target", [H100, H200], ids=["H100", "H200"])

@@ -91,7 +91,13 @@ def map_reduce_seconds(problem: Problem, splits: int, target: Target) -> float:
     moved_bytes = 1.5 * partial_bytes(problem, splits) if splits else problem.distinct_bytes
     waiting = max(splits - 1, 0) // _LOADS_IN_FLIGHT * _ROUND_TRIP_SECONDS
     seconds = _GPU_LAUNCH_SECONDS + waiting + moved_bytes / bandwidth(target)
-    return seconds * _PDL_SHARE if splits and target.api == "cuda" and target.capability >= 90 else seconds
+    return after_our_own(seconds, target) if splits else seconds
+
+
+def after_our_own(seconds: float, target: Target) -> float:
+    """What a short launch adds when it follows one of ours, with which PDL lets it overlap."""
+    has_pdl = not isinstance(target, CpuTarget) and target.api == "cuda" and target.capability >= 90
+    return seconds * _PDL_SHARE if has_pdl else seconds
 
 
 def launch_map_reduce(builder: ProgramBuilder, problem: Problem, target: Target, partials: Slot, splits: int) -> None:

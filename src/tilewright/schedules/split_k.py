@@ -15,7 +15,7 @@ from tilewright.gemm.epilogue.formula import PLAIN, Epilogue
 from tilewright.gemm.operand import Operand, Role
 from tilewright.gemm.problem import Problem, accumulator_type
 from tilewright.schedules.base import SPLIT_K_GRAIN, Schedule, Summation, why_not_sizes
-from tilewright.schedules.map_reduce import launch_map_reduce, map_reduce_seconds, partial_bytes
+from tilewright.schedules.map_reduce import after_our_own, launch_map_reduce, map_reduce_seconds, partial_bytes
 from tilewright.schedules.portable.costs import bandwidth
 
 MAX_GPU_PARTIAL_BYTES, _MAX_CPU_PARTIAL_BYTES = 256 << 20, 32 << 20
@@ -59,7 +59,8 @@ class SplitK(Schedule[Any]):
         return None if None in methods else Summation(methods, range(parts[0].k, problem.k, parts[0].k)[: self.splits])
 
     def cost(self, problem: Problem, target: Target) -> float:
-        multiplying = sum(self.inner.cost(part, target) for part in _parts_to_cost(problem, self.splits))
+        stacked, *left_over = (self.inner.cost(part, target) for part in _parts_to_cost(problem, self.splits))
+        multiplying = stacked + after_our_own(sum(left_over), target)
         splits = self.splits + bool(problem.k % (self.splits * k_grain(problem)))
         seconds = multiplying + map_reduce_seconds(problem, splits, target)
         return seconds if isinstance(target, CpuTarget) else _GPU_MARGIN * seconds

@@ -25,6 +25,7 @@ _CYCLES_PER_SECOND = 1.83e9
 _RESULTS_PER_CYCLE = 32
 """128 bytes of K, of any type, take the matrix cores a cycle for this many results."""
 _RESULT_BYTES_LEFT_IN_L2 = 20 << 20
+_STEPS_WITHOUT_DRIFT, _LARGEST_DRIFTING_TILE = 128, 64 * 96
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Costs:
     """How often blocks of a GPC that want the same line are too far out of step to share it."""
     slab_missed_sharing: float = 0.71
     """The same, where neighbours' slabs overlap. Where rows split sectors, nothing is shared."""
+    drifting_missed_sharing: float = 0.55
+    """Between the two outcomes of `_may_drift`."""
     straddling_l2_share: float = 0.11
     split_sector_l2_share: float = 0.48
     l2_cycles_per_empty_line: float = 7
@@ -226,12 +229,20 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
         missed = 1
     elif b.overlaps:
         missed = costs.slab_missed_sharing
+    elif _may_drift(walk, prepared):
+        missed = costs.drifting_missed_sharing
     a_lines = a.for_l2(costs) * (missed + (1 - missed) * a_share)
     b_lines = b.for_l2(costs) * (missed + (1 - missed) * b_share)
     l2_cycles = costs.gpc_cycles_per_line * sms * (a_lines / tiling.cluster_n + b_lines / tiling.cluster_m)
     l2_cycles += costs.l2_cycles_per_empty_line * (a.empty + b.empty) * busy_share
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
     return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
+
+
+def _may_drift(walk: Walk, prepared: Prepared) -> bool:
+    """Over a long K, blocks with the smallest tiles either share lines as well as ever, or part and share none."""
+    is_small = walk.tiling.cluster == 1 and walk.tiling.tile_m * walk.tiling.tile_n <= _LARGEST_DRIFTING_TILE
+    return is_small and min(walk.down, walk.across) > 1 and prepared.num_steps > _STEPS_WITHOUT_DRIFT
 
 
 def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:
