@@ -21,6 +21,8 @@ from tilewright.schedules.portable.costs import bandwidth
 MAX_GPU_PARTIAL_BYTES, _MAX_CPU_PARTIAL_BYTES = 256 << 20, 32 << 20
 _GPU_MARGIN = 1.05
 """Where it is a near thing, a single launch with no workspace should win."""
+_MOST_HIDDEN_SECONDS = 2e-6
+"""PDL hides the start of the launch for what is left over of K, but not its work."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class SplitK(Schedule[Any]):
 
     def cost(self, problem: Problem, target: Target) -> float:
         stacked, *left_over = (self.inner.cost(part, target) for part in _parts_to_cost(problem, self.splits))
-        multiplying = stacked + after_our_own(sum(left_over), target)
+        multiplying = stacked + sum(max(after_our_own(each, target), each - _MOST_HIDDEN_SECONDS) for each in left_over)
         splits = self.splits + bool(problem.k % (self.splits * k_grain(problem)))
         seconds = multiplying + map_reduce_seconds(problem, splits, target)
         return seconds if isinstance(target, CpuTarget) else _GPU_MARGIN * seconds
