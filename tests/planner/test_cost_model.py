@@ -148,6 +148,17 @@ def test_what_a_split_leaves_over_of_k_costs_less_than_a_launch_of_its_own():
     assert 0 < split.cost(uneven, H200) - split.cost(even, H200) < split.inner.cost(left_over, H200)
 
 
+def test_a_few_more_splits_do_not_repay_a_launch_for_what_they_leave_over():
+    assert not 65536 % choose(linear(256, 256, 65536, F32), H200).schedule.splits
+
+
+def test_a_fixed_order_that_leaves_sms_idle_gives_each_block_more_stages():
+    work = linear(48, 4096, 14336)
+    free, fixed = (choose(each, H200).schedule for each in (work, replace(work, batch_invariant=True)))
+    assert free.cluster_k > 1
+    assert (fixed.tile_n, fixed.cluster_k, fixed.blocks_per_sm) == (48, 1, 1)
+
+
 @pytest.mark.parametrize("target", [H100, H200], ids=["H100", "H200"])
 def test_fp8_weights_are_decoded_in_registers_for_a_thousand_tokens(target):
     work = linear(1024, 14336, 4096).map(lambda each: each._replace(dtype=E4M3) if each.role is Role.B else each)

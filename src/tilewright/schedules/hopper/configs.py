@@ -17,7 +17,7 @@ from tilewright.schedules.hopper.tiling import Tiling
 from tilewright.schedules.hopper.tma import splits_sectors
 from tilewright.schedules.reduction.state import reductions_of
 
-_NARROW_WIDTHS = (8, 16, 32, 48)
+_NARROW_WIDTHS, _NARROWEST_WITH_FEW_STAGES = (8, 16, 32, 48), 32
 _FEWEST_SPLIT_STEPS, _FEWEST_STEPS_FOR_TWO_LAUNCHES = 12, 48
 _FEWEST_STEPS_TO_HIDE_A_REDUCTION = 8
 _FINE_STEP, _FITTED_STEP, _SLAB_STEP = 8, 16, 32
@@ -69,6 +69,12 @@ def fullest_narrow(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
     most_blocks = prepared.num_steps // 2 if prepared.num_steps >= _FEWEST_SPLIT_STEPS else 1
     fitting = [x for x in tilings if tiles <= max_active_clusters(x, target) and x.cluster_k <= most_blocks]
     return fitting[-1:] or tilings[:1]
+
+
+def for_a_fixed_order(prepared: Prepared, target: GpuTarget) -> list[Tiling]:
+    """It may leave many SMs idle, and too few loads in flight. A block alone on its SM has twice the stages."""
+    tilings = narrow(prepared, target)[:1] if prepared.problem.batch_invariant else []
+    return [replace(each, blocks_per_sm=1) for each in tilings if each.tile_n >= _NARROWEST_WITH_FEW_STAGES]
 
 
 def fitted(prepared: Prepared, target: GpuTarget) -> Iterator[Tiling]:

@@ -65,6 +65,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return
         plain, tall = prepare(problem, False), prepare(problem, swapped := problem.m <= problem.n)
         yield from cls._of(configs.fullest_narrow(tall, target), plain, swapped, prefetches=True)
+        yield from cls._of(configs.for_a_fixed_order(tall, target), plain, swapped, prefetches=True)
         yield from cls._of(configs.usual(plain), plain)
         yield from cls._of(configs.for_split_sectors(plain), plain)
         yield from cls._of(configs.fitted(plain, target), plain)
