@@ -3,6 +3,7 @@
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from kernels import problem, program_for
@@ -128,6 +129,14 @@ def test_the_tilings_for_split_sectors_compile_cleanly():
     assert tilings and not configs.for_split_sectors(prepare(problem(BF16, "nn", ragged=16), False))
     for each in tilings:
         assert_clean(work, Hopper(**vars(each)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [32, 48])
+def test_the_tilings_for_a_fixed_order_compile_cleanly(m):
+    work = replace(problem(BF16, m=m), batch_invariant=True)
+    [tiling] = configs.for_a_fixed_order(prepare(work, True), H100)
+    assert_clean(work, Hopper(**vars(tiling), swapped=True))
 
 
 def test_a_wgmma_must_fit_the_registers_that_a_thread_starts_with():
