@@ -32,6 +32,7 @@ class CpuTarget:
 
     has_f64: ClassVar[bool] = True
     has_i64: ClassVar[bool] = True
+    has_pdl: ClassVar[bool] = False
     offset_type: ClassVar[DType] = I64
     fast_functions: ClassVar[bool] = False
     reassociates: ClassVar[bool] = False
@@ -89,6 +90,11 @@ class GpuTarget:
     def has_cp_async(self) -> bool:
         """Whether it has cp.async, and with that ldmatrix."""
         return self.matrix_cores.startswith("sm_")
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
 
     @property
     def warp_lanes(self) -> int:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from tilewright.compiler.ir.types import DType
 from tilewright.compiler.isa.hopper import PDL_LAUNCH_DEPENDENTS, PDL_WAIT
 from tilewright.compiler.layout import COLUMNS, ROWS, Layout
-from tilewright.compiler.target import GpuTarget
 from tilewright.compiler.writer.kernel import KernelWriter
 from tilewright.compiler.writer.tiles import Tile, View
 from tilewright.compiler.writer.values import Index, Value, constant
@@ -27,10 +26,10 @@ class Group(list[Value]):
 
 def begin_with_pdl(w: KernelWriter) -> bool:
     """Hides the gap before and after a short kernel by programmatic dependent launch. Says whether the target can."""
-    if can := isinstance(w.target, GpuTarget) and w.target.capability >= 90:
+    if w.target.has_pdl:
         w.call(PDL_WAIT)
         w.call(PDL_LAUNCH_DEPENDENTS)
-    return can
+    return w.target.has_pdl
 
 
 def operand_view(

@@ -96,8 +96,7 @@ def map_reduce_seconds(problem: Problem, splits: int, target: Target) -> float:
 
 def after_our_own(seconds: float, target: Target) -> float:
     """What a short launch adds when it follows one of ours, with which PDL lets it overlap."""
-    has_pdl = not isinstance(target, CpuTarget) and target.api == "cuda" and target.capability >= 90
-    return seconds * _PDL_SHARE if has_pdl else seconds
+    return seconds * _PDL_SHARE if target.has_pdl else seconds
 
 
 def launch_map_reduce(builder: ProgramBuilder, problem: Problem, target: Target, partials: Slot, splits: int) -> None:

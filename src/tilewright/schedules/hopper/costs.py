@@ -17,7 +17,7 @@ from tilewright.schedules.hopper.grid import Walk, max_active_clusters
 from tilewright.schedules.hopper.panels import Strip
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import splits_sectors, swizzled_rows
+from tilewright.schedules.hopper.tma import pitch_bytes, splits_sectors, swizzled_rows
 from tilewright.schedules.portable.costs import slowest
 from tilewright.schedules.quantised.fragments import scale_parts
 
@@ -303,8 +303,8 @@ def _lines(operands: list[Operand], depth: int, tile: int) -> _Lines:
     if operand.quantisation:
         return _Lines(len(operands) * tile // WGMMA_M * Strip(operand.quantisation, depth).copied_bytes / SWIZZLE_BYTES)
     is_k_major, extent, size = operand.contiguous_axis != axis, operand.shape[axis], operand.dtype.size
-    rows, pitch_bytes = swizzled_rows(tile, is_k_major), operand.strides[axis if is_k_major else 1 - axis] * size
+    rows = swizzled_rows(tile, is_k_major)
     empty, boxes = max(0, rows - swizzled_rows(extent, is_k_major)), len(operands) * depth * size // SWIZZLE_BYTES
     lines, overlaps = boxes * (rows - empty), tile < min(rows, extent)
-    straddles = overlaps or pitch_bytes % SWIZZLE_BYTES > 0
+    straddles = overlaps or pitch_bytes(operand) % SWIZZLE_BYTES > 0
     return _Lines(lines, lines * straddles, boxes * empty, overlaps, splits_sectors(operand))

@@ -44,10 +44,13 @@ def suits_tma(operand: Operand, axis: int) -> bool:
     return operand.contiguous_axis == axis and operand.has_aligned_lines and has_apart_lines
 
 
+def pitch_bytes(operand: Operand) -> int:
+    return operand.strides[COLUMNS if operand.contiguous_axis == ROWS else ROWS] * operand.dtype.size
+
+
 def splits_sectors(operand: Operand) -> bool:
     """Whether every other row starts in the middle of one. L2 then serves about half as many lines a cycle."""
-    pitch = operand.strides[COLUMNS if operand.contiguous_axis == ROWS else ROWS]
-    return pitch * operand.dtype.size % SECTOR_BYTES > 0
+    return pitch_bytes(operand) % SECTOR_BYTES > 0
 
 
 def dense_maps(operand: Operand, batch: tuple[int, ...]) -> dict[str, TensorShape]:

@@ -113,7 +113,7 @@ def quantised_kernel(tiling: Tiling, signature: Signature, target: GpuTarget) ->
 
 class _Writer:
     def __init__(self, tiling: Tiling, signature: Signature, target: GpuTarget) -> None:
-        self.tiling, self.dtype, self.uses_pdl = tiling, signature.a[0].dtype, target.capability >= 90
+        self.tiling, self.dtype, self.uses_pdl = tiling, signature.a[0].dtype, target.has_pdl
         self.target = target
         self.w = w = KernelWriter(target, tiling.threads)
         self.gemm = gemm = Gemm(w, signature, I32)
