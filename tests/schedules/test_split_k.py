@@ -57,6 +57,22 @@ def test_partial_results_keep_clear_of_repacked_operands(hopper, dtype, result):
     check_product(*operand_pair(37, 45, 333, dtype), hopper, ("offset", "stepped", "offset"), result, schedule=schedule)
 
 
+@pytest.mark.parametrize("k", [192, 200, 455], ids=["a step each", "one longer", "two longer"])
+@pytest.mark.parametrize("inner", [Hopper(64, 64, 1), Hopper(64, 64, pingpong=True)], ids=["cooperating", "pingpong"])
+def test_hopper_leaves_nothing_of_k_for_another_launch(hopper, inner, k):
+    a, b = operand_pair(136, 72, k, BF16)
+    for layout in ("padded", "padded columns"):
+        check_product(a, b, hopper, (layout, "padded", "padded"), schedule=SplitK(inner, 3))
+    plan = tw.plan(np.asfortranarray(a), b, device=hopper, schedule=SplitK(inner, 3))
+    assert [name.partition("_")[0] for name in launches(plan)] == ["hopper", "reduce"]
+
+
+def test_clusters_split_the_splits_of_a_batch(hopper):
+    a, b = integers((2, 40, 456), F16), integers((456, 24), F16, seed=1)
+    result = tw.matmul(a, b, out_dtype=F32, device=hopper, schedule=SplitK(Hopper(64, 64, 1, cluster_k=2), 3))
+    assert_equal(result, product(a, b))
+
+
 @pytest.mark.parametrize("blocks", [2, 3, 8])
 def test_a_cluster_splits_k(hopper, blocks):
     schedule = Hopper(64, 8, 1, cluster_k=blocks, blocks_per_sm=2, swapped=True)

@@ -142,6 +142,7 @@ class Signature(_Product[OperandType]):
     batch_rank: int
     triangular: bool = False
     grouped_axis: Literal["m", "n", "k"] | None = None
+    splits_k: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -175,6 +176,8 @@ class Problem(_Product[Operand]):
     batch_invariant: bool = False
     """Whether a row's bits must not depend on M, on its place or on the number of threads."""
     groups: Groups | None = None
+    splits_k: bool = False
+    """Whether the first batch axis counts splits. Each sees all of A and B, and the kernel gives it its part of K."""
 
     @cached_property
     def m(self) -> int:
@@ -191,6 +194,10 @@ class Problem(_Product[Operand]):
     @cached_property
     def batches(self) -> int:
         return prod(self.batch)
+
+    @property
+    def splits(self) -> int:
+        return self.batch[0] if self.splits_k else 1
 
     @cached_property
     def grouped_axis(self) -> Literal["m", "n", "k"] | None:
@@ -268,7 +275,8 @@ class Problem(_Product[Operand]):
     @cached_property
     def signature(self) -> Signature:
         types = tuple(each.type for each in self.arrays if each.role is not Role.RUNNING)
-        return _shared_signature(types, self.acc, self.epilogue, len(self.batch), self.triangular, self.grouped_axis)
+        traits = len(self.batch), self.triangular, self.grouped_axis, self.splits_k
+        return _shared_signature(types, self.acc, self.epilogue, *traits)
 
     @property
     def unaligned_signature(self) -> Signature:

@@ -60,6 +60,10 @@ class Schedule(ABC, Generic[_Target]):
         """The numbers of splits that are worth considering, for split-K around it."""
         return ()
 
+    def can_split_k(self, problem: Problem, splits: int) -> bool:
+        """Whether its kernel can give so many splits their parts of K, which then need not be equal."""
+        return False
+
     def summation(self, problem: Problem, target: _Target) -> Summation | None:
         """For a valid problem, and the same at any M. One that states none is never used under `batch_invariant`."""
         return None

@@ -47,8 +47,15 @@ class SplitK(Schedule[Any]):
             return f"K is too short for {self.splits} splits"
         if not (problem.batch_invariant or self._fits_workspace(problem, target)):
             return "its partial sums would take too much workspace"
-        reasons = (self.inner.why_invalid(part, target) for part in _parts_to_cost(problem, self.splits))
+        reasons = (self.inner.why_invalid(part, target) for part in self._parts(problem))
         return next(filter(None, reasons), None)
+
+    def _is_split_by_kernel(self, problem: Problem) -> bool:
+        """That leaves nothing over for another launch. But its cuts follow its steps, so it promises no order."""
+        return not problem.batch_invariant and self.inner.can_split_k(problem, self.splits)
+
+    def _parts(self, problem: Problem) -> list[Problem]:
+        return _parts_to_cost(problem, self.splits, self._is_split_by_kernel(problem))
 
     def _fits_workspace(self, problem: Problem, target: Target) -> bool:
         on_cpu = isinstance(target, CpuTarget)
@@ -56,15 +63,14 @@ class SplitK(Schedule[Any]):
         return partial_bytes(problem, self.splits + 1) <= budget
 
     def summation(self, problem: Problem, target: Target) -> Summation | None:
-        parts = _parts_to_cost(problem, self.splits)
+        parts = self._parts(problem)
         methods = tuple(self.inner.summation(part, target) for part in parts)
         return None if None in methods else Summation(methods, range(parts[0].k, problem.k, parts[0].k)[: self.splits])
 
     def cost(self, problem: Problem, target: Target) -> float:
-        stacked, *left_over = (self.inner.cost(part, target) for part in _parts_to_cost(problem, self.splits))
+        stacked, *left_over = (self.inner.cost(part, target) for part in self._parts(problem))
         multiplying = stacked + sum(max(after_our_own(each, target), each - _MOST_HIDDEN_SECONDS) for each in left_over)
-        splits = self.splits + bool(problem.k % (self.splits * k_grain(problem)))
-        seconds = multiplying + map_reduce_seconds(problem, splits, target)
+        seconds = multiplying + map_reduce_seconds(problem, self.splits + len(left_over), target)
         return seconds if isinstance(target, CpuTarget) else _GPU_MARGIN * seconds
 
     def floor(self, problem: Problem, target: GpuTarget, unsplit_seconds: float) -> float:
@@ -80,7 +86,7 @@ class SplitK(Schedule[Any]):
                 with builder.scope():
                     self.build(builder, half, target)
             return
-        cuts = equal_cuts(problem, self.splits)
+        cuts = _cuts(problem, self.splits, self._is_split_by_kernel(problem))
         build_split_k(builder, problem, target, cuts, lambda part: self.inner.build(builder, part, target))
 
 
@@ -116,6 +122,13 @@ def equal_cuts(problem: Problem, splits: int) -> list[Problem]:
     return [stack, problem.part("k", splits * depth, rest)] if rest else [stack]
 
 
+def _cuts(problem: Problem, splits: int, by_kernel: bool) -> list[Problem]:
+    if not by_kernel:
+        return equal_cuts(problem, splits)
+    broadcast = tuple(each._replace(batch_strides=(0, *each.batch_strides)) for each in problem.a + problem.b)
+    return [replace(problem, arrays=broadcast, batch=(splits, *problem.batch), splits_k=True)]
+
+
 def _into_partials(problem: Problem, cuts: list[Problem], partials: Slot) -> list[Problem]:
     """Plain products, which together fill `partials` as [product, split, batch, M, N]."""
     acc, parts, filled = accumulator_type(problem.acc), [], 0
@@ -131,5 +144,5 @@ def _into_partials(problem: Problem, cuts: list[Problem], partials: Slot) -> lis
 
 
 @lru_cache(16)
-def _parts_to_cost(problem: Problem, splits: int) -> list[Problem]:
-    return _into_partials(problem, equal_cuts(problem, splits), Slot(WORKSPACE))
+def _parts_to_cost(problem: Problem, splits: int, by_kernel: bool) -> list[Problem]:
+    return _into_partials(problem, _cuts(problem, splits, by_kernel), Slot(WORKSPACE))

@@ -217,18 +217,16 @@ class ClusterScheduler:
         self, gemm: Gemm, tile: tuple[int, int, int], cluster: tuple[int, int, int], gathers_by_gpc: bool
     ) -> None:
         self.gemm, self.w = gemm, gemm.w
-        (self.tile_m, self.tile_n, self.tile_k), (self.cluster_m, self.cluster_n, splits) = tile, cluster
-        w, blocks = gemm.w, self.cluster_m * self.cluster_n * splits
+        (self.tile_m, self.tile_n, self.tile_k), (self.cluster_m, self.cluster_n, self.layers) = tile, cluster
+        w, blocks = gemm.w, self.cluster_m * self.cluster_n * self.layers
         self.rank_m = w.let("rank_m", w.block_id % self.cluster_m)
         self.rank_n = w.let("rank_n", w.block_id // self.cluster_m % self.cluster_n)
-        self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % splits)
+        self.rank_k = w.let("rank_k", w.block_id // (self.cluster_m * self.cluster_n) % self.layers)
         self.num_tiles = w.scalar("num_tiles", I32)
         self.stride = w.let("num_clusters", w.block_count // blocks)
         cluster_id = w.block_id // blocks
         self.first = w.let("first_tile", self._gathered_by_gpc(cluster_id) if gathers_by_gpc else cluster_id)
-        total_steps = w.scalar("total_steps", I32)
-        self.first_step = w.let("first_step", total_steps * self.rank_k // splits)
-        self.num_steps = w.let("num_steps", total_steps * (self.rank_k + 1) // splits - self.first_step)
+        self._fixed_steps = None if gemm.signature.splits_k else self._own_steps(0, w.scalar("total_steps", I32))
         whole = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
         self.is_grouped = gemm.signature.grouped_axis is not None
         self._clusters = (GroupScheduler if self.is_grouped else EvenScheduler)(
@@ -236,6 +234,20 @@ class ClusterScheduler:
         )
         names = [] if self.is_grouped else ["row", "column", *["batch"] * gemm.signature.batch_rank]
         self._place = [w.variable(f"next_{name}", constant(0, I32)) for name in names]
+
+    def _own_steps(self, first: Index, count: Value) -> tuple[Value, Value]:
+        """This block's share of its cluster's steps: the first, and how many."""
+        w, before = self.w, count * self.rank_k // self.layers
+        return w.let("first_step", first + before), w.let(
+            "num_steps", count * (self.rank_k + 1) // self.layers - before
+        )
+
+    def _steps_of(self, batch: list[Value]) -> tuple[Value, Value]:
+        """Where splits cannot have as many steps each, the first ones have one more."""
+        if self._fixed_steps:
+            return self._fixed_steps
+        split, steps, longer = batch[0], self.w.scalar("split_steps", I32), self.w.scalar("longer_splits", I32)
+        return self._own_steps(split * steps + minimum(split, longer), steps + (split < longer).cast(I32))
 
     def _gathered_by_gpc(self, cluster_id: Value) -> Value:
         """Lone blocks fill one GPC after another, but clusters are dealt round them. This gives each a run of tiles."""
@@ -251,7 +263,8 @@ class ClusterScheduler:
             round_up(derive(max, problem.extent(axis) - size, 0), grain) if problem.may_overlap(axis) else MAX_INDEX
             for axis, size, grain in zip(Role.OUTPUT.axes, tile, grains, strict=True)
         )
-        return {"num_tiles": tiles, "total_steps": steps, "last_row": last_row, "last_column": last_column}
+        shares = {"total_steps": steps, "split_steps": steps // problem.splits, "longer_splits": steps % problem.splits}
+        return {"num_tiles": tiles, **shares, "last_row": last_row, "last_column": last_column}
 
     def start(self) -> None:
         """Once the previous kernel's writes can be read, and before any tile is asked for."""
@@ -268,10 +281,10 @@ class ClusterScheduler:
         w, whole = self.w, self._clusters.tile(number)
         row = w.let("block_row", minimum(whole.row + self.rank_m * self.tile_m, w.scalar("last_row", I32)))
         column = w.let("block_column", minimum(whole.column + self.rank_n * self.tile_n, w.scalar("last_column", I32)))
-        steps = self.num_steps
+        first_step, steps = self._steps_of(whole.batch)
         if self.gemm.signature.grouped_axis == "k":  # An empty group takes one step of zeros.
             steps = w.let("group_steps", maximum(ceil_div(whole.k_length, self.tile_k), 1))
-        return self._tile_at(whole.batch, row, column, steps)
+        return self._tile_at(whole.batch, row, column, first_step, steps)
 
     def locate_ahead(self, number: Value) -> WorkTile:
         """Keeps a tile's place for `tile_located_ahead`. Not for groups, whose places are yet to be written."""
@@ -287,15 +300,15 @@ class ClusterScheduler:
         with self.w.when(number > self.first):
             self.locate_ahead(number)
         row, column, *batch = self._place
-        return self._tile_at(batch, row, column, self.num_steps)
+        return self._tile_at(batch, row, column, *self._steps_of(batch))
 
-    def _tile_at(self, batch: list[Value], row: Value, column: Value, steps: Value) -> WorkTile:
+    def _tile_at(self, batch: list[Value], row: Value, column: Value, first_step: Value, steps: Value) -> WorkTile:
         rows = minimum(self.gemm.extent("m", batch) - row, self.tile_m)
         columns = minimum(self.gemm.extent("n", batch) - column, self.tile_n)
-        return WorkTile(batch, row, column, rows, columns, self.first_step, steps)
+        return WorkTile(batch, row, column, rows, columns, first_step, steps)
 
     def steps(self, number: Value) -> Value:
         """Those of a tile, which may lie past the last."""
-        if self.gemm.signature.grouped_axis != "k":
-            return self.num_steps
+        if self._fixed_steps and self.gemm.signature.grouped_axis != "k":
+            return self._fixed_steps[1]
         return self.tile(self.w.let("later_tile", minimum(number, self.num_tiles - 1))).k_length

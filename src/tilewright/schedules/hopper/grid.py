@@ -86,7 +86,7 @@ def streams_b(problem: Problem, tile_m: int, tiles: int, clusters: int) -> int:
     waves the blocks drift apart, and lose as much by it.
     """
     b = problem.b[0]
-    is_shared = problem.batches > 1 and 0 in b.batch_strides
+    is_shared = problem.batches > problem.splits and 0 in b.batch_strides[problem.splits_k :]
     if is_shared or problem.grouped_axis == "k" or b.distinct_bytes(problem.batch) < _FEWEST_STREAMED_BYTES:
         return 0
     if problem.groups:

@@ -203,6 +203,7 @@ class _Consumer:
     def _make_tile(self, number: Value) -> None:
         w, tiling, scheduler, epilogue = self.w, self.tiling, self.block.scheduler, self.epilogue
         tile, reduction = self._locate(number), self.block.shared.reduction
+        self.first_step = tile.work.k_start
         if tiling.pingpong:
             w.comment("Wait for the other consumer to start its last step.")
             with w.when(number > scheduler.first):
@@ -373,7 +374,7 @@ class _Consumer:
         block = self.block
         assert isinstance(block.a, PanelLoader)
         own_row = self.w.let("own_row", (block.warp & WARPGROUP_WARPS - 1) * WARP_ROWS + (block.lane >> 2))
-        return block.a.fetch(stage, block.scheduler.first_step + step, self.first_row + strip, own_row, block.lane)
+        return block.a.fetch(stage, self.first_step + step, self.first_row + strip, own_row, block.lane)
 
     def _multiply(
         self, stage: Value, accumulators: dict[int, Value], from_zero: bool = False, ks: Sequence[Index] = ()

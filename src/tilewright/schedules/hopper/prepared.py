@@ -40,7 +40,9 @@ class Prepared:
         else:
             self.repacking = Repacking(problem, self._packings(problem), builder)
         self.problem, self.signature = self.repacking.problem, self.repacking.problem.signature
-        self.num_steps = ceil_div(self.problem.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs)
+        self.total_steps = ceil_div(self.problem.k, arithmetic.depth * arithmetic.parts) * len(arithmetic.pairs)
+        self.num_steps = ceil_div(self.total_steps, problem.splits)
+        """Of the longest split."""
 
     def _packings(self, problem: Problem) -> dict[str, Packing]:
         arithmetic, packings = self.arithmetic, dict[str, Packing]()

@@ -156,6 +156,11 @@ class Hopper(Tiling, Schedule[GpuTarget]):
             return ()
         return splits_to_fill(problem.k, grid.max_active_clusters(self, target) / self._tiles(problem))
 
+    def can_split_k(self, problem: Problem, splits: int) -> bool:
+        if self._why_unsuited(problem):
+            return False
+        return problem.k >= splits * self.cluster_k * self._arithmetic(problem).depth
+
     def summation(self, problem: Problem, target: GpuTarget) -> Summation | None:
         """A wgmma's sums depend neither on its width, nor on which operand is its A, nor on where that lies."""
         if any(getattr(self, x.name) != x.default for x in fields(self) if x.name not in _WITH_KNOWN_ORDER):
@@ -208,7 +213,7 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         arguments |= {STREAMED[Role.A]: streams_a, STREAMED[Role.B]: streams_b}
         # TMA is slow over rows past the edge, so the last tiles move back, as far as keeps their boxes aligned.
         grains = lcm(_BOX_GRAIN, problem.grain("m")), PANEL_ROWS if prepared.arithmetic.is_scaled else _BOX_GRAIN
-        arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.num_steps, grains)
+        arguments |= ClusterScheduler.arguments(problem, tile, tiles, prepared.total_steps, grains)
         arguments |= EvenScheduler.arguments(ceil_div(problem.m, rows), raster_group)
         arguments |= output_shapes(problem, self)
         for each in problem.a + problem.b:

@@ -124,8 +124,9 @@ def trims_k(tiling: Tiling, arithmetic: Arithmetic, signature: Signature) -> boo
 
     That is for weight gradients, whose K is any number of tokens. A K-major operand's steps would straddle lines.
     """
-    is_plain = not (arithmetic.promotes or arithmetic.register_a or signature.grouped_axis or tiling.cluster_k > 1)
-    return is_plain and not (signature.a[0].is_k_major or signature.b[0].is_k_major)
+    is_plain = not (arithmetic.promotes or arithmetic.register_a or signature.grouped_axis)
+    is_split = signature.splits_k or tiling.cluster_k > 1
+    return is_plain and not is_split and not (signature.a[0].is_k_major or signature.b[0].is_k_major)
 
 
 class SharedStorage:
