@@ -87,6 +87,15 @@ def test_16_bit_matrices_in_the_epilogue_reach_their_own_accumulators(hopper, wi
     assert_equal(result.numpy(), (product(a, b) + 2 * first.astype(F64) - second.astype(F64)).astype(F32))
 
 
+@pytest.mark.parametrize(("dtype", "result", "width"), [(F16, F32, 160), (I8, I32, 144), (F16, F16, 32)], ids=str)
+def test_a_result_may_overwrite_an_operand_that_other_lanes_load(hopper, dtype, result, width):
+    """Lanes trade 32-bit results into whole lines, and 16-bit operands out of vectors."""
+    (a, b), c = operand_pair(149, 200, 128, dtype), integers((149, 200), result, 2)
+    out, there = Guarded(c, hopper, "padded"), (put(a, hopper), put(b, hopper, "columns"))
+    tw.matmul(*there, c=out.array, out=out.array, schedule=Hopper(128, width, pingpong=True))
+    assert_equal(out.numpy(), (product(a, b) + c).astype(result))
+
+
 @pytest.mark.parametrize(
     ("schedule", "dtype", "layout"),
     [

@@ -50,17 +50,16 @@ def shuffle(w: KernelWriter, value: Value, lane: Value) -> Value:
     return _in_words(w, value, move)[0]
 
 
-def transpose_between_threads(w: KernelWriter, values: Sequence[Value]) -> list[Value]:
-    """Of so many neighbouring threads as there are values, the i-th gets the i-th value of each."""
-    values, block = list(values), 1
-    while block < len(values):
-        is_upper = w.let("is_upper", (w.thread_id & block).differs(0))
+def transpose_between_threads(w: KernelWriter, values: Sequence[Value], distances: Sequence[int]) -> list[Value]:
+    """Of the threads whose numbers differ only in the bits `distances`, the i-th gets the i-th value of each."""
+    values = list(values)
+    for bit, distance in enumerate(distances):
+        block, is_upper = 1 << bit, w.let("is_upper", (w.thread_id & distance).differs(0))
         for low in (at for at in range(len(values)) if not at & block):
             first, second = values[low], values[low + block]
-            received = shuffle_xor(w, select(is_upper, first, second), block)
+            received = shuffle_xor(w, select(is_upper, first, second), distance)
             values[low] = w.let("traded", select(is_upper, received, first))
             values[low + block] = w.let("traded", select(is_upper, second, received))
-        block *= 2
     return values
 
 

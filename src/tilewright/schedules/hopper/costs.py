@@ -14,6 +14,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.gemm.quantised.format import Quantisation
 from tilewright.schedules.hopper.epilogue import CHUNK, defers, staged_outputs, stores_by_tma
 from tilewright.schedules.hopper.grid import Walk, max_active_clusters
+from tilewright.schedules.hopper.lines import stores_lines
 from tilewright.schedules.hopper.panels import Strip
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
@@ -93,6 +94,7 @@ class Costs:
     lane_store_cycles: float = 0.085
     lane_store_exposed_share: float = 0.15
     direct_store_cycles: float = 0.345
+    line_store_cycles: float = 0.22
     column_store_cycles: float = 0.092
     direct_column_store_cycles: float = 0.31
     pingpong_exposed_share: float = 0.15
@@ -137,6 +139,8 @@ def seconds(walk: Walk, prepared: Prepared, target: GpuTarget, costs: Costs = FI
     bytes_per_result: float = sum(each.dtype.size for each in problem.outputs)
     by_columns = any(each.contiguous_axis == ROWS for each in problem.outputs)
     store_cycles = costs.direct_column_store_cycles if by_columns else costs.direct_store_cycles
+    if all(stores_lines(each, tiling, prepared.arithmetic) for each in prepared.signature.outputs):
+        store_cycles = costs.line_store_cycles
     if staged:
         # A narrow last chunk stores some a second time.
         bytes_per_result *= round_up(width, WARP_ROWS if by_columns else CHUNK) / width

@@ -20,7 +20,7 @@ from tilewright.compiler.writer.values import Value, clamp, constant, join
 from tilewright.gemm.operand import OperandType
 from tilewright.gemm.problem import Problem, Signature
 from tilewright.schedules.gemm import Gemm, Group
-from tilewright.schedules.hopper import operands
+from tilewright.schedules.hopper import lines, operands
 from tilewright.schedules.hopper.cluster_reduction import piece_columns
 from tilewright.schedules.hopper.tma import dense_maps, ragged_map
 from tilewright.schedules.output import Operands, Output
@@ -28,7 +28,7 @@ from tilewright.schedules.reduction.state import Cell
 from tilewright.schedules.tile_scheduler import WorkTile
 
 if TYPE_CHECKING:
-    from tilewright.schedules.hopper.tiling import Tiling
+    from tilewright.schedules.hopper.tiling import Arithmetic, Tiling
 
 CHUNK = 64
 """The columns that are finished and stored at a time: one swizzled row of 16-bit results."""
@@ -104,9 +104,11 @@ class WarpTile(NamedTuple):
 
 
 class Epilogue:
-    def __init__(self, gemm: Gemm, tiling: Tiling, staging: ir.Buffer, warp: Value, lane: Value) -> None:
+    def __init__(
+        self, gemm: Gemm, tiling: Tiling, arithmetic: Arithmetic, staging: ir.Buffer, warp: Value, lane: Value
+    ) -> None:
         """`warp` is numbered across all consumers."""
-        self.gemm, self.w, self.tiling, self.lane = gemm, gemm.w, tiling, lane
+        self.gemm, self.w, self.tiling, self.arithmetic, self.lane = gemm, gemm.w, tiling, arithmetic, lane
         self.width = tiling.tile_n // gemm.signature.products
         self.spare_registers = tiling.registers[1] - tiling.accumulator_registers - _WORKING_REGISTERS
         self.is_rolled = self.spare_registers <= 0 and not tiling.deferred and gemm.signature.epilogue.work > 0
@@ -164,7 +166,19 @@ class Epilogue:
                         if number in self.stores.outputs:
                             self.stores.store(StoreChunk(number, row, column), tile.corner, packed)
                         else:
-                            here.store(number, result)
+                            self._store_directly(here, number, result)
+
+    def _store_directly(self, here: Output, number: int, chunk: Tile) -> None:
+        if any(not (view.is_broadcast(ROWS) or view.is_broadcast(COLUMNS)) for view in here.operands.values()):
+            self.w.comment("In place, a result may overwrite an operand that another lane has loaded.")
+            self.w.call(isa.WARP_SYNC)
+        has_whole_lines = chunk.layout.shape[COLUMNS] % lines.LINE == 0
+        if has_whole_lines and lines.stores_lines(self.gemm.signature.outputs[number], self.tiling, self.arithmetic):
+            own_row, own_column = chunk.layout.origin(self.lane)
+            chunk = lines.as_lines(self.w, chunk)
+            row, column = chunk.layout.origin(self.lane)
+            here = here.at(row - own_row, column - own_column)
+        here.store(number, chunk)
 
     def _products(self, strip: Value, column: int) -> list[Tile]:
         """Each one's chunk that starts there."""

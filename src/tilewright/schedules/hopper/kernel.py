@@ -179,7 +179,7 @@ class _Consumer:
         if isinstance(block.a, TmaLoader):
             self.a_descriptor = block.a.descriptor(self.first_row)
         self.b_descriptor = block.b.descriptor(0)
-        self.epilogue = Epilogue(block.gemm, tiling, block.shared.staging, self.warp, block.lane)
+        self.epilogue = Epilogue(block.gemm, tiling, block.arithmetic, block.shared.staging, self.warp, block.lane)
         self.cursor = self.ring.start()
         self.releasing_thread = block.lane
         if block.shared.is_released_by_warpgroups:  # Its warps share the work.

@@ -58,7 +58,7 @@ def as_accumulators(w: KernelWriter, fetched: Tile) -> Tile:
     dtype, pairs = fetched.registers[0].dtype, {}
     for row, column, vector in fetched.items():
         words = w.let("words", pack_words(vector))
-        for number, word in enumerate(transpose_between_threads(w, [words[at] for at in range(_QUAD)])):
+        for number, word in enumerate(transpose_between_threads(w, [words[at] for at in range(_QUAD)], (1, 2))):
             pairs[row, column + number * _VECTOR] = join([word.cast(U16), (word >> 16).cast(U16)]).bitcast(dtype)
     layout = isa.warp_accumulator_layout(fetched.layout.shape[COLUMNS])
     return Tile(layout, tuple(pairs[offset] for offset in layout.offsets))
