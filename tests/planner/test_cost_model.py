@@ -15,7 +15,7 @@ from tilewright.gemm.problem import Problem
 from tilewright.planner.choose import choose
 from tilewright.planner.explain import roofline
 from tilewright.schedules.hopper.schedule import Hopper
-from tilewright.schedules.split_k import SplitK, _parts_to_cost
+from tilewright.schedules.split_k import SplitK
 
 H200 = replace(H100, memory_bandwidth=4.8e12)
 SHAPES = [
@@ -142,9 +142,16 @@ def test_the_smallest_tiles_are_not_left_to_drift_apart_over_a_long_k(target):
     assert long.multicast_blocks > 1
 
 
+@pytest.mark.parametrize("target", [H100, H200], ids=["H100", "H200"])
+def test_where_blocks_may_drift_apart_larger_tiles_split_k(target):
+    short, long = (choose(linear(426, 2560, k), target).schedule for k in (2048, 14336))
+    assert short.tile_m == 64 < long.inner.tile_m
+
+
 def test_what_a_split_leaves_over_of_k_costs_less_than_a_launch_of_its_own():
-    split, even, uneven = SplitK(Hopper(64, 128, 1), 5), linear(384, 512, 10240), linear(384, 512, 10240 + 64)
-    _, left_over = _parts_to_cost(uneven, split.splits)
+    even, uneven = (replace(linear(384, 512, k), batch_invariant=True) for k in (10240, 10240 + 64))
+    split = SplitK(Hopper(64, 128, 1), 5)
+    _, left_over = split._parts(uneven)
     assert 0 < split.cost(uneven, H200) - split.cost(even, H200) < split.inner.cost(left_over, H200)
 
 

@@ -67,6 +67,18 @@ def test_hopper_leaves_nothing_of_k_for_another_launch(hopper, inner, k):
     assert [name.partition("_")[0] for name in launches(plan)] == ["hopper", "reduce"]
 
 
+def test_splits_may_meet_among_the_parts_of_a_split_f32(hopper):
+    a, b = normal((40, 264)), normal((264, 24), seed=1)
+    result = tw.matmul(a, b, precision="split", device=hopper, schedule=SplitK(Hopper(64, 64, 1), 4))
+    assert tw.check(result, a, b, precision="split").ok
+
+
+def test_splits_of_weights_that_are_decoded_in_registers(hopper):
+    a, b = integers((5, 528), BF16), np.asfortranarray(integers((528, 72), I8, 1))
+    schedule = SplitK(Hopper(64, 8, 1, swapped=True, register_a=True), 3)
+    assert_equal(tw.matmul(a, b, out_dtype=F32, device=hopper, schedule=schedule), product(a, b))
+
+
 def test_clusters_split_the_splits_of_a_batch(hopper):
     a, b = integers((2, 40, 456), F16), integers((456, 24), F16, seed=1)
     result = tw.matmul(a, b, out_dtype=F32, device=hopper, schedule=SplitK(Hopper(64, 64, 1, cluster_k=2), 3))

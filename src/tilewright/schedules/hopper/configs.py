@@ -121,7 +121,7 @@ def _cut_evenly(widest: Tiling, across: int, prepared: Prepared) -> Tiling:
     """Each width is a kernel. Only a swapped product's narrower tiles gain enough by the finest steps."""
     width, is_integer = ceil_div(prepared.problem.n, across), prepared.arithmetic.a.is_integer
     if not prepared.signature.b[0].is_k_major:  # Its slabs would straddle lines, which low tiles cannot afford.
-        is_lowest = widest.tile_m == 64 and widest.cluster_m == 1
+        is_lowest = widest.tile_m == 64 and (widest.cluster_m == 1 or widest.cluster_k > 1)
         step = CHUNK if is_lowest else _FITTED_STEP if widest.tile_m == _TALLEST else _SLAB_STEP
     elif prepared.problem.swapped and width <= _WIDEST_FINE and not is_integer and widest not in _SWAPPED_SPLITS:
         step = _FINE_STEP

@@ -26,7 +26,6 @@ _CYCLES_PER_SECOND = 1.83e9
 _RESULTS_PER_CYCLE = 32
 """128 bytes of K, of any type, take the matrix cores a cycle for this many results."""
 _RESULT_BYTES_LEFT_IN_L2 = 20 << 20
-_STEPS_WITHOUT_DRIFT, _LARGEST_DRIFTING_TILE = 128, 64 * 96
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,8 @@ class Costs:
     multicast_cycles: float = 29
     two_way_multicast_cycles: float = 17
     """Instead, where a block asks for only a share of both operands."""
+    slab_multicast_cycles: float = 56
+    """Besides, where both operands come in slabs."""
     gpc_cycles_per_line: float = 0.183
     """On its way from L2."""
     missed_sharing: float = 0.21
@@ -60,12 +61,15 @@ class Costs:
     """How often blocks of a GPC that want the same line are too far out of step to share it."""
     slab_missed_sharing: float = 0.71
     """The same, where neighbours' slabs overlap. Where rows split sectors, nothing is shared."""
-    drifting_missed_sharing: float = 0.55
-    """Between the two outcomes of `_may_drift`."""
     straddling_l2_share: float = 0.11
     split_sector_l2_share: float = 0.48
     l2_cycles_per_empty_line: float = 7
     """For when every SM asks for as many. An empty line lies past the edge."""
+    drift_risk: float = 0.89
+    drift_onset_steps: float = 210
+    """The greatest risk that blocks drift apart, and the steps that bring half of it."""
+    drift_free_demand: float = 1.19
+    """If their lines, unshared, would take no more than this many times a step, drifting costs them nothing."""
     promotion_extra_share: float = 0.072
     lone_promotion_extra_share: float = 0.49
     """With no second consumer to hide it."""
@@ -94,7 +98,7 @@ class Costs:
     lane_store_cycles: float = 0.085
     lane_store_exposed_share: float = 0.15
     direct_store_cycles: float = 0.345
-    line_store_cycles: float = 0.22
+    line_store_cycles: float = 0.27
     column_store_cycles: float = 0.092
     direct_column_store_cycles: float = 0.31
     pingpong_exposed_share: float = 0.15
@@ -105,6 +109,8 @@ class Costs:
     """The stores' cycles are for when all SMs store at once. Consumers that take turns spread theirs out."""
     cluster_reduction_cycles: float = 50
     cluster_reduction_cycles_per_result: float = 0.3
+    multicast_reduction_cycles: float = 790
+    """Besides, if the layers multicast. Their blocks must then meet before the first load."""
 
     # Memory and power
     bandwidth_share: float = 0.92
@@ -156,6 +162,7 @@ def seconds(walk: Walk, prepared: Prepared, target: GpuTarget, costs: Costs = FI
             costs.cluster_reduction_cycles_per_result * tiling.tile_m * tiling.tile_n * (1 - 1 / tiling.cluster_k)
         )
         tail_cycles = costs.cluster_reduction_cycles + per_result + tail_cycles / tiling.cluster_k
+        tail_cycles += costs.multicast_reduction_cycles * (tiling.multicast_blocks > 1)
         tile_cycles = main_loop_cycles + tail_cycles + costs.launch_cycles
     elif tiling.pingpong:
         exposed_share = costs.reduction_exposed_share if problem.reduced else costs.pingpong_exposed_share
@@ -225,6 +232,8 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
     if tiling.multicast_blocks > 1:
         is_two_way = tiling.cluster_m > 1 and tiling.cluster_n > 1
         tma_cycles += costs.two_way_multicast_cycles if is_two_way else costs.multicast_cycles
+        if not (prepared.signature.a[0].is_k_major or prepared.signature.b[0].is_k_major):
+            tma_cycles += costs.slab_multicast_cycles
 
     sms, a_share, b_share = walk.busiest_gpc(busy_clusters)
     stays_in_step = tiling.cluster == 1 or (tiling.cluster_k == 1 and min(walk.down, walk.across) == 1)
@@ -233,20 +242,24 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
         missed = 1
     elif b.overlaps:
         missed = costs.slab_missed_sharing
-    elif _may_drift(walk, prepared):
-        missed = costs.drifting_missed_sharing
-    a_lines = a.for_l2(costs) * (missed + (1 - missed) * a_share)
-    b_lines = b.for_l2(costs) * (missed + (1 - missed) * b_share)
-    l2_cycles = costs.gpc_cycles_per_line * sms * (a_lines / tiling.cluster_n + b_lines / tiling.cluster_m)
+    a_cycles = costs.gpc_cycles_per_line * sms * a.for_l2(costs) / tiling.cluster_n
+    b_cycles = costs.gpc_cycles_per_line * sms * b.for_l2(costs) / tiling.cluster_m
+    l2_cycles = missed * (a_cycles + b_cycles) + (1 - missed) * (a_cycles * a_share + b_cycles * b_share)
     l2_cycles += costs.l2_cycles_per_empty_line * (a.empty + b.empty) * busy_share
     latency_cycles = costs.load_latency_cycles / (num_stages(tiling, arithmetic, prepared.signature, target) - 1)
-    return slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
+    in_step = slowest(multiplying, tma_cycles, l2_cycles, latency_cycles)
+    return in_step + _drift_cycles(walk, prepared, in_step, a_cycles + b_cycles, costs)
 
 
-def _may_drift(walk: Walk, prepared: Prepared) -> bool:
-    """Over a long K, blocks with the smallest tiles either share lines as well as ever, or part and share none."""
-    is_small = walk.tiling.cluster == 1 and walk.tiling.tile_m * walk.tiling.tile_n <= _LARGEST_DRIFTING_TILE
-    return is_small and min(walk.down, walk.across) > 1 and prepared.num_steps > _STEPS_WITHOUT_DRIFT
+def _drift_cycles(walk: Walk, prepared: Prepared, in_step: float, unshared: float, costs: Costs) -> float:
+    """Over a long K, blocks may drift apart and stop sharing lines. If L2 cannot then keep up, they stay apart.
+
+    That cannot be foreseen, so this is a step's expected loss. With two rows of tiles there is little to lose.
+    """
+    if min(walk.down, walk.across) <= 2:
+        return 0
+    risk = costs.drift_risk / (1 + (costs.drift_onset_steps * walk.tiling.cluster_k / prepared.num_steps) ** 2)
+    return risk * max(0, unshared - costs.drift_free_demand * in_step)
 
 
 def _quantised_cycles(tiling: Tiling, rows: int, wgmmas: float, strip_instructions: float, costs: Costs) -> float:
