@@ -237,10 +237,8 @@ class ClusterScheduler:
 
     def _own_steps(self, first: Index, count: Value) -> tuple[Value, Value]:
         """This block's share of its cluster's steps: the first, and how many."""
-        w, before = self.w, count * self.rank_k // self.layers
-        return w.let("first_step", first + before), w.let(
-            "num_steps", count * (self.rank_k + 1) // self.layers - before
-        )
+        start, end = count * self.rank_k // self.layers, count * (self.rank_k + 1) // self.layers
+        return self.w.let("first_step", first + start), self.w.let("num_steps", end - start)
 
     def _steps_of(self, batch: list[Value]) -> tuple[Value, Value]:
         """Where splits cannot have as many steps each, the first ones have one more."""
