@@ -155,6 +155,10 @@ def test_what_a_split_leaves_over_of_k_costs_less_than_a_launch_of_its_own():
     assert 0 < split.cost(uneven, H200) - split.cost(even, H200) < split.inner.cost(left_over, H200)
 
 
+def test_a_stored_winner_that_counted_on_forty_clusters_of_three_stays_a_candidate():
+    assert SplitK(Hopper(64, 128, 1, cluster_k=3), 4) in choose(linear(17, 1280, 2816), H200, tuning=True).costs
+
+
 def test_a_few_more_splits_do_not_repay_a_launch_for_what_they_leave_over():
     assert not 65536 % choose(linear(256, 256, 65536, F32), H200).schedule.splits
 

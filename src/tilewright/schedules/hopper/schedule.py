@@ -154,7 +154,10 @@ class Hopper(Tiling, Schedule[GpuTarget]):
     def split_counts(self, problem: Problem, target: GpuTarget, tuning: bool) -> Iterable[int]:
         if self.cluster_k > 1 and not tuning:  # Split twice, its blocks would share nothing in L2.
             return ()
-        return splits_to_fill(problem.k, grid.max_active_clusters(self, target) / self._tiles(problem))
+        clusters = [grid.max_active_clusters(self, target)]
+        if tuning and self.cluster > 2:  # Stored winners may have counted on so many, and must stay candidates.
+            clusters.append(target.num_sms * 10 // 11 // self.cluster)
+        return [splits for each in clusters for splits in splits_to_fill(problem.k, each / self._tiles(problem))]
 
     def can_split_k(self, problem: Problem, splits: int) -> bool:
         if self._why_unsuited(problem):
