@@ -124,3 +124,8 @@ class Layout:
     def origin(self, thread: Any) -> tuple[Any, Any]:
         """A thread's first row and column. `thread` may be an int, an array or a kernel's value."""
         return position(self.threads, thread)
+
+    def origin_from(self, other: Layout, thread: Any) -> tuple[Any, Any]:
+        """How far a thread's origin here lies from its origin in `other`."""
+        (row, column), (other_row, other_column) = self.origin(thread), other.origin(thread)
+        return row - other_row, column - other_column

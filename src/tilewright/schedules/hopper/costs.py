@@ -18,7 +18,7 @@ from tilewright.schedules.hopper.lines import stores_lines
 from tilewright.schedules.hopper.panels import Strip
 from tilewright.schedules.hopper.prepared import Prepared, arithmetic_for
 from tilewright.schedules.hopper.tiling import Arithmetic, Tiling, num_stages
-from tilewright.schedules.hopper.tma import pitch_bytes, splits_sectors, swizzled_rows
+from tilewright.schedules.hopper.tma import has_only_slabs, pitch_bytes, splits_sectors, swizzled_rows
 from tilewright.schedules.portable.costs import slowest
 from tilewright.schedules.quantised.fragments import scale_parts
 
@@ -232,7 +232,7 @@ def _step_cycles(walk: Walk, prepared: Prepared, target: GpuTarget, busy_cluster
     if tiling.multicast_blocks > 1:
         is_two_way = tiling.cluster_m > 1 and tiling.cluster_n > 1
         tma_cycles += costs.two_way_multicast_cycles if is_two_way else costs.multicast_cycles
-        if not (prepared.signature.a[0].is_k_major or prepared.signature.b[0].is_k_major):
+        if has_only_slabs(prepared.signature):
             tma_cycles += costs.slab_multicast_cycles
 
     sms, a_share, b_share = walk.busiest_gpc(busy_clusters)

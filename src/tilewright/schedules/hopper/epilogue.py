@@ -174,11 +174,10 @@ class Epilogue:
             self.w.call(isa.WARP_SYNC)
         has_whole_lines = chunk.layout.shape[COLUMNS] % lines.LINE == 0
         if has_whole_lines and lines.stores_lines(self.gemm.signature.outputs[number], self.tiling, self.arithmetic):
-            own_row, own_column = chunk.layout.origin(self.lane)
-            chunk = lines.as_lines(self.w, chunk)
-            row, column = chunk.layout.origin(self.lane)
-            here = here.at(row - own_row, column - own_column)
-        here.store(number, chunk)
+            traded = lines.as_lines(self.w, chunk)
+            here.at(*traded.layout.origin_from(chunk.layout, self.lane)).store(number, traded)
+        else:
+            here.store(number, chunk)
 
     def _products(self, strip: Value, column: int) -> list[Tile]:
         """Each one's chunk that starts there."""

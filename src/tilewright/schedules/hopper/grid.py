@@ -86,7 +86,8 @@ def streams_b(problem: Problem, tile_m: int, tiles: int, clusters: int) -> int:
     waves the blocks drift apart, and lose as much by it.
     """
     b = problem.b[0]
-    is_shared = problem.batches > problem.splits and 0 in b.batch_strides[problem.splits_k :]
+    batch_strides = b.batch_strides[1:] if problem.splits_k else b.batch_strides  # Splits read different parts.
+    is_shared = problem.batches > problem.splits and 0 in batch_strides
     if is_shared or problem.grouped_axis == "k" or b.distinct_bytes(problem.batch) < _FEWEST_STREAMED_BYTES:
         return 0
     if problem.groups:

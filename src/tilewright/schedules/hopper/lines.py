@@ -1,7 +1,7 @@
 """32-bit results, from the layout of a warp's accumulators into whole cache lines.
 
 As they lie, a store would write one sector to each of eight lines. After threads trade them, it fills four lines,
-which leave an SM in two thirds of the time.
+which leave an SM sooner.
 """
 
 from __future__ import annotations

@@ -47,8 +47,7 @@ def fetch(view: View, columns: int, lane: Value) -> Tile:
     if not is_matrix_of_vectors or columns % (_QUAD * _VECTOR):
         return view.load(pairs)
     vectors = Layout.spread((WARP_ROWS, columns), (WARP_LANES // _QUAD, _QUAD), _VECTOR)
-    (row, column), (own_row, own_column) = vectors.origin(lane), pairs.origin(lane)
-    return view.at(row - own_row, column - own_column).load(vectors)
+    return view.at(*vectors.origin_from(pairs, lane)).load(vectors)
 
 
 def as_accumulators(w: KernelWriter, fetched: Tile) -> Tile:

@@ -157,7 +157,8 @@ class Hopper(Tiling, Schedule[GpuTarget]):
         clusters = [grid.max_active_clusters(self, target)]
         if tuning and self.cluster > 2:  # Stored winners may have counted on so many, and must stay candidates.
             clusters.append(target.num_sms * 10 // 11 // self.cluster)
-        return [splits for each in clusters for splits in splits_to_fill(problem.k, each / self._tiles(problem))]
+        tiles = self._tiles(problem)
+        return dict.fromkeys(splits for each in clusters for splits in splits_to_fill(problem.k, each / tiles))
 
     def can_split_k(self, problem: Problem, splits: int) -> bool:
         if self._why_unsuited(problem):

@@ -19,7 +19,7 @@ from tilewright.schedules.base import KERNELS_KEPT
 from tilewright.schedules.hopper.cluster_reduction import ClusterReduction
 from tilewright.schedules.hopper.epilogue import SLOT_LENGTH, staged_outputs
 from tilewright.schedules.hopper.panels import ScaleBox, Strip
-from tilewright.schedules.hopper.tma import allocate_stages
+from tilewright.schedules.hopper.tma import allocate_stages, has_only_slabs
 from tilewright.schedules.quantised.input import allocate_levels
 
 _MAX_STAGES = 16
@@ -126,7 +126,7 @@ def trims_k(tiling: Tiling, arithmetic: Arithmetic, signature: Signature) -> boo
     """
     is_plain = not (arithmetic.promotes or arithmetic.register_a or signature.grouped_axis)
     is_split = signature.splits_k or tiling.cluster_k > 1
-    return is_plain and not is_split and not (signature.a[0].is_k_major or signature.b[0].is_k_major)
+    return is_plain and not is_split and has_only_slabs(signature)
 
 
 class SharedStorage:

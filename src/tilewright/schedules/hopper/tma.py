@@ -18,6 +18,7 @@ from tilewright.compiler.writer.convert import pack_words
 from tilewright.compiler.writer.kernel import KernelWriter, element
 from tilewright.compiler.writer.values import Index, Value, join, minimum, select
 from tilewright.gemm.operand import VECTOR_BYTES, Operand, OperandType, Role
+from tilewright.gemm.problem import Signature
 from tilewright.schedules.gemm import Gemm, Group
 from tilewright.schedules.tile_scheduler import WorkTile
 
@@ -83,6 +84,11 @@ def with_batch_axes(operand: Operand, batch: tuple[int, ...], axes: list[tuple[i
     outer = [each if each[1] else (1, VECTOR_BYTES) for each in zip(batch, operand.batch_strides, strict=True)]
     extents, strides = zip(*axes, *outer, strict=True)
     return TensorShape(operand.base._replace(reach=operand.reach(batch)), extents, strides)
+
+
+def has_only_slabs(signature: Signature) -> bool:
+    """Whether neither operand is K-major, as in a weight's gradient."""
+    return not (signature.a[0].is_k_major or signature.b[0].is_k_major)
 
 
 def swizzled_rows(extent: int, is_k_major: bool) -> int:
